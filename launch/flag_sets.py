@@ -71,14 +71,15 @@ def define_fields(values: flags.FlagValues, fields_of: Any, without: Collection[
             continue
         kinds = {field.type, *(typing.get_args(field.type) if "|" in str(field.type) else ())}
         common = {"name": field.name, "help": field.metadata["help"], "flag_values": values, "module_name": "flags"}
+        default: Any = field.default
         if bool in kinds:
-            flags.DEFINE_boolean(default=bool(field.default), **common)
+            flags.DEFINE_boolean(default=default, **common)
         elif Sequence[str] in kinds:
             flags.DEFINE_multi_string(default=None, **common)
         else:
             kind: Any = next((kind for kind in (int, float, str) if kind in kinds), json.loads)
             listed = Sequence[int] in kinds
-            default = (",".join(map(str, field.default)) or None) if listed else field.default  # type: ignore
+            default = (",".join(map(str, default or ())) or None) if listed else default
             flags.DEFINE(_Parser(_integers if listed else kind), default=default, **common)
 
 

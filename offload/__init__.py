@@ -1,14 +1,18 @@
 """Where KV lives and how it moves: the page pool, sealed chunks in pinned host memory, and staging."""
 
 from offload.cache import KVCache, Tiering
+from offload.coarse_copies import SINK_TOKENS
 from offload.devices import AXIS, Devices, Program, Spec
 from offload.history import Chunk, History, PrefixKeys
 from offload.layout import KVLayout, write_tokens
+from offload.packing import PACKABLE
 from offload.staging import Staging, staging_bytes
 from offload.store import KVStore
 
 __all__ = [
     "AXIS",
+    "PACKABLE",
+    "SINK_TOKENS",
     "Chunk",
     "Devices",
     "History",

@@ -1,9 +1,13 @@
 """Decides which tier holds each chunk, and shares prefixes between requests. It moves no bytes itself."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from jaxtyping import Array
+
+from offload.coarse_copies import CoarsePlaces
 from offload.history import Chunk, History, PrefixKeys
 from offload.pages import PageAllocator
 from offload.store import KVStore
@@ -12,7 +16,7 @@ from offload.store import KVStore
 @dataclass(frozen=True)
 class Tiering:
     tail_tokens: int
-    host_chunks: int  # most chunks in host memory
+    host_chunks: int  # most chunks in host memory; more fit when they are packed
     eager: bool  # seal all that can be sealed, rather than only under pressure
     share_prefixes: bool
 
@@ -20,19 +24,23 @@ class Tiering:
 class KVCache:
     def __init__(self, store: KVStore, tiering: Tiering) -> None:
         self.store, self.tiering, self.layout = store, tiering, store.layout
+        self.keeps_coarse = False  # a chunk that is sealed leaves a 4-bit copy on the device, if there is room
+        self._host_budget = tiering.host_chunks * self.layout.chunk_bytes
         self.clear()
 
     def clear(self) -> None:
         """Forgets every history and all that is cached."""
         self.pages = PageAllocator(self.store.pool_pages)
         self.histories: list[History] = []
-        self.host_chunks = 0  # cached ones included
+        self.coarse_places = CoarsePlaces(self.layout, self.pages)
+        self.host_bytes = self.cached_host_bytes = 0  # for each device; the first includes the second
         self._chunks: dict[bytes, Chunk] = {}
         self._cached: OrderedDict[bytes, Chunk] = OrderedDict()  # sealed and held by nobody, in the order of eviction
 
     @property
-    def cached_host_chunks(self) -> int:
-        return len(self._cached)
+    def most_host_chunks(self) -> int:
+        """If all of them can be packed."""
+        return self._host_budget // self.layout.sealed_bytes
 
     def may_seal(self) -> bool:
         """Whether the open histories can come to need the host."""
@@ -79,6 +87,7 @@ class KVCache:
                 del self._chunks[chunk.key]
             elif self.tiering.share_prefixes:
                 self._cached[chunk.key] = chunk
+                self.cached_host_bytes += self._host_bytes(chunk)
             else:
                 self._drop(chunk)
         history.length, history.chunks, history.pages = 0, [], []
@@ -89,13 +98,27 @@ class KVCache:
         missing = self.layout.pages_for(history.length + tokens) - held
         if missing <= 0:
             return True
-        candidates = self._sealable()
-        while self.pages.free < missing:
-            chunk = next(candidates, None)
-            if chunk is None or not self._seal(chunk):
-                return False
+        # Copies are given up before sealing if they are not in use, and otherwise last of all.
+        if not (self._free_pages(missing, self.keeps_coarse) or self._free_pages(missing, keep_coarse=False)):
+            return False
         history.pages += self.pages.take(missing)
         return True
+
+    def add_coarse(self, history: History, spare_pages: int, fetch: Callable[[Chunk], Iterable[Array]]) -> None:
+        """Gives all its sealed chunks a 4-bit copy, if sealing others can make room for that and for `spare_pages`.
+
+        `fetch` brings the layers of a chunk to the device.
+        """
+        if not (lacking := [chunk for chunk in history.sealed_chunks() if not chunk.coarse]):
+            return
+        layout, needed = self.layout, spare_pages + self.coarse_places.pages_needed(len(lacking), lacking[0].first)
+        host_room = (self._host_budget - self.host_bytes + self.cached_host_bytes) // layout.chunk_bytes
+        sealable = min(len(set(self._sealable())), host_room)
+        idle = sum(chunk.coarse is not None for chunk in self._cached.values())
+        gain = layout.chunk_pages * (sealable * (1 - layout.coarse_share) + idle * layout.coarse_share)
+        if needed <= self.pages.free + gain and self._free_pages(needed, keep_coarse=True):
+            for chunk in lacking:
+                self._coarsen(chunk, fetch(chunk))
 
     def commit(self, rows: int, accepted: Sequence[tuple[History, Sequence[int]]]) -> None:
         """Appends the given rows of the frontier to each history, in reserved room."""
@@ -113,12 +136,12 @@ class KVCache:
         """Under eager tiering, moves all that is older than the tail to the host, as far as there is room."""
         if self.tiering.eager:
             for chunk in self._sealable():
-                if not self._seal(chunk):
+                if not self._seal(chunk, self.keeps_coarse):
                     return
 
     def restore(self, spare_pages: int) -> None:
         """Under lazy tiering, brings sealed chunks back to the device while `spare_pages` stay free."""
-        if self.tiering.eager or self.host_chunks == len(self._cached):
+        if self.tiering.eager or self.host_bytes == self.cached_host_bytes:
             return
         for history in self.histories:
             for index, chunk in enumerate(history.chunks):
@@ -126,9 +149,8 @@ class KVCache:
                     return
                 if chunk.host is not None:
                     chunk.pages = self.pages.take(self.layout.chunk_pages)
-                    self.store.copy_from_host(chunk.host, chunk.pages)
-                    chunk.host = None
-                    self.host_chunks -= 1
+                    self.store.copy_from_host(chunk.host, chunk.pages, chunk.raw)
+                    self._leave_host(chunk)
                     for page_index, page in enumerate(chunk.pages, index * self.layout.chunk_pages):
                         self.pages.publish(page, history.keys[page_index])
 
@@ -149,22 +171,59 @@ class KVCache:
                 if chunk.pages is not None:
                     yield chunk
 
-    def _seal(self, chunk: Chunk) -> bool:
+    def _free_pages(self, count: int, keep_coarse: bool) -> bool:
+        in_use = () if keep_coarse else (chunk for each in reversed(self.histories) for chunk in each.chunks)
+        for chunk in itertools.chain(self._cached.values(), in_use):
+            if self.pages.free >= count:
+                return True
+            self._drop_coarse(chunk)
+        for chunk in self._sealable():
+            if self.pages.free >= count or not self._seal(chunk, keep_coarse):
+                break
+        return self.pages.free >= count
+
+    def _seal(self, chunk: Chunk, coarsen: bool) -> bool:
         assert chunk.pages is not None
-        if self.host_chunks >= self.tiering.host_chunks:
+        while self.host_bytes + self._host_bytes(chunk) > self._host_budget:
             if not self._cached:
                 return False
-            self._drop(self._cached.popitem(last=False)[1])
-        chunk.host = self.store.copy_to_host(chunk.pages)
-        self.host_chunks += 1
-        self.pages.release(chunk.pages)
-        chunk.pages = None
+            self._drop(next(iter(self._cached.values())))
+        chunk.host = self.store.copy_to_host(chunk.pages, chunk.raw)
+        if chunk.host is None:
+            chunk.raw = True
+            return self._seal(chunk, coarsen)
+        self.host_bytes += self._host_bytes(chunk)
+        pages, chunk.pages = chunk.pages, None
+        self.pages.release(pages)
+        if coarsen:
+            self._coarsen(chunk, self.store.read(pages))
         return True
+
+    def _coarsen(self, chunk: Chunk, layers: Iterable[Array]) -> None:
+        if self.coarse_places.pages_needed(1, chunk.first) <= self.pages.free:
+            chunk.coarse = self.coarse_places.take(chunk.first)
+            self.store.write_coarse(layers, chunk.coarse)
+
+    def _host_bytes(self, chunk: Chunk) -> int:
+        return self.layout.chunk_bytes if chunk.raw else self.layout.sealed_bytes
 
     def _drop(self, chunk: Chunk) -> None:
         del self._chunks[chunk.key]
-        chunk.host = None
-        self.host_chunks -= 1
+        self._uncache(chunk)
+        self._leave_host(chunk)
+
+    def _uncache(self, chunk: Chunk) -> None:
+        if self._cached.pop(chunk.key, None):
+            self.cached_host_bytes -= self._host_bytes(chunk)
+
+    def _leave_host(self, chunk: Chunk) -> None:
+        chunk.host, self.host_bytes = None, self.host_bytes - self._host_bytes(chunk)
+        self._drop_coarse(chunk)
+
+    def _drop_coarse(self, chunk: Chunk) -> None:
+        if chunk.coarse:
+            self.coarse_places.release(chunk.coarse)
+            chunk.coarse = None
 
     def _grow(self, history: History, tokens: int) -> None:
         layout, first_page = self.layout, len(history.chunks) * self.layout.chunk_pages
@@ -176,13 +235,13 @@ class KVCache:
         while history.length >= (len(history.chunks) + 1) * layout.chunk_tokens:
             key = self._chunk_key(history, len(history.chunks))
             if key not in self._chunks:
-                self._chunks[key] = Chunk(key, history.pages[: layout.chunk_pages])
+                self._chunks[key] = Chunk(key, history.pages[: layout.chunk_pages], first=not history.chunks)
                 self.pages.hold(history.pages[: layout.chunk_pages])
             self._append_chunk(history, self._chunks[key])
 
     def _append_chunk(self, history: History, chunk: Chunk) -> None:
         """The chunk takes the place of the pages that the history had for the same tokens."""
-        self._cached.pop(chunk.key, None)
+        self._uncache(chunk)
         chunk.references += 1
         history.chunks.append(chunk)
         self.pages.release(history.pages[: self.layout.chunk_pages])

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from offload.coarse_copies import CoarseCopy
 from offload.store import HostChunk
 
 
@@ -17,19 +18,22 @@ class Chunk:
     pages: list[int] | None = None
     host: HostChunk | None = None
     references: int = 0
+    first: bool = False  # of its histories
+    raw: bool = False  # has too many outliers to be packed
+    coarse: CoarseCopy | None = None  # only while it is sealed
 
 
 class PrefixKeys:
     """A key for each full page of a growing list of tokens: the hash of all tokens up to the page's end."""
 
     def __init__(self, tokens: Sequence[int], page_tokens: int, shared: bool) -> None:
-        self._tokens, self._page_tokens = tokens, page_tokens
+        self.tokens, self._page_tokens = tokens, page_tokens
         self._keys = [b"" if shared else os.urandom(16)]  # a random start matches nobody
 
     def __getitem__(self, page: int) -> bytes:
         while len(self._keys) <= page + 1:
             start = (len(self._keys) - 1) * self._page_tokens
-            tokens = array("i", self._tokens[start : start + self._page_tokens])
+            tokens = array("i", self.tokens[start : start + self._page_tokens])
             self._keys.append(hashlib.blake2b(self._keys[-1] + tokens.tobytes(), digest_size=16).digest())
         return self._keys[page + 1]
 

@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from offload.devices import Devices, Spec
+from offload.packing import Packing
+from pallas_kernels import coarse
 
 LARGEST_PAGE = 64  # tokens; a page is the kernel's step along the keys
 
@@ -26,6 +29,7 @@ class KVLayout:
     head_dim: int
     dtype: str
     chunk_tokens: int
+    packs: bool = False  # sealed chunks are packed, but for those that do not fit
 
     @property
     def page_tokens(self) -> int:
@@ -48,6 +52,24 @@ class KVLayout:
         return self.chunk_tokens * self.token_bytes
 
     @property
+    def sealed_bytes(self) -> int:
+        """Of a chunk in host memory, unless it failed to pack."""
+        return 2 * self.layers * self.packing.words if self.packs else self.chunk_bytes
+
+    @property
+    def packing(self) -> Packing:
+        return Packing((self.chunk_pages, 2, self.kv_heads, self.page_tokens, self.head_dim), self.stored_dtype)
+
+    @property
+    def code_rows(self) -> int:
+        return coarse.code_rows(self.page_tokens, self.dtype)
+
+    @property
+    def coarse_share(self) -> float:
+        """The size of a 4-bit copy against its original."""
+        return (self.code_rows + coarse.SCALE_ROWS) / self.page_tokens
+
+    @property
     def stored_dtype(self) -> Any:
         # XLA's CPU backend widens a whole array of 16-bit floats to update one row, so there KV is kept as its bits.
         narrow = jnp.dtype(self.dtype).itemsize == 2
@@ -59,6 +81,17 @@ class KVLayout:
     def spec(self, pages: int, host: bool = False) -> Spec:
         shape = (pages, 2, self.kv_heads, self.page_tokens, self.head_dim)
         return self.devices.spec(shape, self.stored_dtype, split=2, host=host)
+
+    def host_spec(self, raw: bool = False) -> Spec:
+        """One layer of a sealed chunk. A `raw` one is not packed, although others are."""
+        if self.packs and not raw:
+            return self.devices.spec((self.packing.words,), jnp.uint16, split=0, host=True)
+        return self.spec(self.chunk_pages, host=True)
+
+    def to_device(self, layer: Array) -> Shaped[Array, "chunk_pages 2 kv_heads page_tokens head_dim"]:
+        """In a program: one DMA from host memory, and then any unpacking."""
+        arrived = jax.device_put(layer, jax.memory.Space.Device)
+        return self.packing.unpack(arrived) if arrived.ndim == 1 else arrived
 
 
 def read_tokens(

@@ -21,7 +21,9 @@ class Staging:
     def __init__(self, layout: KVLayout, slots: int) -> None:
         self.layout, self.slots = layout, slots
         self.streamed_bytes = 0  # over all links
-        self._slot_bytes = layout.chunk_bytes // layout.layers * layout.devices.count
+        self._raw_bytes, self._usual_bytes = (
+            size // layout.layers * layout.devices.count for size in (layout.chunk_bytes, layout.sealed_bytes)
+        )
         self.current: Buffer = []
         self.spare: Buffer = []
         self.allocate()
@@ -36,9 +38,9 @@ class Staging:
         release(self.spare)
 
     def issue(self, chunks: Sequence[Chunk], layer: int) -> tuple[list[Array], Buffer]:
-        """The sources and destinations with which a program copies one layer of these chunks."""
+        """The sources and destinations with which a program copies one layer of these chunks, of one encoding."""
         sources = [chunk.host[layer] for chunk in chunks]  # type: ignore[index]
-        self.streamed_bytes += len(sources) * self._slot_bytes
+        self.streamed_bytes += len(sources) * (self._raw_bytes if chunks[0].raw else self._usual_bytes)
         return sources, self.spare[: len(sources)]
 
     def swap(self, filled: Buffer) -> None:

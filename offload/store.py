@@ -1,15 +1,18 @@
 """The device's KV arrays, and the programs that move KV into and out of the pool."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Int
 
-from offload.devices import Program, release
+from offload.coarse_copies import SINK_TOKENS, CoarseCopy
+from offload.devices import Program, Spec, release
 from offload.layout import KVLayout, read_tokens, write_tokens
+from pallas_kernels import coarse
 
 HostChunk = tuple[Array, ...]  # one pinned array for each layer
 
@@ -46,16 +49,31 @@ class KVStore:
     def commit_program(self, rows: int) -> Program:
         return commit_program(self.layout, self.pool_pages, self.frontier_pages, rows)
 
-    def moving_programs(self) -> list[Program]:
-        return [seal_program(self.layout, self.pool_pages), restore_program(self.layout, self.pool_pages)]
+    def moving_programs(self, raw: bool = False) -> list[Program]:
+        return [make(self.layout, self.pool_pages, raw) for make in (seal_program, restore_program)]
 
-    def copy_to_host(self, pages: Sequence[int]) -> HostChunk:
-        """Issues the copies and returns at once."""
-        seal, indices = seal_program(self.layout, self.pool_pages), self._upload(pages)
-        return tuple(seal(pool, indices) for pool in self.pool)
+    def coarsening_programs(self) -> list[Program]:
+        return [make(self.layout, self.pool_pages) for make in (read_program, coarsen_program)]
 
-    def copy_from_host(self, chunk: HostChunk, pages: Sequence[int]) -> None:
-        restore, indices = restore_program(self.layout, self.pool_pages), self._upload(pages)
+    def copy_to_host(self, pages: Sequence[int], raw: bool = False) -> HostChunk | None:
+        """Issues the copies. Only packing waits for them, and gives None if the chunk does not fit."""
+        seal, indices = seal_program(self.layout, self.pool_pages, raw), self._upload(pages)
+        layers, fits = zip(*(seal(pool, indices) for pool in self.pool), strict=True)
+        return layers if fits[0] is None or np.all(jax.device_get(fits)) else None
+
+    def read(self, pages: Sequence[int]) -> Iterator[Array]:
+        """Each layer of a resident chunk, read only when it is asked for."""
+        read, indices = read_program(self.layout, self.pool_pages), self._upload(pages)
+        return (read(self.pool[layer], indices) for layer in range(self.layout.layers))
+
+    def write_coarse(self, layers: Iterable[Array], copy: CoarseCopy) -> None:
+        """The copy may lie in the very pages that `layers` reads, since each layer is read before it is written."""
+        places = self._upload([*copy.codes, *copy.scales, *(copy.sinks or [-SINK_TOKENS])])
+        for index, layer in enumerate(layers):
+            self.pool[index] = coarsen_program(self.layout, self.pool_pages)(self.pool[index], layer, places)
+
+    def copy_from_host(self, chunk: HostChunk, pages: Sequence[int], raw: bool = False) -> None:
+        restore, indices = restore_program(self.layout, self.pool_pages, raw), self._upload(pages)
         self.pool = [restore(pool, indices, layer) for pool, layer in zip(self.pool, chunk, strict=True)]
 
     def _upload(self, pages: Sequence[int]) -> Array:
@@ -75,19 +93,55 @@ def commit_program(layout: KVLayout, pool_pages: int, frontier_pages: int, rows:
 
 
 @functools.cache
-def seal_program(layout: KVLayout, pool_pages: int) -> Program:
-    def seal(pool: Array, pages: Int[Array, "chunk_pages"]) -> Array:
-        return pool.at[pages].get(mode="clip")
+def seal_program(layout: KVLayout, pool_pages: int, raw: bool) -> Program:
+    packs = layout.packs and not raw
 
-    arguments = (layout.spec(pool_pages), layout.devices.spec((layout.chunk_pages,), jnp.int32))
-    return Program("sealing", layout.devices, seal, arguments, layout.spec(layout.chunk_pages, host=True))
+    def seal(pool: Array, pages: Int[Array, "chunk_pages"]) -> tuple[Array, Array | None]:
+        chunk = _read_pages(pool, pages)
+        return layout.packing.pack(chunk) if packs else (chunk, None)
+
+    results = (layout.host_spec(raw), layout.devices.spec((1,), jnp.bool_, split=0) if packs else None)
+    return Program("sealing", layout.devices, seal, _pages_of(layout, pool_pages), results)
 
 
 @functools.cache
-def restore_program(layout: KVLayout, pool_pages: int) -> Program:
+def restore_program(layout: KVLayout, pool_pages: int, raw: bool) -> Program:
     def restore(pool: Array, pages: Int[Array, "chunk_pages"], chunk: Array) -> Array:
-        return pool.at[pages].set(jax.device_put(chunk, jax.memory.Space.Device), unique_indices=True)
+        return pool.at[pages].set(layout.to_device(chunk), unique_indices=True)
 
-    pool, pages = layout.spec(pool_pages), layout.devices.spec((layout.chunk_pages,), jnp.int32)
-    arguments = (pool, pages, layout.spec(layout.chunk_pages, host=True))
-    return Program("restoring", layout.devices, restore, arguments, pool, donate=(0,))
+    arguments = (*_pages_of(layout, pool_pages), layout.host_spec(raw))
+    return Program("restoring", layout.devices, restore, arguments, arguments[0], donate=(0,))
+
+
+@functools.cache
+def read_program(layout: KVLayout, pool_pages: int) -> Program:
+    arguments, chunk = _pages_of(layout, pool_pages), layout.spec(layout.chunk_pages)
+    return Program("reading a chunk", layout.devices, _read_pages, arguments, chunk)
+
+
+@functools.cache
+def coarsen_program(layout: KVLayout, pool_pages: int) -> Program:
+    def coarsen(pool: Array, chunk: Array, places: Int[Array, "2*chunk_pages+1"]) -> Array:
+        starts = jnp.split(places, [len(chunk), 2 * len(chunk)])
+        tokens = jnp.arange(layout.chunk_tokens).reshape(-1, 1, 1, layout.page_tokens, 1)
+        counted = (tokens >= SINK_TOKENS) | (starts[2] < 0)
+        parts = (*coarse.encode(lax.bitcast_convert_type(chunk, layout.dtype), counted), chunk[:1, :, :, :SINK_TOKENS])
+        targets = [(start[:, None] + jnp.arange(part.shape[3])).ravel() for start, part in zip(starts, parts)]  # noqa: B905
+        rows = [
+            lax.bitcast_convert_type(part, coarse.bits_dtype(pool.dtype)).transpose(0, 3, 1, 2, 4) for part in parts
+        ]
+        return write_tokens(
+            pool, jnp.concatenate(targets), jnp.concatenate([lax.collapse(part, 0, 2) for part in rows])
+        )
+
+    pool, places = layout.spec(pool_pages), layout.devices.spec((2 * layout.chunk_pages + 1,), jnp.int32)
+    arguments = (pool, layout.spec(layout.chunk_pages), places)
+    return Program("4-bit copy", layout.devices, coarsen, arguments, pool, donate=(0,))
+
+
+def _pages_of(layout: KVLayout, pool_pages: int) -> tuple[Spec, Spec]:
+    return layout.spec(pool_pages), layout.devices.spec((layout.chunk_pages,), jnp.int32)
+
+
+def _read_pages(pool: Array, pages: Int[Array, "chunk_pages"]) -> Array:
+    return pool.at[pages].get(mode="clip")

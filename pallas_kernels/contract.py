@@ -30,11 +30,16 @@ class TreeMask(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Keys (0) and values (1) in pages, as the queries' dtype or as integers that hold its bits."""
+    """Keys (0) and values (1) in pages, as the queries' dtype or as integers that hold its bits.
+
+    With `scales`, the logical pages are 4-bit copies (see `coarse`). Both tables then hold places, each of which is
+    `page * page_tokens + row`: where a copy's codes start, and where its scales do.
+    """
 
     pages: Shaped[Array, "pages 2 kv_heads page_tokens head_dim"]
     page_table: Int[Array, "logical_pages"] | None = None  # without one, spans count the pages as they lie
     mask: TreeMask | None = None
+    scales: Int[Array, "logical_pages"] | None = None
 
 
 class Tiling(NamedTuple):

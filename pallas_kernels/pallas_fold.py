@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels import coarse
 from pallas_kernels.contract import FIRST_ROW, LANE, ROW_COUNT, SPANS, Source, Tiling
 from pallas_kernels.pallas_matmul import exact_dot, grouped_matmul
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
@@ -114,12 +115,7 @@ def _fold_span(
         maximum, total, weighted = carry
         tokens = index * page_tokens + jnp.arange(page_tokens)
         in_span = (tokens >= first) & (tokens < end)
-        page = index if source.page_table is None else source.page_table[index]
-        keys, values = (
-            plt.load(source.pages.at[page, jnp.int32(half), head], mask=in_span[:, None], other=0) for half in (0, 1)
-        )
-        if keys.dtype != queries.dtype:
-            keys, values = (lax.bitcast_convert_type(bits, queries.dtype) for bits in (keys, values))
+        keys, values = (_read(source, index, jnp.int32(half), head, in_span, queries.dtype) for half in (0, 1))
         visible = in_span[None, :]
         if source.mask is not None:
             window = pl.ds(index * page_tokens, page_tokens)
@@ -131,3 +127,21 @@ def _fold_span(
     first_page = lax.div(first, page_tokens)
     end_page = jnp.where(end > first, lax.div(end + page_tokens - 1, page_tokens), first_page)
     return lax.fori_loop(first_page, end_page, fold_page, carry)
+
+
+def _read(
+    source: Any, index: Array, half: Array, head: Array, in_span: Bool[Array, "page_tokens"], dtype: Any
+) -> Float[Array, "page_tokens head_dim"]:
+    page_tokens = source.pages.shape[-2]
+
+    def as_floats(bits: Array) -> Array:
+        return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
+
+    def rows(place: Array, count: int) -> Array:
+        return source.pages[lax.div(place, page_tokens), half, head, pl.ds(lax.rem(place, page_tokens), count)]
+
+    page = index if source.page_table is None else source.page_table[index]
+    if source.scales is None:
+        return as_floats(plt.load(source.pages.at[page, half, head], mask=in_span[:, None], other=0))
+    low, step = (as_floats(rows(source.scales[index] + row, 1)) for row in range(coarse.SCALE_ROWS))
+    return coarse.decode(rows(page, coarse.code_rows(page_tokens, dtype)), low, step)

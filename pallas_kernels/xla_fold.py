@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import coarse
 from pallas_kernels.contract import FIRST_ROW, LANE, ROW_COUNT, SPANS, Source, Tiling
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
 
@@ -77,11 +78,7 @@ def _fold_line(
         page_tokens = source.pages.shape[-2]
         tokens = index * page_tokens + jnp.arange(page_tokens)
         visible = in_span = (tokens >= first) & (tokens < end)
-        page = index if source.page_table is None else _at(source.page_table, index)
-        keys, values = (
-            lax.bitcast_convert_type(_slice(source.pages, (page, half), (1, 1))[0, 0], kv_dtype).astype(jnp.float32)
-            for half in (0, 1)
-        )
+        keys, values = (_read(source, index, half, kv_dtype) for half in (0, 1))
         if source.mask is not None:
             order = _slice(source.mask.order, (start,), (tile,))[:, None, None]
             enter, leave = (_slice(edge, (index * page_tokens,), (page_tokens,)) for edge in source.mask[1:])
@@ -108,6 +105,26 @@ def _fold_line(
             for part, new in zip(state, kept, strict=True)
         )
     )
+
+
+def _read(source: Source, index: Array, half: int, dtype: Any) -> Float[Array, "kv_heads page_tokens head_dim"]:
+    heads, page_tokens = source.pages.shape[2:4]
+
+    def as_floats(bits: Array) -> Array:
+        return lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
+
+    def rows(place: Array, count: int) -> Array:
+        corner = (lax.div(place, page_tokens), half, 0, lax.rem(place, page_tokens))
+        return _slice(source.pages, corner, (1, 1, heads, count))[0, 0]
+
+    page = index if source.page_table is None else _at(source.page_table, index)
+    if source.scales is None:
+        return as_floats(_slice(source.pages, (page, half), (1, 1))[0, 0])
+    # Apart, or XLA computes the slices' bounds again for every value and uses no vector instructions.
+    words, scales = lax.optimization_barrier(
+        (rows(page, coarse.code_rows(page_tokens, dtype)), as_floats(rows(_at(source.scales, index), 2)))
+    )
+    return coarse.decode(words, scales[:, :1], scales[:, 1:])
 
 
 def _slice(array: Array, starts: tuple[Any, ...], sizes: tuple[int, ...]) -> Array:

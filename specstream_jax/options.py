@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,9 @@ from specstream_jax import checks
 from specstream_jax.sizes import parse_bytes
 
 MAX_WIDTH = 64
+DRAFTERS = ("auto", "none", "model", "suffix", "self")
+
+DraftFunction = Callable[[list[int]], Iterable[int]]  # from the tokens so far to proposed ones
 
 
 def _one_of(description: str, *choices: str) -> Any:
@@ -33,6 +36,10 @@ def _chunk_tokens(name: str, value: Any) -> int:
     if checks.integer(name, value, 16).bit_count() != 1:
         raise checks.invalid(name, value, "a power of two, such as 2048")
     return int(value)
+
+
+def _drafter(name: str, value: Any) -> str | DraftFunction:
+    return value if callable(value) else checks.choice(name, value, DRAFTERS)
 
 
 def _widths(name: str, value: Any) -> tuple[int, ...]:
@@ -70,9 +77,23 @@ class Options:
         None, "KV budget in pinned host memory. By default from the free memory.", parse_bytes
     )
     prefix_cache: bool = checks.field(True, "Reuse the KV of prefixes that other requests computed.", checks.boolean)
-    drafter: str = _one_of("Who proposes tokens; auto is the draft model, if there is one.", "auto", "none", "model")
-    widths: Sequence[int] = checks.field(
-        (1, 2, 4, 6, 8), "Tokens verified in a round, the last committed one included. One value fixes it.", _widths
+    pack_history: bool | None = checks.field(
+        None, "Store and move sealed history at 12 bits for 16, without loss. By default on a GPU.", checks.boolean
+    )
+    drafter: str | DraftFunction = checks.field(  # noqa: RUF009
+        "auto",
+        "Who proposes tokens: none; the draft model; suffix, which copies from the text, with any draft model; self, "
+        "the target on a 4-bit copy of its sealed history; or auto, which is suffix, and self where that is faster.",
+        _drafter,
+    )
+    proposal_shape: str = _one_of(
+        "Of the draft model's proposals; auto is a tree if it is inline.", "auto", "chain", "tree"
+    )
+    widths: Sequence[int] | None = checks.field(
+        None,
+        "Tokens verified in a round, the last committed one included. One value fixes it. By default 1,2,4,6,8, and "
+        "up to 64 for self-drafting.",
+        _widths,
     )
     draft_prompt_ratio: float = checks.field(
         1.0,
@@ -117,6 +138,11 @@ class Options:
                 raise ValueError("drafter=model needs a draft. Set draft_model, or leave drafter out.")
             if self.placement == "process":
                 raise ValueError("draft_placement=process needs a draft. Set draft_model.")
+        if self.placement != "inline" and (self.drafter not in ("auto", "model") or self.proposal_shape == "tree"):
+            raise ValueError(
+                f"A draft whose placement is {self.placement} proposes its own chains and nothing else. Leave out "
+                "drafter and proposal_shape, or use draft_placement=inline."
+            )
         if self.placement == "process" and self.draft_mode == "parallel":
             raise ValueError("draft_mode=parallel needs a draft with its own devices. Use draft_placement=remote.")
 
@@ -136,7 +162,8 @@ class Options:
     @property
     def uses_draft_model(self) -> bool:
         """On this machine."""
-        return self.draft_model is not None and self.drafter != "none" and self.placement != "remote"
+        unused = self.drafter == "none" or callable(self.drafter) or self.placement == "remote"
+        return self.draft_model is not None and not unused
 
     def idle_draft_options(self) -> list[str]:
         """Those that are set, but belong to another placement."""

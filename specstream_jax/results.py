@@ -48,3 +48,4 @@ class Stats:
     peak_device_kv_bytes: int
     host_kv_used_bytes: int  # by running requests
     host_kv_cached_bytes: int  # kept for later requests, until the room is needed
+    draft_copy_bytes: int = 0  # of device_kv_used_bytes: the 4-bit copies from which the target drafts for itself

@@ -26,8 +26,10 @@ def load(model, slots=1, **options):
     """In float32. A CPU moves one chunk at a time, unless `slots` gives it transfer batches like a GPU's."""
     from specstream_jax import LLM
 
+    # Each width has its own programs, so a test drafts only if it asks to.
+    drafter = "model" if {"draft_model", "draft_address"} & options.keys() else "none"
     with mock.patch("specstream_jax.engine.memory.CPU_SLOTS", slots):
-        return LLM(model, **{"dtype": "float32", "host_kv_bytes": "64MiB"} | options)
+        return LLM(model, **{"dtype": "float32", "host_kv_bytes": "64MiB", "drafter": drafter} | options)
 
 
 def engine_of(llm):

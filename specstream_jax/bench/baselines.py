@@ -9,18 +9,16 @@ from jaxtyping import Array
 from offload import Chunk, Program, Tiering
 from specstream_jax.bench.modes import Mode, Reading
 from specstream_jax.engine.pass_plan import Segment, Transfer, cohorts
-from specstream_jax.engine.passes import Copy, StreamedPass
+from specstream_jax.engine.passes import NO_COPY, Copy, StreamedPass
 from specstream_jax.engine.programs import Attention, PassPrograms
 from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.shapes import RunnerShape
 from specstream_jax.models import Weights
 
-_NO_COPY: Copy = ([], [])
-
 
 class _ReorderedPass(StreamedPass):
     def _fold(
-        self, layer: int, transfer: Transfer, attention: Attention, buffer: list[Array], copy: Copy = _NO_COPY
+        self, layer: int, transfer: Transfer, attention: Attention, buffer: list[Array], copy: Copy = NO_COPY
     ) -> tuple[list[Array], Attention]:
         """Attends to one transfer batch. The last of a layer is fused with the layer's end, as in the engine."""
         if transfer is not self.transfers[-1]:
@@ -58,7 +56,7 @@ class RestoringPass(_ReorderedPass):
             for transfer, slots in zip(self.transfers, current, strict=True):
                 yield
                 buffer = slots + self.staging.current[len(slots) :]  # the work list reads none of the padding
-                copy = self._copy(transfer, layer + 1) if copying else _NO_COPY
+                copy = self._copy(transfer, layer + 1) if copying else NO_COPY
                 filled, attention = self._fold(layer, transfer, attention, buffer, copy)
                 self.free_slots += slots
                 if copying:

@@ -11,7 +11,6 @@ from specstream_jax.coexec.admission import Admission
 from specstream_jax.coexec.drafters import SharedGpuDrafter
 from specstream_jax.coexec.placement import CoResident
 from specstream_jax.coexec.profile import Allocation, Profile, Record
-from specstream_jax.engine.width import WidthController
 from specstream_jax.pipeline import Pipeline
 from specstream_jax.request_files import RequestLine
 
@@ -80,7 +79,8 @@ def _decode(pipeline: Pipeline, lines: Sequence[RequestLine], admission: Admissi
     """Tokens per second, over the decoding rounds that compiled nothing."""
     engine, tokens, seconds = pipeline.engine, 0, 0.0
     assert isinstance(engine.drafter, SharedGpuDrafter)
-    engine.drafter.admission, engine.widths = admission, WidthController(engine.widths.widths)
+    engine.drafter.admission = admission
+    engine.widths.forget()
     for line in lines:
         engine.add(line.request(pipeline.requests))
     while engine.busy:

@@ -3,13 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from offload import Program
 from specstream_jax.bench.load import Exchange
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.request import Request
-from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, LOGIT_TILE, bucket, buckets
-from specstream_jax.engine.width import WidthController
-from specstream_jax.progress import report_progress
 from specstream_jax.prompts import RequestMaker
 from specstream_jax.sampling_params import SamplingParams
 
@@ -20,7 +16,7 @@ class EngineClient:
     def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
         self._engine, self._requests = engine, requests
         self._open: dict[Request, Exchange] = {}
-        self.peak_host_kv_bytes = 0
+        self.peak_host_kv_bytes = self.peak_draft_copy_bytes = 0
 
     def send(self, exchange: Exchange) -> None:
         self._open[self._requests[exchange.index]] = exchange
@@ -31,7 +27,9 @@ class EngineClient:
             time.sleep(timeout or 0)
             return []
         stepped, now, ended = self._engine.step(), time.perf_counter(), []
-        self.peak_host_kv_bytes = max(self.peak_host_kv_bytes, self._engine.stats().host_kv_used_bytes)
+        stats = self._engine.stats()
+        self.peak_host_kv_bytes = max(self.peak_host_kv_bytes, stats.host_kv_used_bytes)
+        self.peak_draft_copy_bytes = max(self.peak_draft_copy_bytes, stats.draft_copy_bytes)
         for request in stepped:
             exchange = self._open[request]
             if request.output_length > exchange.output_tokens:
@@ -47,27 +45,10 @@ class EngineClient:
 
 def warm_up(engine: Engine, maker: RequestMaker, concurrency: int) -> None:
     """Leaves the engine compiled for so many requests at once, with nothing cached, counted or learned."""
-    programs = _reachable_programs(engine, concurrency)
-    for done, program in enumerate(programs, 1):
-        program.compile()
-        report_progress("Compiling", done, len(programs), "program")
+    engine.warm_up(concurrency)
     max_tokens = min(_WARM_UP_TOKENS, maker.max_context) - 1
     engine.add(maker.make([0], SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0)))
     while engine.busy:
         engine.step()
-    engine.widths = WidthController(engine.widths.widths)
+    engine.widths.forget()
     engine.reset_stats()
-
-
-def _reachable_programs(engine: Engine, concurrency: int) -> list[Program]:
-    """Fewer than `Engine.programs`, since a bucket takes seconds to compile."""
-    limits, programs = engine.scheduler.limits, []
-    decoding = bucket(min(concurrency, limits.max_requests) * max(engine.widths.widths))
-    for rows in buckets(limits.max_rows):
-        if decoding < rows < FEWEST_PREFILL_ROWS:
-            continue
-        programs += engine.drafter.programs(rows)
-        if rows <= max(decoding, limits.slice_tokens):
-            programs += engine.runner.programs(rows, engine.sampler.vocab_size)
-            programs += engine.sampler.programs(min(rows, LOGIT_TILE))
-    return list(dict.fromkeys(programs))

@@ -18,9 +18,11 @@ from specstream_jax.bench.baselines import ModeRunner
 from specstream_jax.bench.engine_client import EngineClient, warm_up
 from specstream_jax.bench.load import arrival_times, drive
 from specstream_jax.bench.modes import MODES, PAPER_BATCH_CHUNKS, PAPER_WIDTHS, check_modes
+from specstream_jax.bench.prompt_store import PromptStore
 from specstream_jax.bench.report import Run
-from specstream_jax.bench.scripted import ScriptedSampler
+from specstream_jax.bench.scripted import SELF_AGREEMENT, ScriptedSampler
 from specstream_jax.bench.settings import Settings
+from specstream_jax.bench.slow_link import memory_bandwidth, slow_down
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.engine.assembly import Parts, architectures, build_engine, plan_for_this_machine
 from specstream_jax.engine.memory import MemoryPlan
@@ -43,6 +45,8 @@ class InProcessBenchmark:
         drafts = any(MODES[name].options(options).uses_draft_model for name in settings.mode_names)
         if settings.acceptance_rate is not None and not drafts:
             raise ValueError("acceptance_rate needs a mode that drafts. Set draft_model, or leave the rate out.")
+        if settings.link_slowdown and options.pack_history is None and options.dtype != "float16":
+            options = dataclasses.replace(options, pack_history=True)  # as it is by default where there is a link
         self._settings, self._options = settings, options
         opener = _open_random if settings.random_weights else open_checkpoint
         local = dataclasses.replace(options, drafter="model" if drafts else "none", draft_placement="inline")
@@ -56,11 +60,18 @@ class InProcessBenchmark:
         self._originals = [line.request(maker) for line in self.workload]
         self._weights: dict[str, Weights] = {}
         self._plans = self._plan_modes()
+        self._link = memory_bandwidth(self._devices) / settings.link_slowdown if settings.link_slowdown else None
+        self._prompts = PromptStore()
 
     def describe(self) -> dict[str, Any]:
         machine = {"device": self._devices.mesh.devices[0].device_kind, "devices": self._devices.count}
         machine |= {"cpu_cores": os.cpu_count(), "jax": jax.__version__}
-        return {"model": self._options.model, "options": dataclasses.asdict(self._options), "machine": machine}
+        return {
+            "model": self._options.model,
+            "options": dataclasses.asdict(self._options),
+            "machine": machine,
+            "emulated_link_bytes_per_s": self._link,
+        }
 
     def runs(self) -> Iterator[Run]:
         try:
@@ -79,11 +90,16 @@ class InProcessBenchmark:
         engine = build_engine(options, plan, self._models.target, self._models.draft, self._parts(name, limit))
         with contextlib.closing(engine):
             warm_up(engine, self._maker(plan.longest_request), min(limit or len(requests), len(requests)))
+            if settings.decode_only:
+                self._prompts.serve([engine.runner, *engine.drafter.runners], requests)
+            if self._link:
+                slow_down(engine.runner.staging, self._link)
             client, compiled = EngineClient(engine, requests), Program.compiled
             with _tracing(settings.trace and Path(settings.trace, f"{name}-{limit or 'all'}")):
                 exchanges = drive(client, arrival_times(len(requests), settings.request_rate, settings.seed), limit)
             counters = dataclasses.asdict(engine.stats()) | {
                 "peak_host_kv_bytes": client.peak_host_kv_bytes,
+                "peak_draft_copy_bytes": client.peak_draft_copy_bytes,
                 "transfer_batch_chunks": plan.target.staging_slots,
                 "timed_compilations": Program.compiled - compiled,
             }
@@ -160,6 +176,7 @@ class InProcessBenchmark:
         if rate is not None:
             draft_sampler = partial(ScriptedSampler, fidelity=rate)
             parts = parts._replace(target_sampler=ScriptedSampler, draft_sampler=draft_sampler)
+            parts = parts._replace(self_sampler=partial(ScriptedSampler, fidelity=max(rate, SELF_AGREEMENT)))
         return parts
 
     def _lend_weights(self, model: Architecture, checkpoint: Checkpoint, label: str) -> Weights:

@@ -1,4 +1,4 @@
-"""The configurations that the paper compares, by name."""
+"""The configurations to compare, by name: the paper's, and this engine's steps beyond them."""
 
 import dataclasses
 import enum
@@ -32,10 +32,17 @@ class Mode:
 
 
 # The paper runs with no prefix cache, so there no two requests share a chunk.
-_PAPER = {"prefix_cache": False, "draft_placement": "inline"}
+_PAPER = {"prefix_cache": False, "pack_history": False, "proposal_shape": "chain", "draft_placement": "inline"}
 _RESIDENT = _PAPER | {"residency": "gpu_first", "host_kv_bytes": 0}
 _FIXED = _PAPER | {"residency": "offload", "drafter": "model", "widths": (4,)}
 _DYNAMIC = _FIXED | {"widths": PAPER_WIDTHS}
+
+# From the paper's widest chain, each of these adds one of this engine's ways to more tokens for each byte.
+_CHAIN = _FIXED | {"widths": (8,)}
+_TREE = _CHAIN | {"proposal_shape": "tree"}
+_SUFFIX = _TREE | {"drafter": "suffix"}
+_SELF = _SUFFIX | {"drafter": "self", "widths": (32,)}
+_PACKED = _SELF | {"pack_history": True}
 
 MODES = {
     "specstream": Mode({}),
@@ -50,6 +57,13 @@ MODES = {
     "serial": Mode(_DYNAMIC | {"draft_placement": "process", "draft_mode": "serial"}, Reading.PIPELINED, cohorts=True),
     "spectre_offload": Mode(_FIXED | {"draft_placement": "remote"}, Reading.RESTORE_AHEAD),
     "shared_gpus": Mode(_DYNAMIC | {"draft_placement": "process"}, Reading.PIPELINED, cohorts=True),
+    "chain": Mode(_CHAIN),
+    "chain_gpu_first": Mode(_CHAIN | {"residency": "gpu_first"}),
+    "tree": Mode(_TREE),
+    "suffix": Mode(_SUFFIX),
+    "self": Mode(_SELF),
+    "packed": Mode(_PACKED),
+    "shared": Mode(_PACKED | {"prefix_cache": True}),
 }
 
 

@@ -61,7 +61,7 @@ class Prediction:
         if not self.memory.tiering.eager:
             excess_pages = max(0, requests * layout.pages_for(tokens) - target.pool_pages)
             chunks = min(chunks, -(-excess_pages // layout.chunk_pages))
-        return chunks * layout.chunk_bytes
+        return chunks * layout.sealed_bytes
 
     def link_bound(self, requests: int) -> float | None:
         """Output tokens a second if the link never idles; None if nothing crosses it."""
@@ -141,7 +141,7 @@ def predict(
             f"request_tokens={tokens} is past the longest context, {longest}. Lower it, or raise {remedy}."
         )
     if accept_length is None:
-        accept_length = min(DRAFT_ACCEPT_LENGTH, width)
+        accept_length = min(DRAFT_ACCEPT_LENGTH, width) if draft or options.placement != "inline" else 1
     elif checks.number("accept_length", accept_length, 1) > width:
         raise ValueError(
             f"accept_length={accept_length:g} is more than the {width} that a round can commit. "

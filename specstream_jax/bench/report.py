@@ -36,7 +36,7 @@ def make_report(settings: Settings, subject: Mapping[str, Any], ids: Sequence[An
         "same_tokens": not any(compared) if compared else None,
         "random_weights": settings.random_weights,
         "acceptance_rate": settings.acceptance_rate,
-        "notes": _notes(settings, rows),
+        "notes": _notes(settings, rows, subject.get("emulated_link_bytes_per_s")),
         **subject,
         "settings": dataclasses.asdict(settings),
         "runs": rows,
@@ -70,6 +70,7 @@ def summarize(run: Run) -> dict[str, Any]:
         "output_throughput": _ratio(output_tokens, duration),
         "prefill_tokens_per_s": _ratio(sum(each.prompt_tokens for each in timed), sum(first_seconds)),
         "decode_tokens_per_s": _ratio(sum(tokens for tokens, _ in decoding), sum(seconds for _, seconds in decoding)),
+        "tokens_per_streamed_gib": _ratio(output_tokens - len(done), run.counters.get("streamed_bytes", 0) / 2**30),
         **_percentiles("ttft", first_seconds),
         **_percentiles("tpot", [seconds / tokens for tokens, seconds in decoding]),
         **_percentiles("itl", [gap for each in timed for gap in np.diff(each.deliveries)]),
@@ -77,8 +78,8 @@ def summarize(run: Run) -> dict[str, Any]:
     }
 
 
-def _ratio(count: int, seconds: float) -> float | None:
-    return count / seconds if seconds > 0 else None
+def _ratio(count: int, amount: float) -> float | None:
+    return count / amount if amount > 0 else None
 
 
 def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float | None]:
@@ -107,13 +108,19 @@ def _differing(first: Run, other: Run, ids: Sequence[Any]) -> list[Any] | None:
     return [ids[a.index] for a, b in pairs if a.output != b.output] if pairs else None
 
 
-def _notes(settings: Settings, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+def _notes(settings: Settings, rows: Sequence[Mapping[str, Any]], link: float | None) -> list[str]:
     """All that a reader must know before trusting the figures."""
     notes = []
     if settings.random_weights:
         notes.append("The weights are random.")
     if settings.acceptance_rate is not None:
         notes.append(f"Tokens are scripted for an acceptance rate of {settings.acceptance_rate:g}, and not compared.")
+    if link:
+        notes.append(
+            f"The link is emulated, at {link / 1e9:.2f} GB/s: 1/{settings.link_slowdown:g} of memory bandwidth."
+        )
+    if settings.decode_only:
+        notes.append("The prompts were computed beforehand, so TTFT and the prefill speed say nothing.")
     if settings.trace:
         notes.append(f"Tracing slowed the runs. The traces are under {settings.trace}.")
     if settings.base_url and len(rows) > 1:

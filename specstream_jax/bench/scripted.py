@@ -7,6 +7,8 @@ from offload import Devices
 from specstream_jax.engine.request import Pick
 from specstream_jax.engine.sampler import Logits, Node, Sampler
 
+SELF_AGREEMENT = 0.98  # of a model on a 4-bit copy of its history with itself on the exact one
+
 
 class ScriptedSampler(Sampler):
     """Does all the work of sampling, then takes the token from a script: a function of the seed and the position.
@@ -23,6 +25,10 @@ class ScriptedSampler(Sampler):
         picks = zip(nodes, super().pick(logits, nodes, with_logprobs), strict=True)
         # A negative token reports logits that are not finite.
         return [pick if pick.token < 0 else pick._replace(token=self._token(node)) for node, pick in picks]
+
+    def rank(self, logits: Logits, nodes: Sequence[Node]) -> list[dict[int, float]]:
+        ranked = zip(nodes, super().rank(logits, nodes), strict=True)
+        return [{self._token(node): self._fidelity} if children else {} for node, children in ranked]
 
     def _token(self, node: Node) -> int:
         place = f"{node.request.params.seed} {len(node.request.tokens) + len(node.path)}"

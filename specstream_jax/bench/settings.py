@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from specstream_jax import checks
 from specstream_jax.bench.modes import MODES
 
-_IN_PROCESS_ONLY = ("modes", "random_weights", "acceptance_rate", "trace")
+_IN_PROCESS_ONLY = ("modes", "random_weights", "acceptance_rate", "link_slowdown", "decode_only", "trace")
 _count = partial(checks.integer, low=1)
 
 
@@ -76,6 +76,14 @@ class Settings:
         None,
         "Script the tokens so that each draft is accepted with this chance. Both models still run in full.",
         partial(checks.number, low=0, high=1),
+    )
+    link_slowdown: float | None = checks.field(
+        None,
+        "Emulate a link that is so many times slower than the device's memory. PCIe is about 60.",
+        partial(checks.number, low=1),
+    )
+    decode_only: bool = checks.field(
+        False, "Compute the prompts once, untimed, and start every run from their KV.", checks.boolean
     )
     trace: str | None = checks.field(None, "A folder for a Perfetto trace of each run. Tracing slows the runs.", _path)
 

@@ -17,6 +17,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "median_tpot_ms": ("TPOT ms", "{:.1f}".format),
     "accept_length": ("Accept", "{:.2f}".format),
     "streamed_bytes": ("Streamed", format_bytes),
+    "tokens_per_streamed_gib": ("Tokens/GiB", "{:.1f}".format),
     "peak_device_kv_bytes": ("Device KV", format_bytes),
 }
 

@@ -1,62 +1,128 @@
-"""A small model in the same process drafts a chain."""
+"""A small model in the same process grows a tree of its likeliest continuations, a pass for each step."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from jaxtyping import Array, Float
 
 from offload import Program
-from specstream_jax.drafting.chains import MOST_PENDING, Chains
-from specstream_jax.drafting.drafter import Drafter, Outcome
+from specstream_jax.drafting.candidates import Candidate, as_proposal
+from specstream_jax.drafting.drafter import Guesser, Outcome
+from specstream_jax.drafting.frontier import Need
+from specstream_jax.drafting.small_model import SmallModel
+from specstream_jax.drafting.suffix import SuffixDrafter
 from specstream_jax.engine.proposal import Proposal
 from specstream_jax.engine.request import Request
 from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Sampler
+from specstream_jax.engine.sampler import Node
+from specstream_jax.engine.shapes import LOGIT_TILE
+
+MOST_PENDING = 8  # tokens that a step takes in on its way; more get a pass of their own
 
 
-class ModelDrafter(Drafter):
-    def __init__(self, runner: Runner, sampler: Sampler, prompt_ratio: float = 1.0) -> None:
-        """With the target's settings and the target's noise, the two models tend to agree."""
-        self._runner, self._chains, self._prompt_ratio = runner, Chains(runner, sampler), prompt_ratio
+@dataclass
+class _Growth:
+    start: Node
+    width: int
+    root: Candidate
+    stem: list[int]  # the tokens without KV in the pool, up to the root
+    scored: dict[Candidate, None] = field(default_factory=dict)  # whose children are known, in the frontier's order
+
+
+class ModelDrafter(Guesser):
+    """With `suffixes`, the tree starts as their chain, all of which the model then scores in one pass."""
+
+    def __init__(
+        self, model: SmallModel, prompt_ratio: float, branching: bool, suffixes: SuffixDrafter | None = None
+    ) -> None:
+        self._model, self._prompt_ratio, self.branching, self._suffixes = model, prompt_ratio, branching, suffixes
 
     def open(self, request: Request) -> None:
-        self._chains.open(request, self._prompt_ratio)
+        self._model.open(request, self._prompt_ratio)
+        if self._suffixes:
+            self._suffixes.open(request)
 
     def close(self, request: Request) -> None:
-        self._chains.close(request)
+        self._model.close(request)
+        if self._suffixes:
+            self._suffixes.close(request)
 
-    def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
-        chains = self._chains
-        wanted = {request: width - 1 for request, width in zip(requests, widths, strict=True)}
-        while chains.prefill(
-            {request: 1 for request in wanted if wanted[request] and chains.pending(request) > MOST_PENDING}
-        ):
+    def guess(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
+        model, asked = self._model, list(zip(starts, widths, strict=True))
+        drafted = [start.request for start, width in asked if width > 1]
+        while model.prefill({request: 1 for request in drafted if model.pending(request) > MOST_PENDING}):
             pass
-        while chains.step(wanted):
-            pass
-        return [Proposal.chain(request.tokens[-1:] + chains.guess(request)[: wanted[request]]) for request in requests]
+        growths = {start.request: self._seed(start, width) for start, width in asked}
+        needs = {}
+        for request in drafted:
+            stem, width = len(growths[request].stem), growths[request].width
+            needs[request] = Need(
+                model.contexts[request].history,
+                min(stem + width - 2, max(stem, len(model.frontier.rows))),
+                stem + width - 2,
+            )
+        while placed := model.frontier.place(needs):
+            while self._step([growths[request] for request in placed], branching):
+                pass
+            needs = {request: need for request, need in needs.items() if request not in placed}
+        return [as_proposal([each.start.token], each.root.best(each.width, branching)) for each in growths.values()]
 
     def observe(self, outcomes: Sequence[Outcome], hidden: Float[Array, "rows hidden"]) -> None:
-        self._chains.reconcile(outcome.request for outcome in outcomes)
+        if self._suffixes:
+            self._suffixes.observe(outcomes, hidden)
+        self._model.commit(outcome.request for outcome in outcomes if not outcome.request.done)
         # The draft prefills in step with the target, so that no decoding round has to wait for a whole prompt.
         behind = {
             request: len(request.tokens) - computed
             for request, computed, _, _ in outcomes
             if not request.done and not request.rounds
         }
-        while self._chains.prefill(behind):
+        while self._model.prefill(behind):
             pass
 
     def programs(self, rows: int) -> list[Program]:
-        return self._runner.programs(rows, self._chains.sampler.vocab_size)
+        sampling = self._model.sampler.programs(min(rows, LOGIT_TILE))
+        return [*self._model.pass_programs(rows), sampling.adjust, sampling.rank]
 
     @property
-    def device_kv_bytes(self) -> int:
-        return self._runner.used_bytes
+    def runners(self) -> list[Runner]:
+        return [self._model.runner]
 
     def recover(self) -> None:
-        self._chains.clear()
-        self._runner.recover()
+        if self._suffixes:
+            self._suffixes.recover()
+        self._model.clear()
+        self._model.runner.recover()
 
     def shut_down(self) -> None:
-        self._chains.clear()
-        self._runner.close()
+        self._model.clear()
+        self._model.runner.close()
+
+    def _seed(self, start: Node, width: int) -> _Growth:
+        root = self._suffixes.candidates(start, width) if self._suffixes else Candidate(())
+        return _Growth(start, width, root, [*self._model.contexts[start.request].pending, *start.path])
+
+    def _step(self, growths: Sequence[_Growth], branching: bool) -> bool:
+        """Finds the children of the most promising nodes. False if there are none."""
+        trees, nodes, places = {}, list[Candidate](), list[Node]()
+        for growth in growths:
+            if promising := self._promising(growth, branching):
+                request, path = growth.start
+                growth.scored |= dict.fromkeys(promising)
+                trees[request] = (as_proposal(growth.stem, growth.scored), len(promising))
+                nodes += promising
+                places += [Node(request, (*path, *node.path)) for node in promising]
+        if nodes:
+            for node, children in zip(nodes, self._model.sampler.rank(self._model.logits(trees), places), strict=True):
+                node.add_children(children)
+        return bool(nodes)
+
+    def _promising(self, growth: _Growth, branching: bool) -> list[Candidate]:
+        room = self._model.frontier.capacity(growth.start.request) - len(growth.stem) + 1 - len(growth.scored)
+        best = growth.root.best(growth.width - 1, branching)
+        chances = {node: chance for node, chance in best.items() if node not in growth.scored}
+        if not (branching or self._suffixes):  # the paper's chain, which always has its full length
+            return list(chances)[:room]
+        # The dearer a round is, the wider the controller makes it, and the less a step must promise to be worth it.
+        worthy = [node for node, chance in chances.items() if chance >= 0.5 / growth.width][:room]
+        return worthy if sum(chances[node] for node in worthy) >= 2 / growth.width else []

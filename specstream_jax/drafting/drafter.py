@@ -9,6 +9,8 @@ from offload import Program
 from specstream_jax.engine.passes import Pass
 from specstream_jax.engine.proposal import Proposal
 from specstream_jax.engine.request import Request
+from specstream_jax.engine.runner import Runner
+from specstream_jax.engine.sampler import Node
 
 
 class Outcome(NamedTuple):
@@ -29,8 +31,12 @@ class Drafter:
     def close(self, request: Request) -> None:
         """The request has ended, or lost its place."""
 
+    def prepare(self, requests: Sequence[Request], width: int, transfer_seconds: float) -> int:
+        """These requests are decoding, and a round is to come. Returns how many groups of them should take turns."""
+        return 1
+
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
-        """For each request, a tree of at most its width."""
+        """For each request, a tree of at most its width, with the likeliest nodes first."""
         return [Proposal.chain(request.tokens[-1:]) for request in requests]
 
     def verifying(self, target: Pass) -> None:
@@ -43,8 +49,13 @@ class Drafter:
         return []
 
     @property
+    def runners(self) -> list[Runner]:
+        """Its own models in this process."""
+        return []
+
+    @property
     def device_kv_bytes(self) -> int:
-        return 0
+        return sum(runner.used_bytes for runner in self.runners)
 
     def counts(self) -> Mapping[str, int]:
         """Of events since the start or `reset_counts`."""
@@ -58,3 +69,16 @@ class Drafter:
 
     def shut_down(self) -> None:
         """Gives back all memory."""
+
+
+class Guesser(Drafter):
+    """A drafter that can also go on from tokens that are not committed, and so can feed another."""
+
+    branching = False  # whether it proposes trees
+
+    def guess(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
+        """As `propose`, with these nodes as the roots."""
+        raise NotImplementedError
+
+    def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
+        return self.guess([Node(request) for request in requests], widths, self.branching)

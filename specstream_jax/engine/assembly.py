@@ -7,7 +7,15 @@ from typing import NamedTuple
 from checkpoints_convert import Checkpoint, ModelConfig, context_remedy
 from offload import Devices, Tiering
 from specstream_jax import runtime
-from specstream_jax.drafting import Drafter, ModelDrafter
+from specstream_jax.drafting import (
+    Drafter,
+    FunctionDrafter,
+    Guesser,
+    ModelDrafter,
+    SelfDrafter,
+    SmallModel,
+    SuffixDrafter,
+)
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.memory import MemoryPlan, plan_memory
 from specstream_jax.engine.runner import Runner
@@ -28,6 +36,7 @@ class Parts(NamedTuple):
     target_runner: Callable[[RunnerShape, Weights, Tiering], Runner] = Runner
     target_sampler: Callable[[Devices, int], Sampler] = Sampler
     draft_sampler: Callable[[Devices, int], Sampler] = Sampler
+    self_sampler: Callable[[Devices, int], Sampler] = Sampler
     outside_drafter: Callable[[], Drafter] | None = None
 
 
@@ -75,13 +84,22 @@ def build_engine(
 ) -> Engine:
     model = plan.target.model
     runner = parts.target_runner(plan.target, parts.weights(model, target, "the model"), plan.tiering)
-    sampler, drafter, widths = parts.target_sampler(model.devices, model.config.vocab_size), Drafter(), [1]
+    sampler, scheduler = (
+        parts.target_sampler(model.devices, model.config.vocab_size),
+        Scheduler(runner.cache, plan.limits),
+    )
     if parts.outside_drafter:
-        drafter, widths = parts.outside_drafter(), list(options.widths)
-    elif plan.draft and draft:
-        drafting = draft_runner(options, plan.draft, parts.weights(plan.draft.model, draft, "the draft"))
-        draft_sampler = parts.draft_sampler(model.devices, model.config.vocab_size)
-        drafter, widths = ModelDrafter(drafting, draft_sampler, options.draft_prompt_ratio), list(options.widths)
+        drafter = parts.outside_drafter()
+    elif options.drafter == "none":
+        drafter = Drafter()
+    elif callable(options.drafter):
+        drafter = FunctionDrafter(options.drafter, model.config.vocab_size)
+    else:
+        drafter = guesser = _guesser(options, plan, draft, parts)
+        if plan.widths.self_drafts and plan.tiering.host_chunks:
+            least_width, insists = int(plan.widths.self_drafted_from), options.drafter == "self"
+            own_sampler = parts.self_sampler(model.devices, model.config.vocab_size)
+            drafter = SelfDrafter(runner, own_sampler, guesser, scheduler.history, least_width, insists)
     _log.info("%s", plan.describe())
     if plan.longest_request < model.max_context:
         _log.warning(
@@ -90,4 +108,16 @@ def build_engine(
             plan.longest_request,
             model.max_context,
         )
-    return Engine(runner, Scheduler(runner.cache, plan.limits), sampler, drafter, WidthController(widths))
+    return Engine(runner, scheduler, sampler, drafter, WidthController(plan.widths))
+
+
+def _guesser(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts) -> Guesser:
+    if not (plan.draft and draft):
+        return SuffixDrafter()
+    runner, target = (
+        draft_runner(options, plan.draft, parts.weights(plan.draft.model, draft, "the draft")),
+        plan.target.model,
+    )
+    model = SmallModel(runner, parts.draft_sampler(target.devices, target.config.vocab_size))
+    suffixes = None if options.drafter == "model" else SuffixDrafter()
+    return ModelDrafter(model, options.draft_prompt_ratio, options.proposal_shape != "chain", suffixes)

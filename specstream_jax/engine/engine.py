@@ -16,7 +16,7 @@ from specstream_jax.engine.request import Pick, Request
 from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Node, Sampler
 from specstream_jax.engine.scheduler import Scheduler, Work
-from specstream_jax.engine.shapes import LOGIT_TILE, buckets
+from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, LOGIT_TILE, bucket, buckets
 from specstream_jax.engine.width import Load, Measurement, WidthController
 from specstream_jax.progress import report_progress
 from specstream_jax.results import Stats
@@ -68,12 +68,13 @@ class Engine:
 
     def _decoding_round(self) -> list[Work]:
         with TraceAnnotation("schedule"):
-            load = self._load()
+            streamed, load = self.runner.staging.streamed_bytes, self._load()
             width = self.widths.choose(load)
-            work = self._opened(self.scheduler.schedule_decode(width))
+            groups = self.drafter.prepare(self.scheduler.decoding(), width, load.transfer_seconds)
+            work = self._opened(self.scheduler.schedule_decode(width, groups))
         if not work:
             return []
-        compiled, streamed, start = Program.compiled, self.runner.staging.streamed_bytes, time.perf_counter()
+        compiled, start = Program.compiled, time.perf_counter()
         with TraceAnnotation("propose"):
             proposals = self.drafter.propose([item.request for item in work], [item.rows for item in work])
         proposed = time.perf_counter()
@@ -85,14 +86,14 @@ class Engine:
         self._commit(work, verified, paths)
         self._seal()
 
-        chains = [(max(map(len, tree.paths())), len(path) - 1) for tree, path in zip(proposals, paths, strict=True)]
         if Program.compiled == compiled:
-            self.widths.record(width, load, Measurement(proposed - start, end - proposed, chains))
+            offers = [(item.rows, path) for item, path in zip(work, paths, strict=True)]
+            self.widths.record(width, load, Measurement(proposed - start, end - proposed, offers))
         self._totals.update(
             rounds=1,
             request_rounds=len(work),
             draft_tokens=sum(len(tree.tokens) - 1 for tree in proposals),
-            accepted_tokens=sum(accepted for _, accepted in chains),
+            accepted_tokens=sum(len(path) - 1 for path in paths),
             streamed_bytes=self.runner.staging.streamed_bytes - streamed,
         )
         return work
@@ -182,7 +183,7 @@ class Engine:
         histories = [self.scheduler.history(request) for request in self.scheduler.decoding()]
         sealed = {chunk for history in histories if history for chunk in history.sealed_chunks()}
         tokens = sum(history.length for history in histories if history)
-        return Load(len(histories), tokens, self.runner.transfer_seconds(list(sealed)), self.scheduler.limits.max_rows)
+        return Load(len(histories), tokens, self.runner.transfer_seconds(sealed))
 
     def _recover(self) -> None:
         self._drafting.clear()
@@ -190,16 +191,19 @@ class Engine:
         self.drafter.recover()
         self.runner.recover()
 
-    def programs(self) -> list[Program]:
-        """Every program that this engine can ever run."""
-        programs: list[Program] = []
-        for rows in buckets(self.runner.shape.max_rows):
-            programs += self.runner.programs(rows, self.sampler.vocab_size) + self.drafter.programs(rows)
-            programs += self.sampler.programs(min(rows, LOGIT_TILE))
+    def programs(self, concurrency: int | None = None) -> list[Program]:
+        """Every program that this engine can ever run, or can with at most so many requests at once."""
+        limits, programs = self.scheduler.limits, []
+        decoding = bucket(min(concurrency or limits.max_requests, limits.max_requests) * max(self.widths.widths))
+        for rows in buckets(limits.max_rows):
+            programs += self.drafter.programs(rows)
+            if rows <= decoding or min(FEWEST_PREFILL_ROWS, limits.max_rows) <= rows <= limits.slice_tokens:
+                programs += self.runner.programs(rows, self.sampler.vocab_size)
+                programs += self.sampler.programs(min(rows, LOGIT_TILE)).for_target
         return list(dict.fromkeys(programs))
 
-    def warm_up(self) -> None:
-        programs = self.programs()
+    def warm_up(self, concurrency: int | None = None) -> None:
+        programs = self.programs(concurrency)
         for done, program in enumerate(programs, 1):
             program.compile()
             report_progress("Compiling", done, len(programs), "program")
@@ -216,7 +220,6 @@ class Engine:
 
     def stats(self) -> Stats:
         totals, cache, layout = self._totals, self.runner.cache, self.runner.shape.layout
-        host_chunk_bytes = layout.chunk_bytes * layout.devices.count
         return Stats(
             output_tokens=totals["output_tokens"],
             rounds=totals["rounds"],
@@ -231,8 +234,9 @@ class Engine:
             draft_messages_dropped=self.drafter.counts().get("dropped", 0),
             device_kv_used_bytes=self.runner.used_bytes + self.drafter.device_kv_bytes,
             peak_device_kv_bytes=self._peak_bytes,
-            host_kv_used_bytes=(cache.host_chunks - cache.cached_host_chunks) * host_chunk_bytes,
-            host_kv_cached_bytes=cache.cached_host_chunks * host_chunk_bytes,
+            host_kv_used_bytes=(cache.host_bytes - cache.cached_host_bytes) * layout.devices.count,
+            host_kv_cached_bytes=cache.cached_host_bytes * layout.devices.count,
+            draft_copy_bytes=cache.coarse_places.rows_used * layout.token_bytes,
         )
 
     def _note_peak(self) -> None:

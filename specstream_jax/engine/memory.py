@@ -1,13 +1,16 @@
 """Divides memory among weights, working space and KV. It allocates nothing, so it can also predict."""
 
+import contextlib
 import dataclasses
+import functools
 from dataclasses import dataclass
 
-from offload import Tiering
+from offload import PACKABLE, Tiering
 from pallas_kernels import choose_backend
 from specstream_jax.engine.runner import fixed_kv_bytes
 from specstream_jax.engine.scheduler import Limits, longest_request
 from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, LOGIT_TILE, RunnerShape, bucket
+from specstream_jax.engine.width import Widths, width_choices
 from specstream_jax.models import Architecture, weight_bytes
 from specstream_jax.options import Options
 from specstream_jax.sizes import format_bytes
@@ -25,6 +28,7 @@ class MemoryPlan:
     draft: RunnerShape | None
     tiering: Tiering
     limits: Limits
+    widths: Widths
 
     @property
     def device_kv_bytes(self) -> int:
@@ -75,8 +79,30 @@ def plan_memory(
     batch_chunks: int | None = None,
 ) -> MemoryPlan:
     """`free_device` is each device's memory before the weights are loaded. `batch_chunks` sizes a transfer batch."""
-    on_gpu = target.devices.platform == "gpu"
-    width = max(options.widths) if draft or options.placement != "inline" else 1
+    plan = functools.partial(_plan, options, target, draft, free_device, host_budget, batch_chunks)
+    widths = width_choices(options)
+    if options.widths or widths.resident == widths.streamed:
+        return plan(widths)
+    # Wide rounds that nobody asked for by number must not make any request too long.
+    narrow = plan(Widths(widths.resident, widths.resident, widths.self_drafted_from))
+    if narrow.tiering.host_chunks and (fitting := [w for w in widths.streamed if w <= narrow.limits.max_rows]):
+        with contextlib.suppress(ValueError):
+            wide = plan(widths._replace(streamed=fitting))
+            if wide.longest_request >= min(narrow.longest_request, target.max_context):
+                return wide
+    return narrow
+
+
+def _plan(
+    options: Options,
+    target: Architecture,
+    draft: Architecture | None,
+    free_device: int,
+    host_budget: int,
+    batch_chunks: int | None,
+    widths: Widths,
+) -> MemoryPlan:
+    on_gpu, width = target.devices.platform == "gpu", widths.all[-1]
     rows = GPU_ROWS if on_gpu else CPU_ROWS
     budget = _device_budget(options, target, draft, free_device, rows)
     token_bytes = sum(model.kv_layout(options.chunk_tokens).token_bytes for model in (target, draft) if model)
@@ -93,12 +119,21 @@ def plan_memory(
 
     def shape(model: Architecture, slots: int) -> RunnerShape:
         backend = choose_backend(options.attention_backend, model.devices.platform)
-        return RunnerShape(model, backend, model.kv_layout(options.chunk_tokens), 0, slots, rows, options.max_num_seqs)
+        own = dataclasses.replace(model.kv_layout(options.chunk_tokens), packs=bool(slots) and _packs(options, model))
+        return RunnerShape(model, backend, own, 0, slots, rows, options.max_num_seqs)
 
     shapes = [shape(target, (batch_chunks or (GPU_SLOTS if on_gpu else CPU_SLOTS)) * bool(host_chunks))]
     shapes += [shape(draft, 0)] if draft else []
-    target_shape, *draft_shape = _fill_pools(options, shapes, budget, limits, tiering)
-    return MemoryPlan(target_shape, draft_shape[0] if draft else None, tiering, limits)
+    target_shape, *draft_shape = _fill_pools(options, shapes, budget, limits, tiering, widths.self_drafts)
+    return MemoryPlan(target_shape, draft_shape[0] if draft else None, tiering, limits, widths)
+
+
+def _packs(options: Options, model: Architecture) -> bool:
+    """A GPU unpacks many times faster than its link delivers. A CPU has no link, and would only spend the time."""
+    if options.pack_history and model.dtype not in PACKABLE:
+        raise ValueError(f"pack_history cannot make {model.dtype} smaller. Use dtype=bfloat16, or leave it out.")
+    default = model.devices.platform == "gpu" and model.dtype == "bfloat16"
+    return default if options.pack_history is None else options.pack_history
 
 
 def kv_bytes(shape: RunnerShape) -> int:
@@ -137,7 +172,7 @@ def _device_budget(options: Options, target: Architecture, draft: Architecture |
 
 
 def _fill_pools(
-    options: Options, shapes: list[RunnerShape], budget: int, limits: Limits, tiering: Tiering
+    options: Options, shapes: list[RunnerShape], budget: int, limits: Limits, tiering: Tiering, self_drafts: bool
 ) -> list[RunnerShape]:
     """Gives the draft its share of the budget, and the target the rest. Neither gets more than it could use."""
     target, layout = shapes[0], shapes[0].layout
@@ -146,7 +181,9 @@ def _fill_pools(
     if tiering.eager:
         tail = layout.pages_for(tiering.tail_tokens + layout.chunk_tokens + limits.max_width + layout.page_tokens)
         tails = options.max_num_seqs * tail + layout.pages_for(limits.slice_tokens)
-        usable[0] = min(usable[0], max(tails, usable[0] - tiering.host_chunks * layout.chunk_pages))
+        sealed = min(usable[0], tiering.host_chunks * layout.chunk_pages)
+        copies = self_drafts * (int(sealed * layout.coarse_share) + options.max_num_seqs + 2)
+        usable[0] = min(usable[0], max(tails, usable[0] - sealed) + copies)
     room, least = budget - fixed, layout.pages_for(limits.max_width) + 1
     if room < least * sum(page_bytes):
         remedy = "Raise device_kv_bytes" if options.device_kv_bytes is not None else "Free some device memory"

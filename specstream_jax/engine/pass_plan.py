@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Int
 
-from offload import Chunk, History
+from offload import SINK_TOKENS, Chunk, History
 from pallas_kernels import plan_work, tree_intervals, work_shape
 from specstream_jax.engine.shapes import RunnerShape
+
+Shapes = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,39 @@ class Transfer(NamedTuple):
     chunks: list[Chunk]
     work: Any
 
+    @property
+    def form(self) -> tuple[int, bool]:
+        """Of the programs that can copy it."""
+        return len(self.chunks), self.chunks[0].raw
 
-def plan_size(shape: RunnerShape, rows: int) -> int:
-    return sum(map(math.prod, _plan_shapes(shape, rows)))
+
+def plan_shapes(shape: RunnerShape, rows: int) -> Plan:
+    frontier = (shape.frontier_pages * shape.layout.page_tokens,)
+    work = work_shape(shape.tiling(rows), sources=2)
+    return Plan((rows,), (rows,), (rows,), (rows,), frontier, frontier, (shape.table_pages(rows),), work)
+
+
+def coarse_plan_shapes(shape: RunnerShape, rows: int) -> Shapes:
+    """The places of the 4-bit copies' codes and of their scales, and the work list over them and the sinks."""
+    table = (shape.table_pages(rows, pages_in_one=shape.layout.page_tokens // shape.layout.code_rows),)
+    return table, table, work_shape(shape.tiling(rows), sources=2)
+
+
+def flat_size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))
+
+
+def split_plan(flat: Int[Array | np.ndarray, "size"], shapes: Shapes) -> list[Any]:
+    ends = itertools.accumulate(map(math.prod, shapes))
+    return [flat[end - math.prod(part) : end].reshape(part) for part, end in zip(shapes, ends, strict=True)]
 
 
 def unpack_plan(flat: Int[Array | np.ndarray, "size"], shape: RunnerShape, rows: int) -> Plan:
-    shapes = _plan_shapes(shape, rows)
-    ends = itertools.accumulate(map(math.prod, shapes))
-    return Plan(*(flat[end - math.prod(part) : end].reshape(part) for part, end in zip(shapes, ends, strict=True)))
+    return Plan(*split_plan(flat, plan_shapes(shape, rows)))
 
 
 def plan_pass(segments: Sequence[Segment], shape: RunnerShape, rows: int) -> Int[np.ndarray, "size"]:
-    flat = np.zeros(plan_size(shape, rows), np.int32)
+    flat = np.zeros(flat_size(plan_shapes(shape, rows)), np.int32)
     plan, layout = unpack_plan(flat, shape, rows), shape.layout
     plan.places[:] = -1
     row = page = 0
@@ -86,10 +108,33 @@ def plan_pass(segments: Sequence[Segment], shape: RunnerShape, rows: int) -> Int
     return flat
 
 
+def plan_coarse(segments: Sequence[Segment], shape: RunnerShape, rows: int) -> Int[np.ndarray, "size"]:
+    """Every sealed chunk must have its 4-bit copy."""
+    shapes, page_tokens = coarse_plan_shapes(shape, rows), shape.layout.page_tokens
+    flat = np.zeros(flat_size(shapes), np.int32)
+    (codes, scales, work), spans, end = split_plan(flat, shapes), [], 0
+    for segment in segments:
+        copies: list[Any] = [chunk.coarse for chunk in segment.history.sealed_chunks()]
+        start, end = end, end + len(copies) * shape.layout.chunk_pages
+        codes[start:end] = [place for copy in copies for place in copy.codes]
+        scales[start:end] = [place for copy in copies for place in copy.scales]
+        sinks, exact = (copies[0].sinks[0], SINK_TOKENS) if copies and copies[0].sinks else (0, 0)
+        spans.append([(start * page_tokens + exact, end * page_tokens), (sinks, sinks + exact)])
+    blocks, owners = _query_blocks(segments, shape, rows)
+    work[:] = plan_work(blocks, np.array(spans)[owners], shape.tiling(rows), page_tokens)
+    return flat
+
+
 def cohorts(segments: Sequence[Segment], slots: int) -> list[list[Chunk]]:
     """Fills transfer batches with the sealed chunks of any requests. A chunk that several share crosses once."""
-    chunks = list(dict.fromkeys(chunk for segment in segments for chunk in segment.history.sealed_chunks()))
-    return [chunks[first : first + slots] for first in range(0, len(chunks), slots or 1)]
+    return batch_chunks(dict.fromkeys(chunk for part in segments for chunk in part.history.sealed_chunks()), slots)
+
+
+def batch_chunks(chunks: Collection[Chunk], slots: int) -> list[list[Chunk]]:
+    """The rare chunk that could not be packed travels alone, so that few programs are needed for it."""
+    usual = [chunk for chunk in chunks if not chunk.raw]
+    batches = [usual[first : first + slots] for first in range(0, len(usual), slots or 1)]
+    return batches + [[chunk] for chunk in chunks if chunk.raw]
 
 
 def plan_transfers(
@@ -105,12 +150,6 @@ def plan_transfers(
             Transfer(chunks, plan_work(blocks, spans[owners], shape.tiling(rows), shape.layout.page_tokens))
         )
     return transfers
-
-
-def _plan_shapes(shape: RunnerShape, rows: int) -> Plan:
-    frontier = (shape.frontier_pages * shape.layout.page_tokens,)
-    work = work_shape(shape.tiling(rows), sources=2)
-    return Plan((rows,), (rows,), (rows,), (rows,), frontier, frontier, (shape.table_pages(rows),), work)
 
 
 def _positions(segment: Segment) -> list[int]:

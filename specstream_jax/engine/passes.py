@@ -1,7 +1,8 @@
 """A forward pass, as an object that is advanced one program at a time. Nothing in it waits for the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from jaxtyping import Array, Float
@@ -12,6 +13,9 @@ from specstream_jax.engine.programs import Attention, PassPrograms
 from specstream_jax.models import Weights
 
 Copy = tuple[list[Array], list[Array]]  # chunks in host memory, and the slots that they go to
+Carrier = Callable[[Copy], list[Array]]  # issues a program of its own that also makes a copy, and gives the slots
+
+NO_COPY: Copy = ([], [])
 
 
 @dataclass
@@ -46,6 +50,14 @@ class Pass:
             pass
         return self.hidden
 
+    def hand_over(self, carrier: Carrier) -> bool:
+        """Advances until the carrier has made one of this pass's copies. False if none is left for it.
+
+        A device runs one program at a time, and each waits for its own copies. So other work overlaps with a transfer
+        only from inside the same program.
+        """
+        return False
+
     def _run(self) -> Iterator[None]:
         raise NotImplementedError
 
@@ -71,22 +83,60 @@ class ResidentPass(Pass):
 
 
 @dataclass
+class CoarsePass(Pass):
+    """Reads the 4-bit copies in place of the sealed history, and so moves nothing of its own."""
+
+    coarse_plan: Array
+    beside: Pass | None = None  # whose copies its layers carry
+
+    def _run(self) -> Iterator[None]:
+        for layer in self.layers:
+            run = partial(self._layer, layer)
+            if not (self.beside and self.beside.hand_over(run)):
+                run(NO_COPY)
+            self.markers.append(self.hidden)
+            yield
+
+    def _layer(self, layer: int, copy: Copy) -> list[Array]:
+        store, program = self.store, self.programs.coarse(len(copy[0]))
+        inputs = (self.weights.layers[layer], self.hidden, store.pool[layer], self.plan, self.coarse_plan)
+        filled, self.hidden, store.frontier[layer] = program(*copy, store.frontier[layer], inputs)
+        return filled
+
+
+@dataclass
 class StreamedPass(Pass):
     """Every program but the first and last copies one transfer batch while it computes on the one before."""
 
     staging: Staging
     transfers: Sequence[Transfer]
+    _carrier: Carrier | None = field(default=None, init=False)
+
+    def hand_over(self, carrier: Carrier) -> bool:
+        if (self.staging.slots, False) not in (transfer.form for transfer in self.transfers[1:]):
+            return False
+        self._carrier = carrier
+        while self._carrier is not None and self.advance():
+            pass
+        taken, self._carrier = self._carrier is None, None
+        return taken
 
     def _run(self) -> Iterator[None]:
         programs, staging, first = self.programs, self.staging, self.transfers[0]
-        steps = [programs.step(len(ahead.chunks)) for ahead in self.transfers[1:]]
-        staging.swap(programs.fetch(len(first.chunks))(*staging.issue(first.chunks, self.layers[0])))
+        steps = [programs.step(*ahead.form) for ahead in self.transfers[1:]]
+        staging.swap(programs.fetch(*first.form)(*staging.issue(first.chunks, self.layers[0])))
         attention = self._begin(self.layers[0])
         for layer in self.layers:
             for step, current, ahead in zip(steps, self.transfers, self.transfers[1:], strict=False):
                 yield
-                filled, attention = step(*staging.issue(ahead.chunks, layer), attention, staging.current, current.work)
-                staging.swap(filled)
+                copy, buffer = staging.issue(ahead.chunks, layer), staging.current
+                if self._carrier and ahead.form == (staging.slots, False):
+                    carrier, self._carrier = self._carrier, None
+                    staging.swap(carrier(copy))
+                    _, attention = programs.step(0)(*NO_COPY, attention, buffer, current.work)
+                else:
+                    filled, attention = step(*copy, attention, buffer, current.work)
+                    staging.swap(filled)
             yield
             if layer + 1 in self.layers:
                 copy = staging.issue(first.chunks, layer + 1)
@@ -106,7 +156,8 @@ class StreamedPass(Pass):
         store, weights, following = self.store, self.weights.layers, layer + 1
         ending = (weights[layer], self.hidden, attention, last, self.transfers[-1].work)
         beginning = (weights[following], store.pool[following], self.plan)
-        filled, self.hidden, attention, store.frontier[following], marker = self.programs.turn(len(copy[0]))(
+        turn = self.programs.turn(len(copy[0]), self.transfers[0].chunks[0].raw)
+        filled, self.hidden, attention, store.frontier[following], marker = turn(
             *copy, store.frontier[following], ending, beginning
         )
         self.markers.append(marker)

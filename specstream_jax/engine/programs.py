@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from offload import Program, write_tokens
+from offload import KVLayout, Program, write_tokens
 from pallas_kernels import SoftmaxState, Source, TreeMask, empty_state, finish, work_shape
-from specstream_jax.engine.pass_plan import plan_size, unpack_plan
+from specstream_jax.engine.pass_plan import coarse_plan_shapes, flat_size, plan_shapes, split_plan, unpack_plan
 from specstream_jax.engine.shapes import LOGIT_TILE, RunnerShape
 from specstream_jax.models import DecoderLayer, Vocabulary, layer_specs, shared_specs
 
@@ -30,7 +30,10 @@ def pass_programs(shape: RunnerShape, rows: int) -> "PassPrograms":
 
 
 class PassPrograms:
-    """For one bucket of rows. Those that copy come in one form for each number of filled slots."""
+    """For one bucket of rows. Those that copy come in one form for each number of filled slots.
+
+    They are `raw` for a chunk that could not be packed like the others.
+    """
 
     def __init__(self, shape: RunnerShape, rows: int) -> None:
         self._shape, self._rows, self._made = shape, rows, dict[str, Program]()
@@ -39,11 +42,11 @@ class PassPrograms:
         sums, vectors = (spec((tiling.lanes, *part), jnp.float32, split=1) for part in (queries[:-1], queries))
         self._attention = Attention(spec(queries, model.dtype, split=0), SoftmaxState(sums, sums, vectors))  # type: ignore
         self._hidden = spec((rows, model.config.hidden_size), jnp.float32)
-        self._plan = spec((plan_size(shape, rows),), jnp.int32)
+        self._plan = spec((flat_size(plan_shapes(shape, rows)),), jnp.int32)
         self._work = spec(work_shape(tiling, shape.staging_slots), jnp.int32)
         self._layer, self._shared = layer_specs(model), shared_specs(model)
         self._pool, self._frontier = layout.spec(shape.pool_pages), layout.spec(shape.frontier_pages)
-        self._slot, self._host = layout.spec(layout.chunk_pages), layout.spec(layout.chunk_pages, host=True)
+        self._slot = layout.spec(layout.chunk_pages)
         self._buffer = [self._slot] * shape.staging_slots
 
     def embed(self) -> Program:
@@ -89,33 +92,33 @@ class PassPrograms:
         arguments = (self._layer, self._hidden, self._frontier, self._pool, self._plan)
         return self._program("first half", self._begin, arguments, (self._attention, self._frontier), donate=(2,))
 
-    def fetch(self, slots: int) -> Program:
+    def fetch(self, slots: int, raw: bool = False) -> Program:
         """Fills a staging buffer, with nothing to overlap."""
-        return _fetch_program(self._shape, slots)
+        return _fetch_program(self._shape.layout, slots, raw)
 
-    def step(self, slots: int) -> Program:
+    def step(self, slots: int, raw: bool = False) -> Program:
         """Folds the current buffer while the next transfer batch fills the spare one."""
 
         def step(host: list[Array], spare: list[Array], attention: Attention, current: list[Array], work: Array) -> Any:
-            return _to_device(host, spare), self._fold(attention, current, work)
+            return _to_device(self._shape.layout, host, spare), self._fold(attention, current, work)
 
-        arguments = (*self._copy(slots), self._attention, self._buffer, self._work)
+        arguments = (*self._copy(slots, raw), self._attention, self._buffer, self._work)
         results = ([self._slot] * slots, self._attention)
-        return self._program(f"streaming of {slots} chunks", step, arguments, results, donate=(1, 2))
+        return self._program(f"streaming of {slots}{' raw' * raw} chunks", step, arguments, results, donate=(1, 2))
 
-    def turn(self, slots: int) -> Program:
+    def turn(self, slots: int, raw: bool = False) -> Program:
         """Ends a layer and begins the next, whose first transfer batch is in flight all the while."""
 
         def turn(host: list[Array], spare: list[Array], frontier: Array, ending: Any, beginning: Any) -> Any:
-            filled, hidden = _to_device(host, spare), self._finish(*ending)
+            filled, hidden = _to_device(self._shape.layout, host, spare), self._finish(*ending)
             layer, pool, plan = beginning
             attention, frontier = self._begin(layer, hidden, frontier, pool, plan)
             return filled, hidden, attention, frontier, hidden[0, 0]
 
-        arguments = (*self._copy(slots), self._frontier, self._ending, (self._layer, self._pool, self._plan))
+        arguments = (*self._copy(slots, raw), self._frontier, self._ending, (self._layer, self._pool, self._plan))
         marker = self._shape.model.devices.spec((), jnp.float32)
         results = ([self._slot] * slots, self._hidden, self._attention, self._frontier, marker)
-        return self._program(f"layer with {slots} chunks ahead", turn, arguments, results, donate=(1, 2))
+        return self._program(f"layer with {slots}{' raw' * raw} chunks ahead", turn, arguments, results, donate=(1, 2))
 
     def finish(self) -> Program:
         """Folds the last buffer of the last layer, and ends it."""
@@ -127,12 +130,30 @@ class PassPrograms:
         copying = [make(count) for make in (self.fetch, self.step, self.turn) for count in slots]
         return [self.begin(), *copying, self.finish()] if copying else []
 
+    def raw_streaming(self) -> list[Program]:
+        return [make(1, raw=True) for make in (self.fetch, self.step, self.turn)]
+
+    def coarse(self, slots: int = 0) -> Program:
+        """A whole layer that reads 4-bit copies for the sealed history. It can carry another pass's transfer batch."""
+
+        def coarse(host: list[Array], spare: list[Array], frontier: Array, inputs: Any) -> Any:
+            filled, (layer, hidden, pool, plan, flat) = _to_device(self._shape.layout, host, spare), inputs
+            (queries, state), frontier = self._begin(layer, hidden, frontier, pool, plan)
+            codes, scales, work = split_plan(flat, coarse_plan_shapes(self._shape, self._rows))
+            state = self._shape.backend.fold(state, queries, [Source(pool, codes, scales=scales), Source(pool)], work)
+            return filled, self._end(layer, hidden, Attention(queries, state)), frontier
+
+        flat = self._shape.model.devices.spec((flat_size(coarse_plan_shapes(self._shape, self._rows)),), jnp.int32)
+        arguments = (*self._copy(slots), self._frontier, (self._layer, self._hidden, self._pool, self._plan, flat))
+        results = ([self._slot] * slots, self._hidden, self._frontier)
+        return self._program(f"drafting layer carrying {slots} chunks", coarse, arguments, results, donate=(1, 2))
+
     @property
     def _ending(self) -> tuple[Any, ...]:
         return self._layer, self._hidden, self._attention, self._buffer, self._work
 
-    def _copy(self, slots: int) -> tuple[Any, Any]:
-        return [self._host] * slots, [self._slot] * slots
+    def _copy(self, slots: int, raw: bool = False) -> tuple[Any, Any]:
+        return [self._shape.layout.host_spec(raw)] * slots, [self._slot] * slots
 
     def _program(
         self, name: str, function: Callable[..., Any], arguments: Any, results: Any, donate: tuple[int, ...] = ()
@@ -168,12 +189,13 @@ class PassPrograms:
         return self._end(layer, hidden, self._fold(attention, buffer, work))
 
 
-def _to_device(host: list[Array], spare: list[Array]) -> list[Array]:
-    """One DMA for each chunk. It lands in `spare`, which is donated for its memory alone."""
-    return jax.device_put(host, jax.memory.Space.Device)
+def _to_device(layout: KVLayout, host: list[Array], spare: list[Array]) -> list[Array]:
+    """The chunks land in `spare`, which is donated for its memory alone."""
+    return list(map(layout.to_device, host))
 
 
 @functools.cache
-def _fetch_program(shape: RunnerShape, slots: int) -> Program:
-    host, spare = ([shape.layout.spec(shape.layout.chunk_pages, host=host)] * slots for host in (True, False))
-    return Program(f"transfer of {slots} chunks", shape.model.devices, _to_device, (host, spare), spare, donate=(1,))
+def _fetch_program(layout: KVLayout, slots: int, raw: bool) -> Program:
+    host, spare = [layout.host_spec(raw)] * slots, [layout.spec(layout.chunk_pages)] * slots
+    fetch = functools.partial(_to_device, layout)
+    return Program(f"transfer of {slots} chunks", layout.devices, fetch, (host, spare), spare, donate=(1,))

@@ -32,3 +32,12 @@ def accept(proposal: Proposal, picks: Sequence[int]) -> list[int]:
         if proposal.parents[node] == path[-1] and proposal.tokens[node] == picks[path[-1]]:
             path.append(node)
     return path
+
+
+def follow(tree: Proposal, tokens: Sequence[int]) -> list[int]:
+    """The nodes from the root down, for as long as the tree holds these tokens."""
+    path = [0]
+    for node in range(1, len(tree.tokens)):
+        if len(path) <= len(tokens) and (tree.parents[node], tree.tokens[node]) == (path[-1], tokens[len(path) - 1]):
+            path.append(node)
+    return path

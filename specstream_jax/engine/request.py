@@ -32,7 +32,7 @@ class Request:
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.cached_tokens = self.rounds = 0
-        self._stop_tokens, self._text = stop_tokens, text
+        self.stop_tokens, self._text = stop_tokens, text
         self._picks: list[Pick] = []
         self._pieces: list[str] = []  # the text that each token released
         self._delivered = 0
@@ -90,7 +90,7 @@ class Request:
                 + (" A response_format or tool_choice may also be too complex to go on." if self.adjustments else "")
             )
             return
-        stopped = pick.token in self._stop_tokens
+        stopped = pick.token in self.stop_tokens
         piece = self._text.push(pick.token) if self._text and not stopped else ""
         full = len(self.tokens) + 1 >= self.max_length
         if self._text:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 import jax
@@ -10,8 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from offload import Chunk, KVCache, KVStore, Program, Staging, Tiering, staging_bytes
-from specstream_jax.engine.pass_plan import Segment, Transfer, cohorts, plan_pass, plan_transfers
-from specstream_jax.engine.passes import Pass, ResidentPass, StreamedPass
+from specstream_jax.engine.pass_plan import (
+    Segment,
+    Transfer,
+    batch_chunks,
+    cohorts,
+    plan_coarse,
+    plan_pass,
+    plan_transfers,
+)
+from specstream_jax.engine.passes import CoarsePass, Pass, ResidentPass, StreamedPass
 from specstream_jax.engine.programs import PassPrograms, pass_programs
 from specstream_jax.engine.sampler import Logits
 from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, FEWEST_ROWS, LOGIT_TILE, RunnerShape, bucket
@@ -58,6 +66,18 @@ class Runner:
             return ResidentPass(*common, layers_per_program(shape))
         return self.streamed_pass()(*common, transfers=list(map(Transfer, batches, works)))
 
+    def start_coarse(self, segments: Sequence[Segment], rows: int, beside: Pass | None = None) -> Pass:
+        """As `start`, over the 4-bit copies. Its KV is not exact, and must never be committed."""
+        shape, programs = self.shape, pass_programs(self.shape, rows)
+        plan, coarse = shape.model.devices.upload([make(segments, shape, rows) for make in (plan_pass, plan_coarse)])
+        hidden = programs.embed()(self.weights.shared, plan)
+        return CoarsePass(programs, self.weights, self.store, plan, range(shape.layout.layers), hidden, coarse, beside)
+
+    def fetch(self, chunk: Chunk) -> Iterator[Array]:
+        """Brings each layer of a sealed chunk into staging, where it lasts until the next is asked for."""
+        for layer in range(self.shape.layout.layers):
+            yield self._fetch([chunk], layer)[0]
+
     def transfer_batches(self, segments: Sequence[Segment]) -> list[list[Chunk]]:
         return cohorts(segments, self.shape.staging_slots)
 
@@ -78,18 +98,17 @@ class Runner:
         """All that a round of so many rows can run."""
         programs = pass_programs(self.shape, rows)
         resident = [programs.embed(), programs.resident(layers_per_program(self.shape)), programs.logits(vocab_size)]
-        return [*resident, self.store.commit_program(rows), *self._streaming_programs(rows)]
+        raw = [*programs.raw_streaming(), *self.store.moving_programs(raw=True)] if self.shape.layout.packs else []
+        return [*resident, self.store.commit_program(rows), *self._streaming_programs(rows), *raw]
 
-    def transfer_seconds(self, chunks: Sequence[Chunk]) -> float:
+    def transfer_seconds(self, chunks: Collection[Chunk]) -> float:
         """How long the link alone needs for every layer of these chunks. It is timed the first time there are any."""
         if chunks and self._slot_seconds is None:
-            batch, times = chunks[: self.shape.staging_slots], []
-            fetch, streamed = pass_programs(self.shape, FEWEST_ROWS).fetch(len(batch)), self.staging.streamed_bytes
+            batch, times = batch_chunks(chunks, self.shape.staging_slots)[0], []
+            streamed = self.staging.streamed_bytes
             for layer in range(4):
                 start = time.perf_counter()
-                self.staging.swap(
-                    jax.block_until_ready(fetch(*self.staging.issue(batch, layer % len(self.store.pool))))
-                )
+                jax.block_until_ready(self._fetch(batch, layer % len(self.store.pool)))
                 times.append(time.perf_counter() - start)
             self._slot_seconds, self.staging.streamed_bytes = min(times) / len(batch), streamed
         return len(chunks) * self.shape.layout.layers * (self._slot_seconds or 0.0)
@@ -110,6 +129,11 @@ class Runner:
         self.staging.close()
         self.weights.shared.clear()
         self.weights.layers.clear()
+
+    def _fetch(self, chunks: Sequence[Chunk], layer: int) -> list[Array]:
+        fetch = pass_programs(self.shape, FEWEST_ROWS).fetch(len(chunks), chunks[0].raw)
+        self.staging.swap(fetch(*self.staging.issue(chunks, layer)))
+        return self.staging.current
 
     def _streaming_programs(self, rows: int) -> list[Program]:
         if not self.shape.staging_slots:

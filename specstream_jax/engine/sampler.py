@@ -1,6 +1,7 @@
 """Picks the next token at nodes of a proposal, for target and drafter alike."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -26,11 +27,20 @@ class Node(NamedTuple):
     request: Request
     path: Sequence[int] = ()  # proposed tokens that lead from the request's last token to this node
 
+    @property
+    def token(self) -> int:
+        return (self.path or self.request.tokens)[-1]
+
 
 class SamplerPrograms(NamedTuple):
     adjust: Program
     pick: Program
+    rank: Program
     log_probabilities: Program
+
+    @property
+    def for_target(self) -> list[Program]:
+        return [self.adjust, self.pick, self.log_probabilities]
 
 
 class Sampler:
@@ -42,17 +52,25 @@ class Sampler:
 
     def pick(self, logits: Logits, nodes: Sequence[Node], with_logprobs: bool = True) -> list[Pick]:
         """This is where the host waits for the device."""
-        pending = []
-        for index, tile in enumerate(logits):
-            part = nodes[index * len(tile) : (index + 1) * len(tile)]
-            pending.append((part, self._issue(tile, part, with_logprobs)))
+        pending = [(part, self._issue(tile, part, with_logprobs)) for tile, part in _tiles(logits, nodes)]
         return [pick for part, results in pending for pick in _read(part, *jax.device_get(results))]
 
+    def rank(self, logits: Logits, nodes: Sequence[Node]) -> list[dict[int, float]]:
+        """For each node, its likeliest children with their chances, the best first."""
+        pending = [self.programs(len(tile)).rank(*self._inputs(tile, part)) for tile, part in _tiles(logits, nodes)]
+        rows = (row for result in jax.device_get(pending) for row in zip(*map(np.ndarray.tolist, result), strict=True))
+        return [
+            {token: chance for token, chance in zip(*row, strict=True) if token >= 0 and chance > 0}
+            for row in itertools.islice(rows, len(nodes))
+        ]
+
+    def _inputs(self, raw: Array, nodes: Sequence[Node]) -> tuple[Array, Array]:
+        logits = self._adjust(raw, nodes) if any(node.request.adjustments for node in nodes) else raw
+        return logits, self.devices.upload(_settings(nodes, len(raw)))
+
     def _issue(self, raw: Array, nodes: Sequence[Node], with_logprobs: bool) -> tuple[Array, Any]:
-        programs, upload, logits = self.programs(len(raw)), self.devices.upload, raw
-        if any(node.request.adjustments for node in nodes):
-            logits = self._adjust(raw, nodes)
-        tokens = programs.pick(logits, upload(_settings(nodes, len(raw))))
+        programs, upload = self.programs(len(raw)), self.devices.upload
+        tokens = programs.pick(*self._inputs(raw, nodes))
         counts = [node.request.params.logprobs for node in nodes if node.request.params.logprobs is not None]
         if not (counts and with_logprobs):
             return tokens, None
@@ -76,6 +94,11 @@ class Sampler:
         for part in parts:
             logits = self.programs(tile).adjust(logits, part, *common)
         return logits
+
+
+def _tiles(logits: Logits, nodes: Sequence[Node]) -> Iterator[tuple[Array, Sequence[Node]]]:
+    for index, tile in enumerate(logits):
+        yield tile, nodes[index * len(tile) : (index + 1) * len(tile)]
 
 
 def _settings(nodes: Sequence[Node], tile: int) -> UInt32[np.ndarray, "tile settings"]:
@@ -103,12 +126,12 @@ def _read(nodes: Sequence[Node], tokens: np.ndarray, logprobs: Any) -> Iterator[
 
 @functools.cache
 def _programs(devices: Devices, vocab_size: int, tile: int) -> SamplerPrograms:
-    def pick(logits: Array, table: UInt32[Array, "tile settings"]) -> Array:
+    def choose(how: Any, logits: Array, table: UInt32[Array, "tile settings"]) -> Any:
         columns = jnp.split(table, table.shape[1], 1)
         floats = [lax.bitcast_convert_type(column, jnp.float32) for column in columns[:_FLOAT_SETTINGS]]
         # A GPU pays for each step of the search, and a CPU for each comparison.
         search_bits = 4 if devices.platform == "gpu" else 1
-        return sampling.pick(logits, sampling.Settings(*floats, *columns[_FLOAT_SETTINGS:]), search_bits)
+        return how(logits, sampling.Settings(*floats, *columns[_FLOAT_SETTINGS:]), search_bits)
 
     def spec(dtype: Any, *columns: int) -> Any:
         return devices.spec((tile, *columns), dtype)
@@ -118,8 +141,11 @@ def _programs(devices: Devices, vocab_size: int, tile: int) -> SamplerPrograms:
     adjustments = (logits, entries, spec(jnp.float32, 3), spec(jnp.uint8, -(-vocab_size // 8)))
     top = (spec(jnp.float32), spec(jnp.int32, MAX_LOGPROBS), spec(jnp.float32, MAX_LOGPROBS))
     settings, count = spec(jnp.uint32, len(sampling.Settings._fields)), devices.spec((), jnp.int32)
+    ranked = (spec(jnp.int32, sampling.BRANCHES), spec(jnp.float32, sampling.BRANCHES))
+    pick, rank = (functools.partial(choose, how) for how in (sampling.pick, sampling.rank))
     return SamplerPrograms(
         Program(f"penalties for {tile} rows", devices, sampling.adjust, adjustments, logits),
         Program(f"sampling for {tile} rows", devices, pick, (logits, settings), tokens),
+        Program(f"ranking for {tile} rows", devices, rank, (logits, settings), ranked),
         Program(f"logprobs for {tile} rows", devices, sampling.log_probabilities, (logits, tokens, count), top),
     )

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.random import threefry2x32_p
-from jaxtyping import Array, Float, Int, UInt8, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
 from specstream_jax.sampling_params import MAX_LOGPROBS
 
 NO_TOKEN = -1  # picked where the logits hold NaN, or allow nothing
+BRANCHES = 4  # most children of a node that a draft model proposes
+_SHARPNESS = 1.5  # two models agree on the best token more often than its probability says
 
 Logits = Float[Array, "rows vocab"]
 
@@ -38,22 +40,47 @@ def gumbel_noise(settings: Settings, vocab_size: int) -> Logits:
 
 
 def pick(logits: Logits, settings: Settings, search_bits: int) -> Int[Array, "rows"]:
-    """Temperature, then min-p, top-k and top-p, in vLLM's order. Tokens that tie at a cut are all kept."""
-    best, sampled = logits.max(-1, keepdims=True), settings.temperature > 0
+    def sample() -> Int[Array, "rows"]:
+        return jnp.argmax(_scores(logits, settings, search_bits), -1)
+
+    tokens = lax.cond((settings.temperature > 0).any(), sample, lambda: jnp.argmax(logits, -1))
+    return jnp.where(_usable(logits), tokens, NO_TOKEN)
+
+
+def rank(
+    logits: Logits, settings: Settings, search_bits: int
+) -> tuple[Int[Array, "rows top"], Float[Array, "rows top"]]:
+    """A draft's pick and its runners-up, each with an estimate of the chance that it is the target's pick."""
+    scores = lax.cond((settings.temperature > 0).any(), lambda: _scores(logits, settings, search_bits), lambda: logits)
+    chances, tokens = (
+        jax.nn.softmax(scores * jnp.where(settings.temperature > 0, settings.temperature, 1) * _SHARPNESS),
+        [],
+    )
+    ids = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+    for _ in range(BRANCHES):
+        tokens.append(jnp.argmax(scores, -1, keepdims=True))
+        scores = jnp.where(ids == tokens[-1], -jnp.inf, scores)
+    best = jnp.concatenate(tokens, -1)
+    return jnp.where(_usable(logits)[:, None], best, NO_TOKEN), jnp.take_along_axis(chances, best, -1)
+
+
+def _usable(logits: Logits) -> Bool[Array, "rows"]:
+    return jnp.isfinite(logits.max(-1)) & ~jnp.isnan(logits).any(-1)
+
+
+def _scores(logits: Logits, settings: Settings, search_bits: int) -> Logits:
+    """Temperature, then min-p, top-k and top-p, in vLLM's order, then noise. Tokens that tie at a cut are all kept."""
+    sampled = settings.temperature > 0
 
     def cut(gap: Logits, weight: Array, amount: Array, wanted: Array) -> Logits:
         return lax.cond(wanted.any(), lambda: _keep_first(gap, weight, amount, search_bits), lambda: gap)
 
-    def sample() -> Int[Array, "rows"]:
-        gap = (best - logits) / jnp.where(sampled, settings.temperature, 1)
-        gap = jnp.where(gap <= -jnp.log(settings.min_p), gap, jnp.inf)
-        gap = cut(gap, jnp.ones(()), settings.top_k, sampled & jnp.isfinite(settings.top_k))
-        mass = jnp.exp(-gap)
-        gap = cut(gap, mass, settings.top_p * mass.sum(-1, keepdims=True), sampled & jnp.isfinite(settings.top_p))
-        return jnp.argmax(jnp.where(sampled, gumbel_noise(settings, logits.shape[-1]) - gap, logits), -1)
-
-    tokens = lax.cond(sampled.any(), sample, lambda: jnp.argmax(logits, -1))
-    return jnp.where(jnp.isfinite(best[:, 0]) & ~jnp.isnan(logits).any(-1), tokens, NO_TOKEN)
+    gap = (logits.max(-1, keepdims=True) - logits) / jnp.where(sampled, settings.temperature, 1)
+    gap = jnp.where(gap <= -jnp.log(settings.min_p), gap, jnp.inf)
+    gap = cut(gap, jnp.ones(()), settings.top_k, sampled & jnp.isfinite(settings.top_k))
+    mass = jnp.exp(-gap)
+    gap = cut(gap, mass, settings.top_p * mass.sum(-1, keepdims=True), sampled & jnp.isfinite(settings.top_p))
+    return jnp.where(sampled, gumbel_noise(settings, logits.shape[-1]) - gap, logits)
 
 
 def _keep_first(gap: Logits, weight: Array, amount: Float[Array, "rows 1"], search_bits: int) -> Logits:

@@ -87,7 +87,8 @@ class Scheduler:
     def prefill_is_next(self) -> bool:
         """Slices and decoding rounds take turns, so that neither holds the other up for long."""
         decoding = len(self.decoding())
-        self._prefilled_last = decoding < len(self.running) and not (decoding and self._prefilled_last)
+        yields = decoding and self._prefilled_last and not self._awaits_a_follower()
+        self._prefilled_last = decoding < len(self.running) and not yields
         return self._prefilled_last
 
     def schedule_prefill(self) -> list[Work]:
@@ -104,9 +105,16 @@ class Scheduler:
             self.running[request].prefilling = tokens < left[request]
         return work
 
-    def schedule_decode(self, width: int) -> list[Work]:
-        by_wait = sorted(self.decoding(), key=lambda request: self.running[request].last_turn)
-        chosen = by_wait[: self.limits.max_rows // width]
+    def schedule_decode(self, width: int, groups: int = 1) -> list[Work]:
+        """The requests that have waited longest, with those that share their document. `groups` take turns."""
+        by_wait, documents = sorted(self.decoding(), key=lambda request: self.running[request].last_turn), {}  # type: ignore[var-annotated]
+        for request in by_wait:
+            documents.setdefault(self._document(request), []).append(request)
+        chosen, room = list[Request](), max(1, self.limits.max_rows // groups // width)
+        for readers in documents.values():
+            if chosen and (len(chosen) + len(readers) > room or len(chosen) * groups >= len(by_wait)):
+                break
+            chosen += readers[:room]
         for request in chosen:
             self.running[request].last_turn = next(self._turns)
         return self._reserve({request: min(width, request.max_length - len(request.tokens)) for request in chosen})
@@ -120,17 +128,36 @@ class Scheduler:
             growth = self.cache.layout.pages_for(self.limits.max_width) + 1
             self.cache.restore(spare_pages=len(self.running) * growth)
 
+    def _document(self, request: Request) -> object:
+        """Equal for requests that share sealed history, which crosses the link once if they share a round too."""
+        return next((chunk for chunk in self.running[request].history.chunks if chunk.pages is None), request)
+
+    def _awaits_a_follower(self) -> bool:
+        """Whether one more slice lets a request join the first round of all that decode, on the same document."""
+        decoding = self.decoding()
+        if any(self.running[request].last_turn for request in decoding):
+            return False
+        documents = set(map(self._document, decoding))
+        return any(
+            state.prefilling
+            and self._document(request) in documents
+            and len(request.tokens) - state.history.length <= 2 * self.limits.slice_tokens
+            for request, state in self.running.items()
+        )
+
     def _share_slice(self, left: dict[Request, int]) -> dict[Request, int]:
-        """Oldest first. Much shorter prompts may take half, unless they are about to get the oldest one's KV."""
-        oldest, room, rows = next(iter(left)), self.limits.slice_tokens, dict.fromkeys(left, 0)
+        """Oldest first. Much shorter prompts may take half, unless they are about to get an older one's KV."""
 
         def next_page(request: Request) -> object:
             page_tokens = self.cache.layout.page_tokens
             page = self.running[request].history.length // page_tokens
             return self._keys[request][page] if (page + 1) * page_tokens < len(request.tokens) else request
 
+        leaders = {next_page(request): request for request in reversed(left)}
+        left = {request: tokens for request, tokens in left.items() if leaders[next_page(request)] is request}
+        oldest, room, rows = next(iter(left)), self.limits.slice_tokens, dict.fromkeys(left, 0)
         for request in sorted(left, key=left.__getitem__):
-            if 2 * left[request] <= left[oldest] and next_page(request) != next_page(oldest):
+            if 2 * left[request] <= left[oldest]:
                 rows[request] = min(left[request], room - self.limits.slice_tokens // 2)
                 room -= rows[request]
         for request in left:
@@ -172,6 +199,6 @@ class Scheduler:
             chunks.update(keys)
             if tokens > most_unsealable:
                 slice_pages = layout.pages_for(self.limits.slice_tokens)
-        on_device = total + max(0, len(chunks) - cache.tiering.host_chunks) * layout.chunk_pages
+        on_device = total + max(0, len(chunks) - cache.most_host_chunks) * layout.chunk_pages
         everything = total + len(chunks) * layout.chunk_pages
         return everything <= cache.pages.count or max(on_device, unsealable + slice_pages) <= cache.pages.count

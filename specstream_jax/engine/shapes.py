@@ -38,6 +38,7 @@ class RunnerShape:
     def tiling(self, rows: int) -> Tiling:
         return self.backend.tiling(rows, self.model.group, min(rows, self.max_segments))
 
-    def table_pages(self, rows: int) -> int:
+    def table_pages(self, rows: int, pages_in_one: int = 1) -> int:
         """Requests may share pages, so together they can list more of them than the pool has."""
-        return min(rows, self.max_segments) * min(self.pool_pages, self.layout.pages_for(self.model.max_context))
+        most = min(self.pool_pages * pages_in_one, self.layout.pages_for(self.model.max_context))
+        return min(rows, self.max_segments) * most

@@ -5,22 +5,46 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from specstream_jax.engine.acceptance import Acceptance, Offer
+from specstream_jax.options import Options
+
+USUAL_WIDTHS, WIDE_WIDTHS = (1, 2, 4, 6, 8), (16, 32, 64)
 SWITCH_THRESHOLD = 0.08  # the gain that a switch must promise at once
 PATIENCE = 16  # rounds for which a gain of a quarter of that must hold
 PROBE_SHARE = 0.02  # of all time, spent on trying widths that look worse
 COST_MEMORY = 0.85  # weight of the past in each timing
-ACCEPTANCE_MEMORY = 0.98  # and in the acceptance counts, which are noisier
 SURPRISE = 1.3  # a verification time off by this factor, twice running, means that the machine has changed
+
+
+class Widths(NamedTuple):
+    """What there is to choose from."""
+
+    resident: Sequence[int]
+    streamed: Sequence[int]  # while there is sealed history
+    self_drafted_from: float = math.inf  # among those
+
+    @property
+    def all(self) -> list[int]:
+        return sorted({*self.resident, *self.streamed})
+
+    @property
+    def self_drafts(self) -> bool:
+        return max(self.streamed) >= self.self_drafted_from
+
+
+def width_choices(options: Options) -> Widths:
+    usual = (1,) if options.drafter == "none" else options.widths or USUAL_WIDTHS
+    if options.drafter == "self":
+        return Widths(usual, options.widths or WIDE_WIDTHS[1:], self_drafted_from=2)
+    if options.drafter == "auto" and options.placement == "inline":
+        return Widths(usual, options.widths or USUAL_WIDTHS + WIDE_WIDTHS, self_drafted_from=WIDE_WIDTHS[0])
+    return Widths(usual, usual)
 
 
 class Load(NamedTuple):
     requests: int
     context_tokens: int
-    transfer_seconds: float  # what the link alone would need for the round's sealed history
-    max_rows: int = 1 << 30  # past which a wider round serves fewer requests
-
-    def served(self, width: int) -> int:
-        return max(1, min(self.requests, self.max_rows // width))
+    transfer_seconds: float  # what the link alone would need for all the requests' sealed history
 
     def level(self) -> tuple[int, ...]:
         """Timings carry over between loads of the same level."""
@@ -31,82 +55,59 @@ class Load(NamedTuple):
 class Measurement(NamedTuple):
     draft_seconds: float
     verify_seconds: float  # from start to result, so transfers and the compute that they hide count once
-    chains: Sequence[tuple[int, int]]  # for each request, the depth of its proposal and the depth accepted
+    offers: Sequence[Offer]  # for each request that the round served
 
 
 @dataclass
 class _Cost:
+    """For each request that a round serves."""
+
     draft: float
     verify: float  # beyond the transfer
-    measured_at: float  # on the controller's clock
+    measured_at: float = 0.0  # on the controller's clock
     samples: int = 1
 
 
-class Acceptance:
-    """The recent chance that a draft at each depth is accepted, given that its parent was."""
-
-    def __init__(self, depths: int) -> None:
-        # A hopeful start, which fades like any other evidence.
-        self._tried, self._accepted = [4.0] + [0.0] * depths, [3.0] + [0.0] * depths
-        self._excess = self._variance = 0.0  # of recent acceptances over those expected
-
-    def record(self, chains: Sequence[tuple[int, int]]) -> None:
-        tried = sum(min(proposed, accepted + 1) for proposed, accepted in chains)
-        rate = min(max(self._overall(), 0.05), 0.95)
-        self._excess = 0.8 * self._excess + sum(accepted for _, accepted in chains) - rate * tried
-        self._variance = 0.8**2 * self._variance + rate * (1 - rate) * tried
-        memory = ACCEPTANCE_MEMORY if sum(self._tried) > 2 else 1.0
-        if self._excess**2 > 12 * self._variance + 1:  # more than chance explains: the text has changed
-            memory, self._excess, self._variance = 4 / max(sum(self._tried), 4), 0.0, 0.0
-        for counts in (self._tried, self._accepted):
-            counts[:] = [count * memory for count in counts]
-        for proposed, accepted in chains:
-            for depth in range(min(proposed, accepted + 1)):
-                self._tried[depth] += 1
-                self._accepted[depth] += depth < accepted
-
-    def _overall(self) -> float:
-        return sum(self._accepted) / sum(self._tried)
-
-    def tokens(self, width: int) -> float:
-        """Expected tokens from one request's round. A depth with few trials leans on the rate of all depths."""
-        overall = self._overall()
-        reach = total = 1.0
-        for tried, accepted in zip(self._tried[: width - 1], self._accepted, strict=False):
-            reach *= (accepted + 8 * overall) / (tried + 8)
-            total += reach
-        return total
-
-
 class WidthController:
-    """Has no clock but the times that it is told."""
+    """Has no clock but the times that it is told.
 
-    def __init__(self, widths: Sequence[int]) -> None:
-        self.widths = sorted(set(widths))
-        self.width = self.widths[len(self.widths) // 2]
-        self._acceptance = Acceptance(self.widths[-1] - 1)
+    A wide round can take as long as many narrow ones, so a width is tried only if it could win with the least cost
+    that the measured ones allow it.
+    """
+
+    def __init__(self, widths: Widths | Sequence[int]) -> None:
+        self._choices = widths if isinstance(widths, Widths) else Widths(sorted(widths), sorted(widths))
+        self.widths = self._choices.all
+        self.forget()
+
+    def forget(self) -> None:
+        self.width = self._choices.resident[len(self._choices.resident) // 2]
+        self._acceptance = {False: Acceptance(self.widths[-1], 3, 4), True: Acceptance(self.widths[-1], 31, 32)}
         self._costs: dict[tuple[int, ...], dict[int, _Cost]] = {}
         self._clock = self._probe_credit = 0.0
         self._beaten = self._surprises = 0
 
     def choose(self, load: Load) -> int:
-        costs = self._costs.setdefault(load.level(), {})
-        for width in sorted(self.widths, key=lambda width: abs(width - self.width)):
-            if width not in costs:
-                return width
-        seconds = {
-            width: max(costs[width].draft + costs[width].verify + load.transfer_seconds, 1e-9) for width in self.widths
-        }
-        per_token = {
-            width: seconds[width] / self._acceptance.tokens(width) / load.served(width) for width in self.widths
-        }
-        self._switch(per_token)
-        others = [width for width in self.widths if width != self.width]
+        widths = self._choices.streamed if load.transfer_seconds else self._choices.resident
+        self.width = min(widths, key=lambda width: abs(width - self.width))
+        measured = self._costs.setdefault(load.level(), {})
+        if self.width not in measured:
+            return self.width
+        costs = {width: cost for width in widths if (cost := measured.get(width) or self._least_cost(width, load))}
+        transfer = load.transfer_seconds / load.requests
+        seconds = {width: max(cost.draft + cost.verify + transfer, 1e-9) for width, cost in costs.items()}
+        per_token = {width: seconds[width] / self._tokens(width, load) for width in costs}
+        self._switch({width: per_token[width] for width in costs if width in measured})
+        hopeful = min((width for width in costs if width not in measured), key=per_token.__getitem__, default=None)
+        if hopeful and per_token[hopeful] < per_token[self.width] * (1 - SWITCH_THRESHOLD / 4):
+            return hopeful
+        others = [width for width in costs if width != self.width]
         if not others:
             return self.width
 
         def loss(width: int) -> float:
-            return seconds[width] * max(1 - per_token[self.width] / per_token[width], SWITCH_THRESHOLD)
+            share = max(1 - per_token[self.width] / per_token[width], SWITCH_THRESHOLD)
+            return seconds[width] * load.requests * share
 
         # The stalest first, and the near-best more often: they cost little to try, and are likeliest to win.
         probe = max(others, key=lambda width: (self._clock - costs[width].measured_at) / loss(width))
@@ -116,18 +117,17 @@ class WidthController:
         return probe
 
     def record(self, width: int, load: Load, measurement: Measurement) -> None:
-        seconds = measurement.draft_seconds + measurement.verify_seconds
+        seconds, served = measurement.draft_seconds + measurement.verify_seconds, len(measurement.offers)
         self._clock += seconds
         self._probe_credit = min(self._probe_credit + PROBE_SHARE * seconds, 8 * seconds)
-        self._acceptance.record(measurement.chains)
-        costs = self._costs.setdefault(load.level(), {})
-        new = _Cost(measurement.draft_seconds, measurement.verify_seconds - load.transfer_seconds, self._clock)
+        self._acceptance[self._self_drafted(width, load)].record(measurement.offers)
+        costs, transfer = self._costs.setdefault(load.level(), {}), load.transfer_seconds / load.requests
+        new = _Cost(measurement.draft_seconds / served, measurement.verify_seconds / served - transfer, self._clock)
         old = costs.setdefault(width, new)
         if old is new:
             return
         if width == self.width:
-            expected = old.verify + load.transfer_seconds
-            usual = expected / SURPRISE < measurement.verify_seconds < expected * SURPRISE
+            usual = (old.verify + transfer) / SURPRISE < new.verify + transfer < (old.verify + transfer) * SURPRISE
             self._surprises = 0 if usual else self._surprises + 1
             if self._surprises == 2:
                 self._surprises, self._costs[load.level()] = 0, {width: new}
@@ -137,8 +137,32 @@ class WidthController:
         draft, verify = old.draft + weight * (new.draft - old.draft), old.verify + weight * (new.verify - old.verify)
         costs[width] = _Cost(draft, verify, self._clock, old.samples + 1)
 
+    def _self_drafted(self, width: int, load: Load) -> bool:
+        return load.transfer_seconds > 0 and width >= self._choices.self_drafted_from
+
+    def _tokens(self, width: int, load: Load) -> float:
+        return self._acceptance[self._self_drafted(width, load)].tokens(width)
+
+    def _least_cost(self, width: int, load: Load) -> _Cost | None:
+        """Of a width that has not been tried. None if another should be tried first."""
+        measured, self_drafted = self._costs[load.level()], self._self_drafted(width, load)
+        alike = [other for other in measured if self._self_drafted(other, load) == self_drafted]
+        if not self_drafted:
+            narrower = max((other for other in alike if other < width), default=None)
+            return _Cost(measured[narrower].draft, measured[narrower].verify) if narrower else _Cost(0, 0)
+        if alike:
+            nearest = min(alike, key=lambda other: abs(other - width))
+            return _Cost(measured[nearest].draft * width / nearest, measured[nearest].verify * width / nearest)
+        if any(other < width and self._self_drafted(other, load) for other in self._choices.streamed):
+            return None
+        # Drafting for itself, the target decodes as it otherwise does, but without the transfers.
+        per_token = min(
+            (cost.draft + max(cost.verify, 0)) / self._tokens(other, load) for other, cost in measured.items()
+        )
+        return _Cost(per_token * (width - 1), 0)
+
     def _switch(self, per_token: dict[int, float]) -> None:
-        best = min(self.widths, key=per_token.__getitem__)
+        best = min(per_token, key=per_token.__getitem__)
         gain = 1 - per_token[best] / per_token[self.width]
         self._beaten = self._beaten + 1 if gain > SWITCH_THRESHOLD / 4 else 0
         if gain > SWITCH_THRESHOLD or self._beaten >= PATIENCE:

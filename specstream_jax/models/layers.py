@@ -6,6 +6,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
+from specstream_jax.models.matmul import matmul
+
 
 class Linear(nnx.Module):
     def __init__(self, weight: Float[Array, "out in"], bias: Float[Array, "out"] | None = None) -> None:
@@ -13,11 +15,7 @@ class Linear(nnx.Module):
         self.bias = None if bias is None else nnx.Param(bias)
 
     def __call__(self, x: Float[Array, "rows in"]) -> Float[Array, "rows out"]:
-        weight = self.weight[...]
-        precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None  # a GPU's default is TF32
-        y = jnp.einsum(
-            "ri,oi->ro", x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32
-        )
+        y = matmul(x, self.weight[...])
         return y if self.bias is None else y + self.bias[...]
 
 

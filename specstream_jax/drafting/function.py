@@ -1,0 +1,28 @@
+"""A user's own function as the drafter."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from specstream_jax import checks
+from specstream_jax.drafting.drafter import Drafter
+from specstream_jax.engine.proposal import Proposal
+from specstream_jax.engine.request import Request
+
+
+class FunctionDrafter(Drafter):
+    def __init__(self, function: Callable[[list[int]], Iterable[int]], vocab_size: int) -> None:
+        self._function, self._vocab_size = function, vocab_size
+
+    def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
+        return [
+            Proposal.chain(request.tokens[-1:] + (self._call(request, width - 1) if width > 1 else []))
+            for request, width in zip(requests, widths, strict=True)
+        ]
+
+    def _call(self, request: Request, count: int) -> list[int]:
+        proposed = self._function(list(request.tokens))
+        proposed = proposed.tolist() if hasattr(proposed, "tolist") else proposed
+        if not isinstance(proposed, Iterable):
+            raise checks.invalid("The result of the drafter function", proposed, "a list of token ids, maybe empty")
+        name = "Each token from the drafter function"
+        return [checks.integer(name, token, 0, self._vocab_size - 1) for token in itertools.islice(proposed, count)]

@@ -1,0 +1,60 @@
+"""Rows times a weight matrix, in the form that each kind of processor runs fastest. Sums are in float32."""
+
+import functools
+from pathlib import Path
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+_TILE_VALUES = 1 << 20  # of the weights that are widened at once: they stay in the cache, and keep all cores busy
+_MANY_ROWS = 128
+
+
+def matmul(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Float[Array, "rows out"]:
+    x = x.astype(weight.dtype)
+    if weight.dtype == jnp.float32 or weight.size < _TILE_VALUES // 4:
+        return _product(x, weight)
+    return lax.platform_dependent(x, weight, cpu=_on_cpu, default=_product)
+
+
+def _product(left: Array, right: Array) -> Array:
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None  # a GPU's default is TF32
+    return lax.dot_general(left, right, (((1,), (1,)), ((), ())), precision, jnp.float32)
+
+
+def _on_cpu(x: Array, weight: Array) -> Array:
+    """XLA's kernels rearrange their right operand first, so that should be the smaller one, if it fills a vector."""
+    rows = len(x)
+    if weight.dtype == jnp.bfloat16 and _multiplies_bfloat16():
+        return lax.optimization_barrier(_product(weight, x)).T if 16 <= rows < _MANY_ROWS else _product(x, weight)
+    return _widening(x, weight) if rows >= 8 or weight.dtype != jnp.bfloat16 else _product(x, weight)
+
+
+def _widening(x: Array, weight: Array) -> Array:
+    """Without 16-bit instructions, it is faster to widen each tile of weights once than inside the product."""
+    outputs, tiles = len(weight), -(-weight.size // _TILE_VALUES)
+    tile, many = min(outputs, -(-outputs // (16 * tiles)) * 16), len(x) >= _MANY_ROWS
+    wide = x.astype(jnp.float32) if many else x.astype(jnp.float32).T
+
+    def multiply(index: Array, products: Array) -> Array:
+        # As bits, and in the loop, or XLA widens the whole matrix in order to slice it. The last tile may overlap.
+        held, start = lax.optimization_barrier((weight, jnp.minimum(index * tile, outputs - tile)))
+        bits = lax.dynamic_slice_in_dim(
+            lax.bitcast_convert_type(held, jnp.uint16), start, tile, allow_negative_indices=False
+        )
+        part = lax.bitcast_convert_type(bits, weight.dtype).astype(jnp.float32)
+        product = _product(wide, part) if many else part @ wide
+        return lax.dynamic_update_slice_in_dim(products, product, start, int(many), allow_negative_indices=False)
+
+    shape = (len(x), outputs) if many else (outputs, len(x))
+    products = lax.fori_loop(0, -(-outputs // tile), multiply, jnp.zeros(shape, jnp.float32))
+    return products if many else products.T
+
+
+@functools.cache
+def _multiplies_bfloat16() -> bool:
+    try:
+        return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return False
