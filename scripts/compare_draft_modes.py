@@ -30,9 +30,9 @@ class Recording(WidthController):
         self._totals = totals
 
     def record(self, width: int, load: Load, measurement: Measurement) -> None:
-        [(_, accepted)] = measurement.chains
+        [(_, path)] = measurement.offers
         self._totals.update(
-            rounds=1, tokens=accepted + 1, wait=measurement.draft_seconds, verify=measurement.verify_seconds
+            rounds=1, tokens=len(path), wait=measurement.draft_seconds, verify=measurement.verify_seconds
         )
 
 
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
     flag_sets.define_fields(values, Settings, without=_all_but("input", "num_requests", "max_tokens"))
     flag_sets.parse_flags(values, arguments)
     options, settings = flag_sets.options(values), Settings(**flag_sets.given(values, Settings))
-    if options.placement != "remote" or len(options.widths) != 1:
+    if options.placement != "remote" or len(options.widths or ()) != 1:
         raise ValueError(__doc__)
     requests, totals = read_requests(options, settings, settings.max_tokens), defaultdict(Counter)
     with contextlib.closing(Pipeline(options)) as pipeline:

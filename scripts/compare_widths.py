@@ -53,7 +53,7 @@ def read_requests(options: Options, settings: Settings, most_tokens: int | None)
 
 
 def compete(pipeline: Pipeline, originals: Sequence[Request]) -> dict[str, Contender]:
-    engine, widths = pipeline.engine, pipeline.options.widths
+    engine, widths = pipeline.engine, pipeline.plan.widths.resident
     contenders = {str(width): Contender(WidthController([width])) for width in widths}
     contenders[DYNAMIC] = Contender(WidthController(widths))
     names = list(contenders)

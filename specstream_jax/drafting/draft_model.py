@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from jaxtyping import Array, Float
 
 from offload import Program
+from specstream_jax.drafting.calibration import Calibration
 from specstream_jax.drafting.candidates import Candidate, as_proposal
 from specstream_jax.drafting.drafter import Guesser, Outcome
 from specstream_jax.drafting.frontier import Need
@@ -26,7 +27,8 @@ class _Growth:
     width: int
     root: Candidate
     stem: list[int]  # the tokens without KV in the pool, up to the root
-    scored: dict[Candidate, None] = field(default_factory=dict)  # whose children are known, in the frontier's order
+    base: int  # the request's length at the time
+    scored: dict[Candidate, dict[int, float]] = field(default_factory=dict)  # the model's claims, in frontier order
 
 
 class ModelDrafter(Guesser):
@@ -36,6 +38,7 @@ class ModelDrafter(Guesser):
         self, model: SmallModel, prompt_ratio: float, branching: bool, suffixes: SuffixDrafter | None = None
     ) -> None:
         self._model, self._prompt_ratio, self.branching, self._suffixes = model, prompt_ratio, branching, suffixes
+        self._calibration, self._latest = Calibration(), dict[Request, _Growth]()
 
     def open(self, request: Request) -> None:
         self._model.open(request, self._prompt_ratio)
@@ -44,6 +47,7 @@ class ModelDrafter(Guesser):
 
     def close(self, request: Request) -> None:
         self._model.close(request)
+        self._latest.pop(request, None)
         if self._suffixes:
             self._suffixes.close(request)
 
@@ -53,14 +57,12 @@ class ModelDrafter(Guesser):
         while model.prefill({request: 1 for request in drafted if model.pending(request) > MOST_PENDING}):
             pass
         growths = {start.request: self._seed(start, width) for start, width in asked}
+        self._latest |= growths
         needs = {}
         for request in drafted:
-            stem, width = len(growths[request].stem), growths[request].width
-            needs[request] = Need(
-                model.contexts[request].history,
-                min(stem + width - 2, max(stem, len(model.frontier.rows))),
-                stem + width - 2,
-            )
+            stem, most = len(growths[request].stem), len(model.frontier.rows)
+            rows = max(stem, min(stem + growths[request].width - 2, most))
+            needs[request] = Need(model.contexts[request].history, rows, rows)
         while placed := model.frontier.place(needs):
             while self._step([growths[request] for request in placed], branching):
                 pass
@@ -70,6 +72,9 @@ class ModelDrafter(Guesser):
     def observe(self, outcomes: Sequence[Outcome], hidden: Float[Array, "rows hidden"]) -> None:
         if self._suffixes:
             self._suffixes.observe(outcomes, hidden)
+        for outcome in outcomes:
+            if growth := self._latest.pop(outcome.request, None):
+                self._learn(growth)
         self._model.commit(outcome.request for outcome in outcomes if not outcome.request.done)
         # The draft prefills in step with the target, so that no decoding round has to wait for a whole prompt.
         behind = {
@@ -91,6 +96,7 @@ class ModelDrafter(Guesser):
     def recover(self) -> None:
         if self._suffixes:
             self._suffixes.recover()
+        self._latest.clear()
         self._model.clear()
         self._model.runner.recover()
 
@@ -100,21 +106,32 @@ class ModelDrafter(Guesser):
 
     def _seed(self, start: Node, width: int) -> _Growth:
         root = self._suffixes.candidates(start, width) if self._suffixes else Candidate(())
-        return _Growth(start, width, root, [*self._model.contexts[start.request].pending, *start.path])
+        return _Growth(
+            start, width, root, [*self._model.contexts[start.request].pending, *start.path], len(start.request.tokens)
+        )
+
+    def _learn(self, growth: _Growth) -> None:
+        committed = tuple(growth.start.request.tokens[growth.base :])
+        for node, claimed in growth.scored.items():
+            path = (*growth.start.path, *node.path)
+            if claimed and len(path) < len(committed) and committed[: len(path)] == path:
+                self._calibration.record(claimed, committed[len(path)])
 
     def _step(self, growths: Sequence[_Growth], branching: bool) -> bool:
         """Finds the children of the most promising nodes. False if there are none."""
-        trees, nodes, places = {}, list[Candidate](), list[Node]()
+        trees, nodes, places = {}, list[tuple[_Growth, Candidate]](), list[Node]()
         for growth in growths:
             if promising := self._promising(growth, branching):
                 request, path = growth.start
-                growth.scored |= dict.fromkeys(promising)
+                growth.scored |= {node: {} for node in promising}
                 trees[request] = (as_proposal(growth.stem, growth.scored), len(promising))
-                nodes += promising
+                nodes += [(growth, node) for node in promising]
                 places += [Node(request, (*path, *node.path)) for node in promising]
         if nodes:
-            for node, children in zip(nodes, self._model.sampler.rank(self._model.logits(trees), places), strict=True):
-                node.add_children(children)
+            claims = self._model.sampler.rank(self._model.logits(trees), places)
+            for (growth, node), claimed in zip(nodes, claims, strict=True):
+                growth.scored[node] = claimed
+                node.add_children(self._calibration.chances(claimed))
         return bool(nodes)
 
     def _promising(self, growth: _Growth, branching: bool) -> list[Candidate]:

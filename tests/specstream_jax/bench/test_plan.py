@@ -98,7 +98,7 @@ def test_requests_and_offloading_are_those_of_the_scheduler(residency, tokens, d
         assert cache.reserve(scheduler.history(request), tokens)
         cache.commit(tokens, [(scheduler.history(request), range(tokens))])
         cache.seal()
-        streamed.append(cache.host_chunks * layout.chunk_bytes)
+        streamed.append(cache.host_bytes)
     assert streamed == [prediction.host_bytes(requests + 1) for requests in range(len(streamed))]
     assert prediction.first_offloading == next((place for place, size in enumerate(streamed, 1) if size), None)
 

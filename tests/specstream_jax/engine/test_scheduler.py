@@ -1,6 +1,7 @@
 """The scheduler and the tiers, on a store that holds in each place the prefix whose KV would be there."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -15,18 +16,36 @@ PAGE, LIMITS = 64, Limits(max_requests=6, max_rows=16, slice_tokens=128, max_wid
 
 
 class PrefixStore:
-    def __init__(self, pool_pages, chunk_tokens):
-        self.layout, self.pool_pages = KVLayout(None, 1, 1, 16, "float32", chunk_tokens), pool_pages
+    def __init__(self, pool_pages, chunk_tokens, packs):
+        self.layout = KVLayout(SimpleNamespace(platform="cpu"), 1, 1, 16, "bfloat16", chunk_tokens, packs)
+        self.pool_pages = pool_pages
         self.pool, self.frontier = [None] * (pool_pages * PAGE), []
 
     def commit(self, rows, sources, places):
         for source, place in zip(sources, places, strict=True):
             self.pool[place] = self.frontier[source]
 
-    def copy_to_host(self, pages):
+    def read(self, pages):
         return [kv for page in pages for kv in self.pool[page * PAGE : (page + 1) * PAGE]]
 
-    def copy_from_host(self, chunk, pages):
+    def copy_to_host(self, pages, raw):
+        """One chunk in four has too many outliers to be packed."""
+        chunk = self.read(pages)
+        return None if self.layout.packs and not raw and chunk[-1] % 4 == 0 else chunk
+
+    def write_coarse(self, chunk, copy):
+        for place in self.coarse_rows(copy):
+            self.pool[place] = ("copy of", chunk[-1])
+
+    def coarse_rows(self, copy):
+        return [
+            start + row
+            for starts, rows in zip(copy, (16, 2, 4), strict=True)
+            for start in starts
+            for row in range(rows)
+        ]
+
+    def copy_from_host(self, chunk, pages, raw):
         for index, page in enumerate(pages):
             self.pool[page * PAGE : (page + 1) * PAGE] = chunk[index * PAGE : (index + 1) * PAGE]
 
@@ -37,8 +56,8 @@ def prefixes(tokens):
 
 
 class Simulation:
-    def __init__(self, pool_pages, host_chunks, eager=False, share=True, chunk_tokens=128, tail=64):
-        self.store = PrefixStore(pool_pages, chunk_tokens)
+    def __init__(self, pool_pages, host_chunks, eager=False, share=True, chunk_tokens=128, tail=64, packs=False):
+        self.store = PrefixStore(pool_pages, chunk_tokens, packs)
         self.cache = KVCache(self.store, Tiering(tail, host_chunks, eager, share))
         self.scheduler = Scheduler(self.cache, LIMITS)
         self.longest = longest_request(self.store.layout, pool_pages, self.cache.tiering, LIMITS)
@@ -52,11 +71,11 @@ class Simulation:
     def open_requests(self):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
-    def step(self, accepted=8):
+    def step(self, accepted=8, groups=1):
         scheduler, commits, self.store.frontier = self.scheduler, [], []
         scheduler.admit()
         prefill = scheduler.prefill_is_next()
-        work = scheduler.schedule_prefill() if prefill else scheduler.schedule_decode(8)
+        work = scheduler.schedule_prefill() if prefill else scheduler.schedule_decode(8, groups)
         assert sum(item.rows for item in work) <= (LIMITS.slice_tokens if prefill else LIMITS.max_rows)
         for request, history, rows in work:
             picks = history.length + rows == len(request.tokens) if prefill else min(rows, accepted)
@@ -91,9 +110,16 @@ class Traffic(RuleBasedStateMachine):
         share=st.booleans(),
         chunk=st.sampled_from([64, 128]),
         tail=st.sampled_from([0, 64, 100]),
+        packs=st.booleans(),
     )
-    def start(self, pages, host, eager, share, chunk, tail):
-        self.run = Simulation(pages, host, eager, share, chunk, tail)
+    def start(self, pages, host, eager, share, chunk, tail, packs):
+        self.run = Simulation(pages, host, eager, share, chunk, tail, packs)
+
+    @rule(wanted=st.booleans())
+    def self_draft(self, wanted):
+        self.run.cache.keeps_coarse = wanted
+        for history in self.run.cache.histories * wanted:
+            self.run.cache.add_coarse(history, 1, lambda chunk: chunk.host)
 
     @rule(document=st.integers(0, 1), shared=st.integers(0, 700), own=st.integers(1, 300), output=st.integers(1, 400))
     def arrive(self, document, shared, own, output):
@@ -113,7 +139,7 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def every_history_reads_its_own_prefixes(self):
         for request, state in self.run.scheduler.running.items():
-            read = self.run.store.copy_to_host
+            read = self.run.store.read
             kv = [kv for chunk in state.history.chunks for kv in chunk.host or read(chunk.pages)]
             length = state.history.length
             assert (kv + read(state.history.pages))[:length] == prefixes(request.tokens)[:length]
@@ -123,17 +149,27 @@ class Traffic(RuleBasedStateMachine):
         cache = self.run.cache
         chunks = Counter(chunk for history in cache.histories for chunk in history.chunks)
         pages = Counter(page for holder in (*chunks, *cache.histories) for page in holder.pages or ())
+        copied = [chunk for chunk in cache._chunks.values() if chunk.coarse]
+        pages.update(place // PAGE for chunk in copied for places in chunk.coarse for place in places)
+        for chunk in copied:
+            rows = self.run.store.coarse_rows(chunk.coarse)
+            assert {self.run.store.pool[row] for row in rows} == {("copy of", chunk.host[-1])}
         assert all(chunk.references == count for chunk, count in chunks.items())
         assert cache.pages.references == [pages[page] for page in range(cache.pages.count)]
         assert cache.pages.used == len(pages)
-        sealed = sum(chunk.pages is None for chunk in chunks)
-        assert sealed + cache.cached_host_chunks == cache.host_chunks <= cache.tiering.host_chunks
+        layout = cache.layout
+        sealed = sum(
+            layout.chunk_bytes if chunk.raw else layout.sealed_bytes for chunk in chunks if chunk.pages is None
+        )
+        assert sealed + cache.cached_host_bytes == cache.host_bytes <= cache.tiering.host_chunks * layout.chunk_bytes
 
     def teardown(self):
         if hasattr(self, "run"):
             self.run.drain()
-            assert self.run.cache.pages.used == 0
-            assert self.run.cache.host_chunks == self.run.cache.cached_host_chunks
+            assert self.run.cache.host_bytes == self.run.cache.cached_host_bytes
+            # All that is left is 4-bit copies of cached chunks, and those give way.
+            assert self.run.cache.reserve(self.run.cache.open(None), self.run.cache.pages.count * PAGE)
+            assert self.run.cache.coarse_places.rows_used == 0
 
 
 TestTraffic = Traffic.TestCase
@@ -149,11 +185,11 @@ def test_pressure_seals_only_what_is_needed_and_history_comes_back():
     short = run.add([2] * 200, 5)
     while not short.output_length:
         run.step(1)
-    assert run.cache.host_chunks == 1  # 13 and 4 pages, of 16
+    assert run.cache.host_bytes == run.cache.layout.chunk_bytes  # 13 and 4 pages, of 16
     while not short.done:
         run.step(1)
     run.step(1)
-    assert run.cache.host_chunks == 0
+    assert run.cache.host_bytes == 0
     assert run.scheduler.preemptions == 0
 
 
@@ -240,3 +276,47 @@ def test_history_comes_back_while_the_queue_waits_only_for_a_place():
         run.step(1)
     assert run.scheduler.waiting
     assert not run.sealed(long)
+
+
+def test_requests_on_one_document_share_their_rounds_from_the_first():
+    run = Simulation(pool_pages=40, host_chunks=40, eager=True)
+    first, second = (run.add([0] * 600 + [question] * 30, 200) for question in (2, 3))
+    while not first.output_length > 1:
+        run.step(1)
+    assert second.output_length == first.output_length
+    assert run.prefilled < 630 + 128
+
+    other, later = run.add([1] * 300, 200), run.add([1] * 300 + [2], 200)
+    while not later.output_length:
+        run.step(1)
+    rounds = {frozenset(item.request for item in run.step(1)) for _ in range(6)}
+    assert rounds == {frozenset([first, second]), frozenset([other, later])}  # a round has rows for two
+
+
+def test_a_short_document_that_arrives_twice_is_computed_once():
+    run = Simulation(pool_pages=40, host_chunks=0)
+    for question in (2, 3):
+        run.add([0] * 64 + [question] * 5, 1)
+    run.drain()
+    assert run.prefilled == 64 + 2 * 5
+
+
+def test_two_groups_take_turns():
+    run = Simulation(pool_pages=40, host_chunks=0)
+    first, second = run.add([0], 50), run.add([1], 50)
+    run.step()
+    assert [[item.request for item in run.step(1, groups=2)] for _ in range(4)] == [[first], [second]] * 2
+
+
+def test_copies_are_made_by_sealing_more_and_are_given_up_before_anyone_is_preempted():
+    run = Simulation(pool_pages=16, host_chunks=40)
+    request = run.add([0] * 1600, 3000)
+    while not request.output_length:
+        run.step()
+    history, sealed, run.cache.keeps_coarse = run.scheduler.history(request), run.sealed(request), True
+    run.cache.add_coarse(history, 2, lambda chunk: chunk.host)
+    assert run.sealed(request) > sealed > 0
+    assert all(chunk.coarse for chunk in history.sealed_chunks())
+    assert run.cache.coarse_places.rows_used <= 0.3 * 128 * run.sealed(request)
+    run.drain()
+    assert (request.output_length, run.scheduler.preemptions) == (3000, 0)

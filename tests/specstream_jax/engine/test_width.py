@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from specstream_jax.engine.width import Load, Measurement, WidthController
+from specstream_jax.engine.acceptance import Acceptance
+from specstream_jax.engine.width import Load, Measurement, WidthController, Widths
 
 WIDTHS = (1, 2, 4, 6, 8)
 
@@ -18,11 +19,14 @@ class Machine:
     transfer: float = 0.0
     requests: int = 4
 
+    def agreement(self, width):
+        return self.acceptance
+
     def seconds(self, width):
         return self.draft_step * (width - 1), max(self.transfer, 0.03 + self.compute_row * width)
 
     def tokens_per_second(self, width):
-        return self.requests * sum(self.acceptance**depth for depth in range(width)) / sum(self.seconds(width))
+        return self.requests * sum(self.agreement(width) ** depth for depth in range(width)) / sum(self.seconds(width))
 
     def best(self):
         return max(WIDTHS, key=self.tokens_per_second)
@@ -39,9 +43,9 @@ def drive(controller, machine, rounds, rng):
     load, widths = Load(machine.requests, 8000, machine.transfer), []
     for _ in range(rounds):
         widths.append(width := controller.choose(load))
-        accepted = np.minimum(rng.geometric(1 - machine.acceptance, machine.requests) - 1, width - 1)
+        accepted = np.minimum(rng.geometric(1 - machine.agreement(width), machine.requests) - 1, width - 1)
         noisy = (seconds * rng.normal(1, 0.05) for seconds in machine.seconds(width))
-        controller.record(width, load, Measurement(*noisy, [(width - 1, depth) for depth in accepted]))
+        controller.record(width, load, Measurement(*noisy, [(width, range(depth + 1)) for depth in accepted]))
     seconds = [sum(machine.seconds(width)) for width in widths]
     speed = np.average([machine.tokens_per_second(width) for width in widths], weights=seconds)
     return widths, speed / machine.tokens_per_second(machine.best())
@@ -62,17 +66,15 @@ def test_it_stays_within_five_percent_of_the_best_as_the_best_changes(before, af
 
 def test_it_does_not_speculate_where_that_is_fastest():
     widths, _ = drive(WidthController(WIDTHS), HOPELESS, 300, np.random.default_rng(0))
-    assert set(widths[:5]) == set(WIDTHS)
+    assert 1 in widths[:3]
     assert widths.count(1) > 270
 
 
 def test_a_gain_below_the_threshold_is_no_reason_to_switch():
-    controller, load = WidthController([2, 4]), Load(1, 100, 0.0)
+    controller, load = WidthController([2, 4]), Load(8, 100, 0.0)
     for _ in range(200):
         width = controller.choose(load)
-        controller.record(
-            width, load, Measurement(0, width * (0.99 if width == 2 else 1), [(width - 1, width - 1)] * 8)
-        )
+        controller.record(width, load, Measurement(0, width * (0.99 if width == 2 else 1), [(width, range(width))] * 8))
     assert controller.width == 4
 
 
@@ -81,8 +83,48 @@ def test_one_width_is_fixed():
 
 
 def test_a_width_that_leaves_requests_out_of_a_round_is_charged_for_them():
-    controller, load = WidthController([4, 8]), Load(64, 100, 0.0, max_rows=256)
+    controller, load = WidthController([4, 8]), Load(64, 100, 0.0)
     for _ in range(50):  # both widths fill the same rows, and so take the same time
         width = controller.choose(load)
-        controller.record(width, load, Measurement(0, 1, [(width - 1, min(depth, width - 1)) for depth in range(6)]))
+        controller.record(
+            width, load, Measurement(0, 1, [(width, range(min(index % 6 + 1, width))) for index in range(256 // width)])
+        )
     assert controller.width == 4
+
+
+@dataclass(frozen=True)
+class SelfDrafting(Machine):
+    """From width 16 up the target drafts: nearly always right, at what decoding costs without the transfers."""
+
+    def agreement(self, width):
+        return 0.98 if width >= 16 else self.acceptance
+
+    def seconds(self, width):
+        draft, verify = super().seconds(width)
+        inner = Machine(self.acceptance, self.draft_step, self.compute_row, requests=1)
+        return ((width - 1) / inner.tokens_per_second(inner.best()) if width >= 16 else draft), verify
+
+
+AUTO = Widths(WIDTHS, (*WIDTHS, 16, 32, 64), self_drafted_from=16)
+
+
+def test_it_turns_to_self_drafting_at_once_when_the_link_is_the_limit():
+    machine = SelfDrafting(0.79, 0.003, 0.0005, transfer=0.8)
+    widths, _ = drive(WidthController(AUTO), machine, 40, np.random.default_rng(0))
+    assert min(widths[2:]) >= 16
+    assert np.mean(list(map(machine.tokens_per_second, widths))) > 2.5 * machine.tokens_per_second(8)
+
+
+@pytest.mark.parametrize("transfer", [0, 0.005], ids=["resident", "a fast link"])
+def test_it_pays_nothing_for_self_drafting_when_the_link_is_not_the_limit(transfer):
+    widths, _ = drive(WidthController(AUTO), SelfDrafting(0.79, 0.003, 0.004, transfer), 100, np.random.default_rng(0))
+    assert max(widths) <= 8
+
+
+def test_the_worth_of_a_tree_is_learned_from_the_ranks_of_its_accepted_nodes():
+    acceptance, paths = Acceptance(8, 3, 4), [[0, 1, 3, 7], [0, 1, 3], [0, 2, 5], [0, 1, 4], [0], [0, 1, 6], [0, 1]]
+    for _ in range(200):
+        acceptance.record([(8, path) for path in paths])
+    for width in (2, 4, 8):
+        expected = np.mean([sum(node < width for node in path) for path in paths])
+        assert acceptance.tokens(width) == pytest.approx(expected, rel=0.1)
