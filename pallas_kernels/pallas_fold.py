@@ -143,5 +143,6 @@ def _read(
     page = index if source.page_table is None else source.page_table[index]
     if source.scales is None:
         return as_floats(plt.load(source.pages.at[page, half, head], mask=in_span[:, None], other=0))
-    low, step = (as_floats(rows(source.scales[index] + row, 1)) for row in range(coarse.SCALE_ROWS))
-    return coarse.decode(rows(page, coarse.code_rows(page_tokens, dtype)), low, step)
+    # In float32, so that a value is rounded once: `step * code` spans the whole range, and can overflow a float16.
+    low, step = (as_floats(rows(source.scales[index] + row, 1)).astype(jnp.float32) for row in range(coarse.SCALE_ROWS))
+    return coarse.decode(rows(page, coarse.code_rows(page_tokens, dtype)), low, step).astype(dtype)

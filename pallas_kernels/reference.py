@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from pallas_kernels.contract import Backend, Source, TreeMask
 from pallas_kernels.groups import sort_into_tiles
 from pallas_kernels.state import empty_state, finish
 from pallas_kernels.work_list import plan_work, tree_intervals
+
+_EXACT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,13 @@ class Request:
     parents: Sequence[int]  # of its query rows, which are also its frontier
     resident_tokens: int = 0
     sealed_chunks: int = 0
+    coarse_pages: int = 0  # of 4-bit copies
+    exact_start: bool = False  # the first tokens of those pages are read from exact rows elsewhere
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Requests whose keys lie in sealed chunks, scattered pages and a frontier. Every unused place holds NaN."""
+    """Requests whose keys lie in sealed chunks, 4-bit copies, scattered pages and a frontier. All else holds NaN."""
 
     requests: Sequence[Request]
     rows: int
@@ -51,11 +55,12 @@ class Problem:
         expected = np.zeros_like(queries)
         tiling = backend.tiling(self.rows, self.group, len(self.requests))
         resident, frontier, chunks, owners, enter, leave, blocks, spans = (list[Any]() for _ in range(8))
+        copies = _CoarsePool(self, rng)
         for owner, request in enumerate(self.requests):
             row, size, token = len(enter), len(request.parents), sum(map(len, resident))
             sealed = [draw_kv(chunk_tokens) for _ in range(request.sealed_chunks)]
             tail, nodes = draw_kv(request.resident_tokens), draw_kv(size)
-            history = np.concatenate([*sealed, tail])
+            history = np.concatenate([*sealed, copies.add(request), tail])
             for node in range(size):
                 seen = np.concatenate([history, nodes[_lineage(request.parents, node)]])
                 expected[:, row + node] = _attend(queries[:, row + node], seen)
@@ -90,12 +95,68 @@ class Problem:
             readers = [*owners[first : first + 2], None]
             batch = [[(0, chunk_tokens * (reader == owner)) for reader in readers] for *_, owner in blocks]
             calls.append(([Source(paged(slot)) for slot in slots], np.array(batch)))
+        if copies.codes:
+            calls.append((copies.sources(), np.array([copies.spans[owner] for *_, owner in blocks])))
 
         state, fold = empty_state(tiling.lanes, queries.shape), jax.jit(backend.fold)
         for sources, call_spans in calls:
             work = plan_work(np.array(blocks)[:, :2], call_spans, tiling, page)
             state = fold(state, jnp.asarray(queries.astype(self.dtype)), sources, work)
         return np.asarray(finish(state)), expected
+
+
+class _CoarsePool:
+    """Random 4-bit copies, and exact rows, at random places in one pool."""
+
+    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+        self._rng, self._dtype, self._page_tokens = rng, jnp.dtype(problem.dtype), problem.page_tokens
+        self._row, self._bits = (2, problem.kv_heads, problem.head_dim), np.dtype(f"u{self._dtype.itemsize}")
+        self._code_rows = problem.page_tokens // (2 * self._dtype.itemsize)
+        # Each run of rows gets a cell that is large enough for any.
+        cell, runs = max(self._code_rows, _EXACT_TOKENS), sum(2 * each.coarse_pages + 1 for each in problem.requests)
+        rows = (runs * cell // problem.page_tokens + 2) * problem.page_tokens
+        self._rows = np.full((rows, *self._row), np.nan, self._dtype).view(self._bits)
+        self._free = rng.permutation(np.arange(0, rows, cell)).tolist()
+        self.codes, self.scales, self.spans = list[int](), list[int](), list[Any]()
+
+    def add(self, request: Request) -> Float[np.ndarray, "tokens 2 kv_heads head_dim"]:
+        """What the request sees of its copies."""
+        rng, start, exact = self._rng, len(self.codes), _EXACT_TOKENS * request.exact_start
+        pages = [np.empty((0, *self._row))]
+        for _ in range(request.coarse_pages):
+            # As floats, many of these words are NaNs.
+            words = rng.integers(1 << 8 * self._bits.itemsize, size=(self._code_rows, *self._row), dtype=self._bits)
+            scales = np.stack([rng.uniform(-2, -1, self._row), rng.uniform(0.1, 0.3, self._row)]).astype(self._dtype)
+            self.codes.append(self._place(words))
+            self.scales.append(self._place(scales))
+            pages.append(decode_page(words, scales))
+        first = rng.standard_normal((exact, *self._row)).astype(self._dtype)
+        place, page = self._place(first), self._page_tokens
+        self.spans.append([(start * page + exact, len(self.codes) * page), (place, place + exact)])
+        return np.concatenate([first.astype(np.float64), np.concatenate(pages)[exact:]])
+
+    def sources(self) -> list[Source]:
+        pages = self._rows.reshape(-1, self._page_tokens, *self._row).transpose(0, 2, 3, 1, 4)
+        # As the engine keeps them: a CPU would widen 16-bit floats, and change the NaNs among them.
+        as_bits = self._dtype.itemsize == 2 and jax.default_backend() == "cpu"
+        pool = jnp.asarray(pages if as_bits else pages.view(self._dtype))
+        return [Source(pool, jnp.array(self.codes, jnp.int32), scales=jnp.array(self.scales, jnp.int32)), Source(pool)]
+
+    def _place(self, rows: np.ndarray) -> int:
+        place = self._free.pop()
+        self._rows[place : place + len(rows)] = rows.view(self._bits)
+        return place
+
+
+def decode_page(
+    words: Shaped[np.ndarray, "code_rows *channels"], scales: Float[np.ndarray, "2 *channels"]
+) -> Float[np.ndarray, "page_tokens *channels"]:
+    """The format in `coarse`, token by token, and with none of its code."""
+    (low, step), rows = scales.astype(np.float64), len(words)
+    tokens = range(2 * words.itemsize * rows)
+    return np.array(
+        [low + step * (words[token % rows].astype(np.int64) // 16 ** (token // rows) % 16) for token in tokens]
+    )
 
 
 def solve_grouped_matmul(

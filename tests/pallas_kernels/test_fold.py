@@ -37,6 +37,23 @@ def test_ragged_requests_over_chunks_pages_and_a_tree(backend, dtype, head_dim, 
     check(Problem(MIXED, 16, dtype, head_dim=head_dim, group=group), backend)
 
 
+@pytest.mark.parametrize(("dtype", "page_tokens"), [(jnp.float32, 16), (jnp.bfloat16, 64)])
+def test_4_bit_copies_whose_first_tokens_are_exact_or_not(backend, dtype, page_tokens):
+    requests = [Request(TREE, 5, coarse_pages=3, exact_start=True), Request([-1]), Request([-1, 0], coarse_pages=1)]
+    check(Problem(requests, 16, dtype, page_tokens=page_tokens), backend)
+
+
+def test_a_4_bit_channel_may_span_more_than_the_largest_float16(backend):
+    pages = np.zeros((1, 2, 1, 16, 16), np.float16).view(np.uint16)
+    pages[0, 1, 0, :4] = 0xFFFF
+    pages[0, 1, 0, 4:6] = np.float16([[-60000], [8000]]).view(np.uint16)
+    queries, tiling = jnp.ones((1, 2, 1, 16), jnp.float16), backend.tiling(2, 1, 1)
+    work = plan_work(np.array([[0, 2]]), np.array([[[0, 16]]]), tiling, 16)
+    source = Source(pages, jnp.array([0]), scales=jnp.array([4]))
+    state = jax.jit(backend.fold)(empty_state(tiling.lanes, queries.shape), queries, [source], work)
+    np.testing.assert_array_equal(finish(state), 60000)
+
+
 def test_causal_prefill_of_several_tiles_beside_a_short_request(backend):
     check(Problem([Request(chain(3), 5), Request(chain(125), 70, 2)], 128, group=3), backend)
 
