@@ -13,30 +13,18 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import coarse
-from pallas_kernels.contract import FIRST_ROW, LANE, ROW_COUNT, SPANS, Source, Tiling
+from pallas_kernels.blocks import BlockedBackend, check_head_size
+from pallas_kernels.contract import FIRST_ROW, LANE, ROW_COUNT, SPANS, Source
 from pallas_kernels.pallas_matmul import exact_dot, grouped_matmul
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
 
 Ref = Any
 Carry = tuple[Array, Array, Array]
 
-SMALLEST_DOT = 16  # tensor cores take nothing narrower
-LARGEST_TILE = 64  # queries of 128 dimensions whose float32 sums still fit the registers
-
 
 @dataclass(frozen=True)
-class PallasBackend:
-    interpret: bool = False
+class PallasBackend(BlockedBackend):
     name: str = "pallas"
-
-    def tiling(self, rows: int, group: int, segments: int) -> Tiling:
-        # With 4 to 8 KV heads on a device, 64 lines give every multiprocessor two blocks or more.
-        # The interpreter runs lines in turn, and gets just enough to exercise the split.
-        parallel_lines = 4 if self.interpret else 64
-        query_rows = min(rows, _tile_size(rows, group) // group)
-        fewest_blocks = pl.cdiv(rows, query_rows)
-        most_blocks = min(rows, fewest_blocks + segments - 1)
-        return Tiling(query_rows, max(1, parallel_lines // fewest_blocks), max(most_blocks, parallel_lines))
 
     def fold(
         self,
@@ -46,20 +34,14 @@ class PallasBackend:
         work: Int[Array, "lines fields"],
     ) -> SoftmaxState:
         heads, rows, group, head_dim = queries.shape
-        if head_dim < SMALLEST_DOT or head_dim != pl.next_power_of_2(head_dim):
-            raise ValueError(
-                f"The pallas backend needs a head size that is a power of two from {SMALLEST_DOT} up, and this model's "
-                f"is {head_dim}. Use attention_backend=xla."
-            )
-        # A group's queries are neighbouring rows of one tile, so one read of K and V serves them all.
+        check_head_size(self.name, head_dim)
         flat = SoftmaxState(*(part.reshape(-1, heads, rows * group, *part.shape[4:]) for part in state))
         folded = pl.pallas_call(
-            functools.partial(_kernel, group=group, tile=_tile_size(rows, group)),
+            functools.partial(_kernel, group=group, tile=self.tile(rows, group)),
             out_shape=[jax.ShapeDtypeStruct(part.shape, part.dtype) for part in flat],
             grid=(work.shape[0], heads),
             input_output_aliases={0: 0, 1: 1, 2: 2},
-            # float32 tiles are twice the size, and a second stage of them would overflow shared memory.
-            compiler_params=plt.CompilerParams(num_warps=4, num_stages=1 if queries.dtype == jnp.float32 else 2),
+            compiler_params=plt.CompilerParams(**self.launch_options(queries.dtype)),
             interpret=self.interpret,
             name="fold_attention",
         )(flat, queries.reshape(heads, rows * group, head_dim), list(sources), work)
@@ -69,10 +51,6 @@ class PallasBackend:
         self, tiles: Float[Array, "tiles tile in"], weights: Float[Array, "groups out in"], groups: Int[Array, "tiles"]
     ) -> Float[Array, "tiles tile out"]:
         return grouped_matmul(tiles, weights, groups, self.interpret)
-
-
-def _tile_size(rows: int, group: int) -> int:
-    return pl.next_power_of_2(max(SMALLEST_DOT, group, min(rows * group, LARGEST_TILE)))
 
 
 def _kernel(

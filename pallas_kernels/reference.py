@@ -74,18 +74,18 @@ class Problem:
             chunks += sealed
             owners += [owner] * len(sealed)
 
-        def paged(kv: np.ndarray) -> jax.Array:
-            return jnp.asarray(kv.reshape(-1, page, *kv.shape[1:]).transpose(0, 2, 3, 1, 4).astype(self.dtype))
+        def paged(kv: np.ndarray) -> Any:
+            return kv.reshape(-1, page, *kv.shape[1:]).transpose(0, 2, 3, 1, 4).astype(self.dtype)
 
-        def padded(values: list[int], length: int) -> jax.Array:
-            return jnp.asarray(values + [0] * (length - len(values)), jnp.int32)
+        def padded(values: list[int], length: int) -> Any:
+            return np.array(values + [0] * (length - len(values)), np.int32)
 
         pool = paged(_pad(np.concatenate(resident), sum(map(len, resident)) + page))
         shuffle = rng.permutation(len(pool))
         capacity = -(-self.rows // page) * page
         mask = TreeMask(padded(enter, self.rows), padded(enter, capacity), padded(leave, capacity))
         on_device = [
-            Source(pool[shuffle], jnp.asarray(np.argsort(shuffle), jnp.int32)),
+            Source(pool[shuffle], jax.device_put(np.argsort(shuffle).astype(np.int32))),
             Source(paged(_pad(np.concatenate(frontier), capacity)), mask=mask),
         ]
         calls = [(on_device, np.array(spans))]
@@ -98,11 +98,11 @@ class Problem:
         if copies.codes:
             calls.append((copies.sources(), np.array([copies.spans[owner] for *_, owner in blocks])))
 
-        state, fold = empty_state(tiling.lanes, queries.shape), jax.jit(backend.fold)
+        state, fold = jax.jit(empty_state, static_argnums=(0, 1))(tiling.lanes, queries.shape), jax.jit(backend.fold)
         for sources, call_spans in calls:
             work = plan_work(np.array(blocks)[:, :2], call_spans, tiling, page)
-            state = fold(state, jnp.asarray(queries.astype(self.dtype)), sources, work)
-        return np.asarray(finish(state)), expected
+            state = fold(state, queries.astype(self.dtype), sources, work)
+        return np.asarray(jax.jit(finish)(state)), expected
 
 
 class _CoarsePool:
@@ -139,8 +139,9 @@ class _CoarsePool:
         pages = self._rows.reshape(-1, self._page_tokens, *self._row).transpose(0, 2, 3, 1, 4)
         # As the engine keeps them: a CPU would widen 16-bit floats, and change the NaNs among them.
         as_bits = self._dtype.itemsize == 2 and jax.default_backend() == "cpu"
-        pool = jnp.asarray(pages if as_bits else pages.view(self._dtype))
-        return [Source(pool, jnp.array(self.codes, jnp.int32), scales=jnp.array(self.scales, jnp.int32)), Source(pool)]
+        tables = np.array([self.codes, self.scales], np.int32)
+        pool, codes, scales = jax.device_put((pages if as_bits else pages.view(self._dtype), *tables))
+        return [Source(pool, codes, scales=scales), Source(pool)]
 
     def _place(self, rows: np.ndarray) -> int:
         place = self._free.pop()

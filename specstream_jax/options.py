@@ -62,7 +62,7 @@ class Options:
         None, "Hugging Face's JSON, for target and draft.", checks.json_object
     )
     tensor_parallel: int = checks.field(1, "Devices that share the models, each with its own heads.", _count)
-    attention_backend: str = _one_of("auto is pallas on a GPU and xla on a CPU.", "auto", "pallas", "xla")
+    attention_backend: str = _one_of("auto is pallas on a GPU and xla on a CPU.", "auto", "pallas", "triton", "xla")
     gpu_memory_utilization: float = checks.field(
         0.9, "Share of each GPU's memory to use.", partial(checks.number, low=0, high=1, above=True)
     )

@@ -19,7 +19,7 @@ def chain(nodes):
 MIXED = [Request(TREE, 37, 3), Request(chain(1), 0, 0), Request(chain(4), 16, 1), Request(chain(2), 1, 0)]
 
 
-@pytest.fixture(params=["pallas", "xla"])
+@pytest.fixture(params=["pallas", "triton", "xla"])
 def backend(request):
     return choose_backend(request.param, "cpu")
 

@@ -1,0 +1,115 @@
+"""The fold as a Triton kernel, launched through jax-triton on a GPU and through Triton's interpreter on a CPU."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.blocks import BlockedBackend, check_head_size
+from pallas_kernels.contract import Source
+from pallas_kernels.pallas_matmul import grouped_matmul
+from pallas_kernels.state import SoftmaxState, score_scale
+
+
+@dataclass(frozen=True)
+class TritonBackend(BlockedBackend):
+    name: str = "triton"
+
+    def __post_init__(self) -> None:
+        needed, remedy = ("triton", "triton") if self.interpret else ("jax_triton", "jax-triton")
+        try:
+            importlib.import_module(needed)
+        except ImportError as error:
+            plugin = "" if self.interpret else " beside JAX's CUDA plugin"
+            raise ValueError(
+                f"attention_backend=triton cannot import {needed} ({error}). Run `pip install {remedy}`{plugin}, "
+                "on Linux, or use attention_backend=auto."
+            ) from error
+
+    def fold(
+        self,
+        state: SoftmaxState,
+        queries: Float[Array, "kv_heads rows group head_dim"],
+        sources: Sequence[Source],
+        work: Int[Array, "lines fields"],
+    ) -> SoftmaxState:
+        from pallas_kernels.triton_kernel import SOURCES
+
+        heads, rows, group, head_dim = queries.shape
+        check_head_size(self.name, head_dim)
+        for first in range(0, len(sources), SOURCES):
+            batch = sources[first : first + SOURCES]
+            tables, forms = _join_tables(batch)
+            pages = [source.pages for source in batch]
+            # The kernel never reads the places that `work` stands in for.
+            arrays = [queries, work, work if tables is None else tables, *pages, *[work] * (SOURCES - len(batch))]
+            constants = {
+                "FORMS": forms,
+                "PAGE_TOKENS": tuple(each.shape[-2] for each in pages),
+                "FIRST_SOURCE": first,
+                "FIELDS": work.shape[1],
+                "HEADS": heads,
+                "ROWS": rows,
+                "GROUP": group,
+                "HEAD_DIM": head_dim,
+                "TILE": self.tile(rows, group),
+                "SCORE_SCALE": score_scale(head_dim),
+            }
+            launch = _interpret if self.interpret else self._launch
+            state = SoftmaxState(*launch(state, arrays, (len(work), heads), constants))
+        return state
+
+    def grouped_matmul(
+        self, tiles: Float[Array, "tiles tile in"], weights: Float[Array, "groups out in"], groups: Int[Array, "tiles"]
+    ) -> Float[Array, "tiles tile out"]:
+        """The Pallas kernel."""
+        return grouped_matmul(tiles, weights, groups, self.interpret)
+
+    def _launch(self, state: SoftmaxState, arrays: list[Array], grid: tuple[int, int], constants: dict) -> Any:
+        import jax_triton
+
+        from pallas_kernels.triton_kernel import fold_attention
+
+        queries, work, *_ = arrays
+        # From 0.4 on, results that are also arguments are not passed again, so something must fill their places.
+        again = [work] * len(state) * (jax_triton.__version_info__ >= (0, 4))
+        with warnings.catch_warnings(), jax.named_scope("fold_attention"):
+            # 0.3 has no other spelling for these two.
+            warnings.filterwarnings("ignore", "(out_shape=|input_output_aliases) is deprecated", DeprecationWarning)
+            return jax_triton.triton_call(
+                *state,
+                *arrays,
+                *again,
+                kernel=fold_attention,
+                out_shape=list(state),
+                input_output_aliases={0: 0, 1: 1, 2: 2},
+                grid=grid,
+                name="fold_attention",
+                compute_capability=self.capability,
+                **self.launch_options(queries.dtype),
+                **constants,
+            )
+
+
+def _interpret(state: SoftmaxState, arrays: list[Array], grid: tuple[int, int], constants: dict) -> Any:
+    from pallas_kernels.triton_interpreter import interpret
+    from pallas_kernels.triton_kernel import fold_attention
+
+    run = functools.partial(interpret, fold_attention, grid, constants)
+    return jax.pure_callback(run, [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in state], state, arrays)
+
+
+def _join_tables(sources: Sequence[Source]) -> tuple[Int[Array, "size"] | None, tuple[int, ...]]:
+    """The sources' integer arrays as one argument, and where each starts in it: -1 for one that is missing."""
+    tables, starts = list[Array](), list[int]()
+    for source in sources:
+        for table in (source.page_table, source.scales, *(source.mask or [None] * 3)):
+            starts.append(-1 if table is None else sum(map(len, tables)))
+            tables += [] if table is None else [table]
+    return jnp.concatenate(tables, dtype=jnp.int32) if tables else None, tuple(starts)
