@@ -1,8 +1,9 @@
 """The shapes and sizes of KV in every tier."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from offload.packing import Packing
 from pallas_kernels import coarse
 
 LARGEST_PAGE = 64  # tokens; a page is the kernel's step along the keys
+
+Work = TypeVar("Work")
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,20 @@ class KVLayout:
 
     def to_device(self, layer: Array) -> Shaped[Array, "chunk_pages 2 kv_heads page_tokens head_dim"]:
         """In a program: one DMA from host memory, and then any unpacking."""
-        arrived = jax.device_put(layer, jax.memory.Space.Device)
-        return self.packing.unpack(arrived) if arrived.ndim == 1 else arrived
+        return self.to_device_beside([layer], ())[0][0]
+
+    def to_device_beside(self, layers: Sequence[Array], work: Work) -> tuple[list[Array], Work]:
+        """As `to_device`, in a program that computes `work` while the copies run. Use the `work` that comes back."""
+        chunks: list[Array] = []
+        for layer in layers:
+            arrived = jax.device_put(layer, jax.memory.Space.Device)
+            if arrived.ndim == 1:
+                # Each chunk is unpacked after `work`, and while the next crosses. Left alone, XLA may unpack all at
+                # once before the last kernels of `work`, which then wait for the link.
+                arrived, chunks, work = lax.optimization_barrier((arrived, chunks, work))
+                arrived = self.packing.unpack(arrived)
+            chunks.append(arrived)
+        return chunks, work
 
 
 def read_tokens(

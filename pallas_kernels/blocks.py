@@ -56,8 +56,10 @@ class BlockedBackend:
         return 1 << (max(SMALLEST_DOT, group, min(rows * group, self.blocks.tile)) - 1).bit_length()
 
     def launch_options(self, dtype: Any) -> dict[str, int]:
-        # float32 pages are twice the size, and a second stage of them would overflow shared memory.
-        return {"num_warps": self.blocks.warps, "num_stages": 1 if dtype == jnp.float32 else self.blocks.stages}
+        if dtype == jnp.float32:
+            # Twice the bytes need twice the registers, and a second stage of them would overflow shared memory.
+            return {"num_warps": 2 * self.blocks.warps, "num_stages": 1}
+        return {"num_warps": self.blocks.warps, "num_stages": self.blocks.stages}
 
 
 def check_head_size(backend: str, head_dim: int) -> None:

@@ -100,7 +100,7 @@ class PassPrograms:
         """Folds the current buffer while the next transfer batch fills the spare one."""
 
         def step(host: list[Array], spare: list[Array], attention: Attention, current: list[Array], work: Array) -> Any:
-            return _to_device(self._shape.layout, host, spare), self._fold(attention, current, work)
+            return self._shape.layout.to_device_beside(host, self._fold(attention, current, work))
 
         arguments = (*self._copy(slots, raw), self._attention, self._buffer, self._work)
         results = ([self._slot] * slots, self._attention)
@@ -110,9 +110,10 @@ class PassPrograms:
         """Ends a layer and begins the next, whose first transfer batch is in flight all the while."""
 
         def turn(host: list[Array], spare: list[Array], frontier: Array, ending: Any, beginning: Any) -> Any:
-            filled, hidden = _to_device(self._shape.layout, host, spare), self._finish(*ending)
+            hidden = self._finish(*ending)
             layer, pool, plan = beginning
             attention, frontier = self._begin(layer, hidden, frontier, pool, plan)
+            filled, attention = self._shape.layout.to_device_beside(host, attention)
             return filled, hidden, attention, frontier, hidden[0, 0]
 
         arguments = (*self._copy(slots, raw), self._frontier, self._ending, (self._layer, self._pool, self._plan))
@@ -137,11 +138,12 @@ class PassPrograms:
         """A whole layer that reads 4-bit copies for the sealed history. It can carry another pass's transfer batch."""
 
         def coarse(host: list[Array], spare: list[Array], frontier: Array, inputs: Any) -> Any:
-            filled, (layer, hidden, pool, plan, flat) = _to_device(self._shape.layout, host, spare), inputs
+            layer, hidden, pool, plan, flat = inputs
             (queries, state), frontier = self._begin(layer, hidden, frontier, pool, plan)
             codes, scales, work = split_plan(flat, coarse_plan_shapes(self._shape, self._rows))
             state = self._shape.backend.fold(state, queries, [Source(pool, codes, scales=scales), Source(pool)], work)
-            return filled, self._end(layer, hidden, Attention(queries, state)), frontier
+            hidden = self._end(layer, hidden, Attention(queries, state))
+            return *self._shape.layout.to_device_beside(host, hidden), frontier
 
         flat = self._shape.model.devices.spec((flat_size(coarse_plan_shapes(self._shape, self._rows)),), jnp.int32)
         arguments = (*self._copy(slots), self._frontier, (self._layer, self._hidden, self._pool, self._plan, flat))

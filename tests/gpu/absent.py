@@ -1,13 +1,18 @@
 """Compiles programs for NVIDIA GPUs that are not there. XLA needs only a description of the card."""
 
+import dataclasses
 import functools
+import re
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from offload import AXIS, Devices
+from pallas_kernels import choose_backend
 from specstream_jax.engine.assembly import architectures
 from specstream_jax.engine.memory import plan_memory
 from tests.gpu.schedule import Schedule
@@ -16,7 +21,7 @@ from tests.gpu.schedule import Schedule
 @dataclass(frozen=True)
 class Card:
     name: str  # as the driver gives it, since Pallas looks it up
-    capability: str
+    capability: int
     multiprocessors: int
     shared_bytes: int  # the most that a thread block can ask for
     memory_bytes: int
@@ -30,38 +35,62 @@ class Card:
         # Abstract, because a mesh of the compile-only devices drops pinned_host silently, and the copies with it.
         return Devices(AbstractMesh((count,), (AXIS,), (AxisType.Auto,), abstract_device=device), "gpu")
 
+    def backend(self, name="auto"):
+        return choose_backend(name, "gpu", self.capability)
+
     def plan(self, options, target, draft=None, host_bytes=64 << 30):
         """What the engine would allocate on these cards."""
         models = architectures(options, target, draft, self.devices(options.tensor_parallel))
         free = int(self.memory_bytes * options.gpu_memory_utilization)
-        return plan_memory(options, *models, free, options.host_kv_bytes or host_bytes)
+        plan = plan_memory(options, *models, free, options.host_kv_bytes or host_bytes)
+        backend = self.backend(options.attention_backend)
+        shapes = (shape and dataclasses.replace(shape, backend=backend) for shape in (plan.target, plan.draft))
+        return dataclasses.replace(plan, **dict(zip(("target", "draft"), shapes, strict=True)))
+
+    def lower(self, program):
+        with jax.sharding.use_abstract_mesh(_mesh(program)):
+            return program.jitted.trace(*program.arguments).lower(lowering_platforms=("cuda",))
 
     def compile(self, program, **xla_options):
-        mesh = jax.tree.leaves(program.arguments)[0].sharding.mesh
-        devices = _compile_only_devices(self, mesh.size)
-        with jax.sharding.use_abstract_mesh(mesh):
-            lowered = program.jitted.trace(*program.arguments).lower(lowering_platforms=("cuda",))
+        lowered, devices = self.lower(program), _compile_only_devices(self, _mesh(program).size)
         lowered._lowering.compile_args["backend"] = devices[0].client  # nothing public keeps it from the CPU's client
         # The suite turns optimisation off for its CPU programs. These are to be what a user gets.
         options = {"xla_backend_optimization_level": 3, **xla_options}
         return Schedule(lowered.compile(options, device_assignment=devices))
 
+    def compile_with_launches(self, program, **xla_options):
+        """Also the kinds of things that the host launches for it, of which a CommandBuffer is one CUDA graph."""
+        with tempfile.TemporaryDirectory() as folder:
+            schedule = self.compile(program, xla_dump_to=folder, xla_dump_emitter_re="none", **xla_options)
+            # The second of the two files is there only if graphs were formed.
+            thunks = max(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
+        return schedule, re.findall(r"^(?:\d+: )?k(\w+)", thunks, re.MULTILINE)
 
-A100 = Card("A100", "major: 8", 108, 163 << 10, 81920 << 20)
-H100 = Card("H100", "major: 9 feature_extension: ACCELERATED_FEATURES", 132, 227 << 10, 81559 << 20)
-RTX_4090 = Card("GeForce RTX 4090", "major: 8 minor: 9", 128, 99 << 10, 24564 << 20)
+
+A100 = Card("A100", 80, 108, 163 << 10, 81920 << 20)
+H100 = Card("H100", 90, 132, 227 << 10, 81559 << 20)
+RTX_4090 = Card("GeForce RTX 4090", 89, 128, 99 << 10, 24564 << 20)
+
+
+def _mesh(program):
+    return jax.tree.leaves(program.arguments)[0].sharding.mesh
 
 
 @functools.cache
 def _compile_only_devices(card, count):
     # On a real card, XLA plans within the allocator's 90% of the memory. On a described one, it takes 80%.
     memory_bytes = card.memory_bytes * 90 // 80
+    major, minor = divmod(card.capability, 10)
+    extension = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
+    # Without versions, XLA assumes a CUDA too old to capture library calls in graphs.
     description = f"""
         platform_name: "CUDA"
         device_description_str: "NVIDIA {card.name}"
         dnn_version_info {{ major: 9 minor: 10 }}
+        runtime_version {{ major: 12 minor: 9 }}
         gpu_device_info {{
-          cuda_compute_capability {{ {card.capability} }}
+          driver_version: "12.9.0" runtime_version: "12.9.0"
+          cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
           core_count: {card.multiprocessors} fpus_per_core: 128 clock_rate_ghz: 1.4
           shared_memory_per_block: 49152
           shared_memory_per_block_optin: {card.shared_bytes}

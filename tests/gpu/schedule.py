@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$", re.MULTILINE)
 _HOST_MEMORY = "S(5)"
+_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 _NOT_KERNELS = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "copy-start", "copy-done"}
 
 
@@ -25,7 +26,8 @@ class Schedule:
     """Bytes are those of one device."""
 
     def __init__(self, compiled):
-        memory, entry = compiled.memory_analysis(), compiled.as_text().split("\nENTRY")[1].split("\n}")[0]
+        self.text = compiled.as_text()
+        memory, entry = compiled.memory_analysis(), self.text.split("\nENTRY")[1].split("\n}")[0]
         self.instructions = [Instruction(*parts) for parts in _INSTRUCTION.findall(entry)]
         self.kernels = [each for each in self.instructions if each.opcode not in _NOT_KERNELS]
         self.host_bytes_read = memory.host_argument_size_in_bytes
@@ -35,13 +37,38 @@ class Schedule:
         self.working_bytes = self.temporary_bytes + self.undonated_bytes
 
     def events(self):
-        """The starts and ends of DMA copies, and the Pallas kernels by name."""
+        """The starts and ends of DMA copies, and the Pallas and Triton kernels by name."""
         return [event for each in self.instructions if (event := _event(each))]
+
+    def outside_copies(self):
+        """The kernels that are issued before all copies have started, or after the first is waited for."""
+        opcodes = [each.opcode for each in self.instructions]
+        started = max(index for index, opcode in enumerate(opcodes) if opcode == "copy-start")
+        inside = self.instructions[started : opcodes.index("copy-done")]
+        return [each for each in self.kernels if each not in inside]
 
     def kernels_on_host_memory(self):
         """Those that read or write over the link themselves, holding multiprocessors while they wait for it."""
         on_host = {each.name for each in self.instructions if _HOST_MEMORY in each.result}
         return [each.name for each in self.kernels if on_host & {each.name, *re.findall(r"%([\w.-]+)", each.operands)}]
+
+    def copies_of(self, specs):
+        """The kernels that read one of these arguments and write half as many values or more, in any type or order.
+
+        Matmuls, Triton kernels and scatters are its rightful readers. XLA copies first for one that cannot be in place.
+        """
+        shapes, sizes, copies = {spec.sharding.shard_shape(spec.shape) for spec in specs}, {}, []
+        types = tuple({_TYPES[spec.dtype.name] + "[" for spec in specs})
+        for each in self.instructions:
+            read = [sizes[name] for name in re.findall(r"%([\w.-]+)", each.operands) if name in sizes]
+            results = _shapes(each.result)
+            if each.opcode == "parameter" and each.result.startswith(types) and results[0] in shapes:
+                sizes[each.name] = math.prod(results[0])
+            elif read and each.opcode == "bitcast":
+                sizes[each.name] = read[0]
+            elif read and each.opcode not in ("tuple", "custom-call") and not re.search("gemm|scatter", each.name):
+                copies += [each.name] * (2 * max(map(math.prod, results)) >= min(read))
+        return copies
 
     def rewrites_of(self, spec):
         """The kernels, other than scatters, that write a whole bfloat16 array of this one's size, in any shape."""
@@ -58,9 +85,13 @@ def spanned(copies, *kernels):
     return ["copy-start"] * copies + list(kernels) + ["copy-done"] * copies
 
 
+def _shapes(result):
+    return [tuple(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\w\[([\d,]*)\]", result)]
+
+
 def _event(instruction):
     if instruction.opcode in ("copy-start", "copy-done"):
         return instruction.opcode
     if instruction.opcode == "custom-call" and "triton" in instruction.attributes:
-        return re.search(r'op_name="[^"]*?(\w+)/pallas_call', instruction.attributes)[1]
+        return re.search(r'op_name="[^"]*?(\w+)/(?:pallas_call|triton_kernel_call)', instruction.attributes)[1]
     return None

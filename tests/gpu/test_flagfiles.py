@@ -13,6 +13,7 @@ from specstream_jax.engine.programs import pass_programs
 from specstream_jax.models import weight_bytes
 from specstream_jax.options import Options
 from tests.gpu.absent import A100, RTX_4090
+from tests.gpu.models import weights_and_pool
 from tests.gpu.schedule import spanned
 
 FOLDER = Path(launch.__file__).parent
@@ -40,12 +41,13 @@ def test_copies_overlap_and_all_fits(name, test_data):
     assert min(plan.longest_request, plan.target.model.max_context) >= tokens
 
     rows, slots = plan.limits.max_rows, plan.target.staging_slots
-    step = card.compile(pass_programs(plan.target, max(options.widths)).step(slots))
+    step = card.compile(pass_programs(plan.target, plan.widths.all[-1]).step(slots))
     turn = card.compile(pass_programs(plan.target, rows).turn(slots))
     assert step.events() == spanned(slots, "fold_attention")
     assert turn.events() == spanned(slots, "fold_attention", "fold_attention")
     assert step.host_bytes_read == turn.host_bytes_read > 0
     assert not step.kernels_on_host_memory() + turn.kernels_on_host_memory()
+    assert not turn.copies_of(weights_and_pool(plan.target))
 
     others = [pass_programs(plan.target, rows).logits(plan.target.model.config.vocab_size)]
     others += [pass_programs(plan.draft, rows).resident(1)] if plan.draft else []  # more layers need no more

@@ -1,4 +1,4 @@
-"""The interpreter accepts much that a GPU refuses, so the kernels are also compiled down to machine code."""
+"""The interpreters accept much that a GPU refuses, so the kernels are also compiled down to machine code."""
 
 import dataclasses
 
@@ -6,56 +6,66 @@ import jax.numpy as jnp
 import pytest
 
 from offload import Program
-from pallas_kernels import SoftmaxState, Source, TreeMask, choose_backend, work_shape
 from tests.gpu.absent import A100, H100, RTX_4090
-
-BACKEND = choose_backend("auto", "gpu")
-
-
-def fold_program(card, dtype, head_dim, group, page_tokens, rows):
-    """Over a page table and under a mask, which is all that the kernel does."""
-    devices, tiling = card.devices(1), BACKEND.tiling(rows, group, segments=2)
-
-    def integers(*shape):
-        return devices.spec(shape, jnp.int32)
-
-    queries, pages = (devices.spec((*shape, head_dim), dtype) for shape in [(2, rows, group), (32, 2, 2, page_tokens)])
-    sums, vectors = (devices.spec((tiling.lanes, *part), jnp.float32) for part in (queries.shape[:-1], queries.shape))
-    state, mask = SoftmaxState(sums, sums, vectors), TreeMask(integers(rows), *[integers(32 * page_tokens)] * 2)
-    sources = [Source(pages, integers(32)), Source(pages, mask=mask)]
-    arguments = (state, queries, sources, integers(*work_shape(tiling, 2)))
-    return Program("fold", devices, BACKEND.fold, arguments, state, donate=(0,))
+from tests.gpu.coverage import busy_blocks
+from tests.gpu.machine_code import fold_program, usage
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "head_dim", "group", "page_tokens", "rows"),
+    ("backend", "card", "form", "rows", "group", "dtype", "head_dim", "page_tokens"),
     [
-        (A100, "float16", 64, 3, 16, 8),
-        (A100, "float32", 64, 1, 16, 2),
-        (H100, "bfloat16", 64, 1, 16, 2),
-        (H100, "float16", 128, 6, 64, 512),
-        (H100, "float32", 64, 3, 16, 8),
-        # The largest tiles on the card with the least shared memory.
-        (RTX_4090, "bfloat16", 128, 6, 64, 512),
-        (RTX_4090, "float32", 128, 8, 64, 512),
+        ("pallas", A100, "4-bit", 2, 1, "float32", 64, 16),
+        ("pallas", H100, "resident", 8, 3, "float16", 64, 16),
+        ("triton", H100, "4-bit", 2, 3, "float32", 16, 16),
+        # The largest tile on the card with the least shared memory.
+        ("pallas", RTX_4090, "resident", 512, 8, "float32", 128, 64),
     ],
     ids=str,
 )
-def test_the_fold_compiles_and_updates_its_state_in_place(card, dtype, head_dim, group, page_tokens, rows):
-    schedule = card.compile(fold_program(card, dtype, head_dim, group, page_tokens, rows))
+def test_the_fold_compiles_and_updates_its_state_in_place(
+    backend, card, form, rows, group, dtype, head_dim, page_tokens
+):
+    program = fold_program(card, card.backend(backend), form, rows, group, dtype, head_dim, page_tokens)
+    # The assembler takes long to optimise float32 products, which use no tensor core.
+    schedule = card.compile(program, xla_gpu_disable_gpuasm_optimizations=dtype == "float32")
     assert schedule.events() == ["fold_attention"]
-    assert len(schedule.kernels) == 1
+    assert not schedule.copies_of(list(program.arguments[0]))
+    assert len(schedule.kernels) == 1 + (backend == "triton")  # which joins its tables first
+
+
+@pytest.mark.parametrize(
+    ("backend", "card", "form"), [("pallas", A100, "4-bit"), ("triton", RTX_4090, "resident")], ids=str
+)
+def test_the_largest_tile_uses_tensor_cores_and_spills_nothing(backend, card, form):
+    found = usage(card, fold_program(card, card.backend(backend), form, rows=2048, group=8))
+    assert found.tensor_instructions > 0
+    assert found.spilled_bytes == 0
+
+
+def test_spills_and_a_lack_of_tensor_cores_are_noticed():
+    program = fold_program(A100, A100.backend("triton"), "resident", 2, 1, "float32", 32, 16)
+    found = usage(A100, program, "--override-directive-values", "--maxrregcount=24")
+    assert found.tensor_instructions == 0
+    assert found.spilled_bytes > 0
+
+
+@pytest.mark.parametrize("card", [A100, H100, RTX_4090], ids=str)
+@pytest.mark.parametrize("group", [2, 6, 8])
+def test_one_request_of_any_width_fills_the_gpu_with_half_the_heads(card, group):
+    widths = [*range(1, 66), 129, 257, 513, 1025, 2048]
+    assert min(busy_blocks(card.backend(), rows, group, kv_heads=4) for rows in widths) >= card.multiprocessors
 
 
 @pytest.mark.parametrize(("card", "dtype", "tile"), [(H100, "float16", 16), (RTX_4090, "float32", 64)], ids=str)
 def test_the_grouped_matmul_compiles_for_sizes_that_fill_no_block(card, dtype, tile):
-    devices = card.devices(1)
+    devices, matmul = card.devices(1), card.backend().grouped_matmul
     arguments = (devices.spec((5, tile, 200), dtype), devices.spec((3, 88, 200), dtype), devices.spec((5,), jnp.int32))
-    program = Program("matmul", devices, BACKEND.grouped_matmul, arguments, devices.spec((5, tile, 88), jnp.float32))
+    program = Program("matmul", devices, matmul, arguments, devices.spec((5, tile, 88), jnp.float32))
     assert card.compile(program).events() == ["grouped_matmul"]
 
 
-def test_a_kernel_that_overflows_shared_memory_is_refused():
-    card = dataclasses.replace(RTX_4090, shared_bytes=16 << 10)
+@pytest.mark.parametrize("backend", ["pallas", "triton"])
+def test_a_kernel_that_overflows_shared_memory_is_refused(backend):
+    card = dataclasses.replace(RTX_4090, shared_bytes=1 << 10)
     with pytest.raises(Exception, match=r"(?i)shared memory"):
-        card.compile(fold_program(card, "bfloat16", 128, 8, 64, 8))
+        usage(card, fold_program(card, card.backend(backend), "resident", 2, 1, head_dim=32, page_tokens=16))

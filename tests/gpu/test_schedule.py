@@ -34,13 +34,21 @@ def test_a_kernel_that_waits_for_its_copy_into_a_third_buffer():
     schedule = fold_over(lambda host: jax.device_put(host, jax.memory.Space.Device))
     assert schedule.events() == [*spanned(1), "fold_attention"]
     assert schedule.temporary_bytes >= device_bytes(PAGES)
+    assert any(kernel.opcode == "custom-call" for kernel in schedule.outside_copies())
 
 
 def test_an_update_of_a_pool_that_is_not_donated():
     schedule = compiled(lambda pool: pool.at[jnp.array([1, 5])].set(1), PAGES, PAGES)
     assert schedule.undonated_bytes >= device_bytes(PAGES)
     assert schedule.rewrites_of(PAGES)
+    assert schedule.copies_of([PAGES])
 
 
 def test_a_transpose_of_a_pool():
-    assert compiled(lambda pool: pool.swapaxes(0, 3).reshape(pool.shape), PAGES, PAGES, donate=(0,)).rewrites_of(PAGES)
+    schedule = compiled(lambda pool: pool.swapaxes(0, 3).reshape(pool.shape), PAGES, PAGES, donate=(0,))
+    assert schedule.rewrites_of(PAGES)
+    assert schedule.copies_of([PAGES])
+
+
+def test_a_copy_in_another_type():
+    assert compiled(lambda pool: pool.astype("float32"), PAGES, PAGES.update(dtype="float32")).copies_of([PAGES])

@@ -1,5 +1,7 @@
 """One suite for every backend, against float64."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,8 @@ MIXED = [Request(TREE, 37, 3), Request(chain(1), 0, 0), Request(chain(4), 16, 1)
 
 @pytest.fixture(params=["pallas", "triton", "xla"])
 def backend(request):
+    if request.param == "triton" and sys.platform != "linux":
+        pytest.skip("Triton exists only for Linux")
     return choose_backend(request.param, "cpu")
 
 
@@ -81,6 +85,27 @@ def test_a_block_with_nothing_to_see_leaves_the_state_as_it_was(backend, end):
     np.testing.assert_array_equal(finish(state), 0)
     state = fold(state, Source(pages), 1)
     np.testing.assert_allclose(finish(fold(state, hidden, end))[0, 0, 0], pages[0, 1, 0, 0], rtol=1e-6)
+
+
+def test_more_sources_than_one_triton_launch_takes(backend):
+    queries, tiling = np.zeros((1, 2, 1, 16), np.float32), backend.tiling(2, 1, 1)
+    sources = [Source(np.full((1, 2, 1, 16, 16), index, np.float32)) for index in range(6)]
+    work = plan_work(np.array([[0, 2]]), np.array([[[0, index + 1] for index in range(6)]]), tiling, 16)
+    state = jax.jit(backend.fold)(empty_state(tiling.lanes, queries.shape), queries, sources, work)
+    np.testing.assert_allclose(finish(state), np.average(range(6), weights=range(1, 7)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("platform", "missing"), [("cpu", "triton"), ("gpu", "jax_triton")])
+def test_a_missing_triton_is_an_error_that_names_the_remedy(monkeypatch, platform, missing):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(ValueError, match=f"pip install {missing.replace('_', '-')}`"):
+        choose_backend("triton", platform)
+
+
+@pytest.mark.parametrize("backend", ["pallas", "triton"], indirect=True)
+def test_a_head_size_that_is_no_power_of_two_is_refused(backend):
+    with pytest.raises(ValueError, match=f"The {backend.name} backend .* is 80. Use attention_backend=xla"):
+        Problem([Request([-1])], 2, head_dim=80).solve(backend)
 
 
 def test_auto_is_the_compiled_kernel_on_a_gpu_and_xla_on_a_cpu():

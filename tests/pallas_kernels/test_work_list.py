@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pallas_kernels import Tiling, choose_backend, plan_work, tree_intervals
+from pallas_kernels import Tiling, plan_work, tree_intervals
 
 spans = st.tuples(st.integers(0, 200), st.integers(0, 200)).map(sorted)
 
@@ -27,10 +27,3 @@ def test_intervals_show_a_node_exactly_its_ancestors(parents):
         while parents[lineage[-1]] >= 0:
             lineage.append(parents[lineage[-1]])
         assert {key for key in range(len(parents)) if enter[key] <= enter[node] < leave[key]} == set(lineage)
-
-
-def test_one_request_fills_a_gpu():
-    tiling = choose_backend("pallas", "gpu").tiling(rows=8, group=8, segments=8)
-    work = plan_work(np.array([[0, 8]]), np.array([[[0, 2048]] * 4]), tiling, 64)
-    busy_lines = (work[:, 4::2] > work[:, 3::2]).any(1).sum()
-    assert busy_lines * 4 >= 132  # the KV heads on one of two devices; an H100's multiprocessors

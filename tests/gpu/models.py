@@ -1,0 +1,75 @@
+"""The sizes of real models, for compiling without their files."""
+
+import dataclasses
+import functools
+
+from checkpoints_convert import Experts, ModelConfig, Rope
+from specstream_jax.models import layer_specs, shared_specs
+from specstream_jax.options import Options
+
+QWEN3_32B = ModelConfig(
+    family="qwen3",
+    vocab_size=151936,
+    hidden_size=5120,
+    intermediate_size=25600,
+    layers=64,
+    query_heads=64,
+    kv_heads=8,
+    head_dim=128,
+    norm_eps=1e-6,
+    rope=Rope(1e6),
+    context_length=40960,
+    dtype="bfloat16",
+    qk_norm=True,
+)
+QWEN3_0_6B = dataclasses.replace(
+    QWEN3_32B, hidden_size=1024, intermediate_size=3072, layers=28, query_heads=16, tied_embeddings=True
+)
+QWEN3_30B_A3B = dataclasses.replace(
+    QWEN3_32B,
+    hidden_size=2048,
+    intermediate_size=768,
+    layers=48,
+    query_heads=32,
+    kv_heads=4,
+    experts=Experts(128, 8, True),
+)
+INTERNLM_20B = ModelConfig(
+    family="internlm2",
+    vocab_size=92544,
+    hidden_size=6144,
+    intermediate_size=16384,
+    layers=48,
+    query_heads=48,
+    kv_heads=8,
+    head_dim=128,
+    norm_eps=1e-5,
+    rope=Rope(5e7, "dynamic", 2.5, 32768),
+    context_length=32768,
+    dtype="float16",
+)
+INTERNLM_1_8B = dataclasses.replace(
+    INTERNLM_20B,
+    hidden_size=2048,
+    intermediate_size=8192,
+    layers=24,
+    query_heads=16,
+    rope=Rope(1e6, "dynamic", 2.0, 32768),
+    dtype="bfloat16",
+)
+PAPER = {
+    "Qwen3-32B": QWEN3_32B,
+    "Qwen3-0.6B": QWEN3_0_6B,
+    "InternLM2.5-20B": INTERNLM_20B,
+    "InternLM2.5-1.8B": INTERNLM_1_8B,
+}
+
+
+@functools.cache
+def shape_on(card, count, config=QWEN3_32B, **options):
+    return card.plan(Options(model="absent", tensor_parallel=count, **options), config).target
+
+
+def weights_and_pool(shape):
+    matrices = [spec for spec in (layer_specs(shape.model) | shared_specs(shape.model)).values() if spec.ndim > 1]
+    return [*matrices, shape.layout.spec(shape.pool_pages)]
