@@ -1,5 +1,7 @@
 """One suite for every backend, against float64."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +21,10 @@ def chain(nodes):
 MIXED = [Request(TREE, 37, 3), Request(chain(1), 0, 0), Request(chain(4), 16, 1), Request(chain(2), 1, 0)]
 
 
-@pytest.fixture(params=["pallas", "xla"])
+@pytest.fixture(params=["pallas", "triton", "xla"])
 def backend(request):
+    if request.param == "triton" and sys.platform != "linux":
+        pytest.skip("Triton exists only for Linux")
     return choose_backend(request.param, "cpu")
 
 
@@ -35,6 +39,23 @@ def check(problem, backend, tolerance=None):
 )
 def test_ragged_requests_over_chunks_pages_and_a_tree(backend, dtype, head_dim, group):
     check(Problem(MIXED, 16, dtype, head_dim=head_dim, group=group), backend)
+
+
+@pytest.mark.parametrize(("dtype", "page_tokens"), [(jnp.float32, 16), (jnp.bfloat16, 64)])
+def test_4_bit_copies_whose_first_tokens_are_exact_or_not(backend, dtype, page_tokens):
+    requests = [Request(TREE, 5, coarse_pages=3, exact_start=True), Request([-1]), Request([-1, 0], coarse_pages=1)]
+    check(Problem(requests, 16, dtype, page_tokens=page_tokens), backend)
+
+
+def test_a_4_bit_channel_may_span_more_than_the_largest_float16(backend):
+    pages = np.zeros((1, 2, 1, 16, 16), np.float16).view(np.uint16)
+    pages[0, 1, 0, :4] = 0xFFFF
+    pages[0, 1, 0, 4:6] = np.float16([[-60000], [8000]]).view(np.uint16)
+    queries, tiling = jnp.ones((1, 2, 1, 16), jnp.float16), backend.tiling(2, 1, 1)
+    work = plan_work(np.array([[0, 2]]), np.array([[[0, 16]]]), tiling, 16)
+    source = Source(pages, jnp.array([0]), scales=jnp.array([4]))
+    state = jax.jit(backend.fold)(empty_state(tiling.lanes, queries.shape), queries, [source], work)
+    np.testing.assert_array_equal(finish(state), 60000)
 
 
 def test_causal_prefill_of_several_tiles_beside_a_short_request(backend):
@@ -64,6 +85,27 @@ def test_a_block_with_nothing_to_see_leaves_the_state_as_it_was(backend, end):
     np.testing.assert_array_equal(finish(state), 0)
     state = fold(state, Source(pages), 1)
     np.testing.assert_allclose(finish(fold(state, hidden, end))[0, 0, 0], pages[0, 1, 0, 0], rtol=1e-6)
+
+
+def test_more_sources_than_one_triton_launch_takes(backend):
+    queries, tiling = np.zeros((1, 2, 1, 16), np.float32), backend.tiling(2, 1, 1)
+    sources = [Source(np.full((1, 2, 1, 16, 16), index, np.float32)) for index in range(6)]
+    work = plan_work(np.array([[0, 2]]), np.array([[[0, index + 1] for index in range(6)]]), tiling, 16)
+    state = jax.jit(backend.fold)(empty_state(tiling.lanes, queries.shape), queries, sources, work)
+    np.testing.assert_allclose(finish(state), np.average(range(6), weights=range(1, 7)), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("platform", "missing"), [("cpu", "triton"), ("gpu", "jax_triton")])
+def test_a_missing_triton_is_an_error_that_names_the_remedy(monkeypatch, platform, missing):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(ValueError, match=f"pip install {missing.replace('_', '-')}`"):
+        choose_backend("triton", platform)
+
+
+@pytest.mark.parametrize("backend", ["pallas", "triton"], indirect=True)
+def test_a_head_size_that_is_no_power_of_two_is_refused(backend):
+    with pytest.raises(ValueError, match=f"The {backend.name} backend .* is 80. Use attention_backend=xla"):
+        Problem([Request([-1])], 2, head_dim=80).solve(backend)
 
 
 def test_auto_is_the_compiled_kernel_on_a_gpu_and_xla_on_a_cpu():
