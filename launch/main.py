@@ -19,6 +19,7 @@ COMMANDS = {
     "eval": "Score a model on GSM8K, LongBench v2 or MRCR.",
     "calibrate": "Measure how a draft and its target share the GPUs.",
     "plan": "Predict what fits on a GPU, and how fast it runs.",
+    "doctor": "Check that this machine is right for SpecStream.",
 }
 
 

@@ -1,190 +1,143 @@
-"""Checks what only a real GPU can show: the kernels' numbers, a model end to end, the link's bandwidth, and MPS.
-
-Usage: make gpu-check, or PYTHONPATH=. python scripts/gpu_check.py [kernels | model | link | mps]
+"""Checks and measures all that only a real GPU can show, in under ten minutes. See docs/checking.md.
 
 It needs a checkout and no network. With no GPU it runs a small form, which checks only the script itself.
 """
 
+import argparse
 import dataclasses
+import itertools
 import json
 import os
-import shutil
-import subprocess
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import jax
-import numpy as np
+from specstream_jax.checkup.findings import Finding, any_failed, tally
+from specstream_jax.checkup.isolation import run_isolated
 
-from checkpoints_convert import read_config
-from offload import Chunk, Devices, KVStore, Staging
-from pallas_kernels import choose_backend, plan_work
-from pallas_kernels.reference import Problem, Request, solve_grouped_matmul
-from specstream_jax import LLM, SamplingParams, runtime
-from specstream_jax.coexec import mps
-from specstream_jax.coexec.gpus import visible_gpus
-from specstream_jax.engine.memory import GPU_SLOTS
-from specstream_jax.engine.programs import pass_programs
-from specstream_jax.engine.shapes import RunnerShape
-from specstream_jax.models import Architecture
-from specstream_jax.options import Options
-
-TINY = Path(__file__).resolve().parent.parent / "tests/data/tiny"
-TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 5e-5}
-PART_SECONDS = 1200  # a part that hangs must not hide the others
+VERSION = 1  # of the result; it goes up when a field is removed or changes its meaning
+SECONDS = 580
+BACKENDS = ("pallas", "triton", "xla")
+NO_GPU = "No GPU was found. These are the small forms, and their figures say nothing about a GPU."
 
 
-def check_kernels(devices: Devices) -> None:
-    on_gpu, backend = devices.platform == "gpu", choose_backend("pallas", devices.platform)
-    decoding = [Request([-1, 0, 0, 1, 2, 1, 5], 37, 3), Request([-1]), Request([-1, 0, 1, 2], 700, 1)]
-    prefill = [Request([-1, 0], 5), Request(range(-1, 249), 70, 2)]
-    problems = [Problem(decoding, 16, "bfloat16", group=3, head_dim=64)]
-    if on_gpu:
-        for dtype in TOLERANCE:
-            problems.append(Problem(decoding, 16, dtype, group=8, head_dim=128, page_tokens=64))
-            problems.append(Problem(prefill, 256, dtype, group=6, head_dim=128, page_tokens=64))
-    for problem in problems:
-        name = f"attention in {problem.dtype}, {problem.rows} rows, group {problem.group}, head {problem.head_dim}"
-        compare(name, *problem.solve(backend), TOLERANCE[problem.dtype])
-    for dtype in TOLERANCE if on_gpu else ["bfloat16"]:
-        products = solve_grouped_matmul(backend, [0, 7, 7, 2] * 40 + [4], 200, 88, dtype)
-        compare(f"grouped matmul in {dtype}", *products, 1e-3)
+class Part(NamedTuple):
+    name: str
+    check: str
+    arguments: Mapping[str, Any] = {}
 
 
-def check_model(devices: Devices) -> None:
-    runs = [("qwen3", 1)]
-    if devices.platform == "gpu":
-        runs += [("qwen3_moe", min(2, jax.local_device_count()))]
-    offloading = {"residency": "offload", "chunk_tokens": 16, "tail_tokens": 16, "host_kv_bytes": "64MiB"}
-    for name, count in runs:
-        expected = json.loads((TINY / name / "expected.json").read_text())
-        params = SamplingParams(max_tokens=len(expected["greedy_ids"]), temperature=0, logprobs=0, ignore_eos=True)
-        with LLM(TINY / name, dtype="float32", tensor_parallel=count, **offloading) as llm:
-            (result,) = llm.generate([expected["prompt_ids"]], params)
-            require(llm.stats().streamed_bytes > 0, f"{name} streamed no history")
-        require(result.token_ids == expected["greedy_ids"], f"{name} gave other tokens: {result.token_ids}")
-        compare(
-            f"log-probabilities of {name}, tensor_parallel={count}", result.logprobs, expected["greedy_logprobs"], 1e-3
-        )
+class Stage(NamedTuple):
+    """Its parts run at once, so those that time anything have a stage each."""
+
+    seconds: float  # at least; it also gets what the stages before it left over
+    parts: Sequence[Part]
 
 
-def check_link(devices: Devices) -> None:
-    """Seals random chunks with Qwen3-32B's heads, and streams them back as a decoding round does."""
-    chunk_tokens, batches, rows = (2048, 256, 8) if devices.platform == "gpu" else (16, 2, 2)
-    config = dataclasses.replace(read_config(TINY / "qwen3"), layers=1, query_heads=64, kv_heads=8, head_dim=128)
-    model = Architecture(config, devices, "bfloat16", GPU_SLOTS * chunk_tokens)
-    layout, backend = model.kv_layout(chunk_tokens), choose_backend("auto", devices.platform)
-    shape = RunnerShape(model, backend, layout, GPU_SLOTS * layout.chunk_pages, GPU_SLOTS, rows, 1)
-
-    store, staging, pool = (
-        KVStore(layout, shape.pool_pages, 1),
-        Staging(layout, GPU_SLOTS),
-        layout.spec(shape.pool_pages),
-    )
-    kv = np.random.default_rng(0).standard_normal(pool.shape, np.float32).astype(layout.dtype).view(pool.dtype)
-    store.pool[0] = jax.device_put(kv, pool.sharding)
-    pages = np.arange(shape.pool_pages).reshape(GPU_SLOTS, -1).tolist()
-    chunks = [Chunk(bytes([index]), host=store.copy_to_host(own)) for index, own in enumerate(pages)]
-
-    fetch, step = (make(GPU_SLOTS) for make in (pass_programs(shape, rows).fetch, pass_programs(shape, rows).step))
-    attention, spans = jax.tree.map(devices.zeros, step.arguments[2]), np.array([[[0, chunk_tokens]] * GPU_SLOTS])
-    work = devices.upload(plan_work(np.array([[0, rows]]), spans, shape.tiling(rows), layout.page_tokens))
-
-    def copy() -> None:
-        staging.swap(fetch(*staging.issue(chunks, 0)))
-
-    def copy_and_attend() -> None:
-        nonlocal attention
-        filled, attention = step(*staging.issue(chunks, 0), attention, staging.current, work)
-        staging.swap(filled)
-
-    for name, issue in (("alone", copy), ("beside attention", copy_and_attend)):
-        staging.allocate()  # so that the earlier copies cannot vouch for these
-        for count in (2, batches):  # the first run warms up
-            start, staging.streamed_bytes = time.perf_counter(), 0
-            for _ in range(count):
-                issue()
-            jax.block_until_ready(staging.current)
-        print(f"  host to device, {name}: {staging.streamed_bytes / (time.perf_counter() - start) / 1e9:.1f} GB/s")
-        require(np.concatenate(staging.current).tobytes() == kv.tobytes(), "The chunks changed on their way")
+def _alone(seconds: float, name: str, check: str, **arguments: Any) -> Stage:
+    return Stage(seconds, [Part(name, check, arguments)])
 
 
-def check_mps(devices: Devices) -> None:
-    """This process and a capped child must be clients of one MPS server, both at once."""
-    if devices.platform != "gpu":
-        return print("  not run")
-    [gpu, *_], control = visible_gpus(), shutil.which(mps.CONTROL) or mps.CONTROL
-    jax.numpy.ones(1).block_until_ready()
-    child = "import jax; jax.numpy.ones(1).block_until_ready(); print(jax.devices()[0].core_count, flush=True); input()"
-    environment = os.environ | mps.draft_limits(gpu.tpcs // 2, gpu) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-
-    def ask(question: str) -> list[str]:
-        return subprocess.run([control], input=question + "\n", capture_output=True, text=True).stdout.split()
-
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", child], env=environment, text=True, **pipes) as draft:
-        multiprocessors = draft.stdout.readline().strip()
-        clients = [client for server in ask("get_server_list") for client in ask(f"get_client_list {server}")]
-        draft.communicate("\n")
-    print(
-        f"  clients: {len(clients)}; capped at half, the draft sees {multiprocessors} of {2 * gpu.tpcs} multiprocessors"
-    )
-    require(draft.returncode == 0 and len(clients) >= 2, "The two processes do not share an MPS server.")
+def _tokens(name: str, model: str, drafter: str = "none", pack_history: bool = False, **options: Any) -> Part:
+    arguments = {"model": model, "drafter": drafter, "pack_history": pack_history, **options}
+    return Part(f"tokens/{name}", "gpu_parts.exactness:check_tokens", arguments)
 
 
-PARTS: dict[str, Callable[[Devices], None]] = {
-    "kernels": check_kernels,
-    "model": check_model,
-    "link": check_link,
-    "mps": check_mps,
-}
+STAGES = [
+    Stage(
+        25,
+        [
+            Part("machine/versions", "specstream_jax.checkup.versions:check_versions"),
+            Part("machine/devices", "specstream_jax.checkup.machine:check_machine"),
+        ],
+    ),
+    Stage(
+        85,
+        [
+            *(Part(f"kernels/{name}", "gpu_parts.exactness:check_kernels", {"backend": name}) for name in BACKENDS),
+            _tokens("offloaded", "qwen3"),
+            _tokens("packed", "qwen3", pack_history=True),
+            _tokens("self", "qwen3", drafter="self", pack_history=True, widths=[8]),
+            _tokens("experts", "qwen3_moe"),
+        ],
+    ),
+    _alone(15, "attention/memory", "gpu_parts.attention:measure_memory"),
+    *(_alone(20, f"attention/{name}", "gpu_parts.attention:measure_backend", backend=name) for name in BACKENDS),
+    _alone(15, "attention/cudnn", "gpu_parts.attention:measure_cudnn"),
+    _alone(20, "attention/torch", "gpu_parts.attention:measure_torch"),
+    _alone(15, "link/copies", "specstream_jax.checkup.link:check_link"),
+    _alone(35, "link/raw", "gpu_parts.streaming:measure_round", packs=False),
+    _alone(35, "link/packed", "gpu_parts.streaming:measure_round", packs=True),
+    _alone(105, "modes/paper", "gpu_parts.modes:compare_modes", modes="k1,k2,k3,k4,k5", max_tokens=128),
+    _alone(120, "modes/self", "gpu_parts.modes:compare_modes", modes="k5,packed,specstream", max_tokens=256),
+    _alone(50, "mps/sweep", "gpu_parts.mps_sweep:sweep"),  # last, since a daemon takes a while to leave
+]
 
 
-def require(condition: bool, complaint: str) -> None:
-    if not condition:
-        raise SystemExit(f"  {complaint}")
+def choose(names: Sequence[str]) -> list[Stage]:
+    """The parts or groups of parts with these names, and always the machine, which says where they ran."""
+    known = {name for stage in STAGES for part in stage.parts for name in (part.name, part.name.split("/")[0])}
+    if unknown := [name for name in names if name not in known]:
+        raise SystemExit(f"There is no part {unknown[0]!r}. Choose from: {' '.join(sorted(known))}")
+
+    def wanted(part: Part) -> bool:
+        return not names or not {part.name, part.name.split("/")[0]}.isdisjoint([*names, "machine"])
+
+    return [Stage(stage.seconds, parts) for stage in STAGES if (parts := list(filter(wanted, stage.parts)))]
 
 
-def compare(name: str, found: object, expected: object, tolerance: float) -> None:
-    error = np.abs(np.asarray(found) - np.asarray(expected)).max()
-    print(f"  {name}: largest error {error:.1e}")
-    require(error <= tolerance, f"That is not within {tolerance:g}.")
+def run_stages(stages: Sequence[Stage], seconds: float) -> Iterator[tuple[Part, float, list[Finding]]]:
+    def run(part: Part, limit: float) -> tuple[Part, float, list[Finding]]:
+        start = time.monotonic()
+        findings = run_isolated(part.name, part.check, part.arguments, limit)
+        return part, time.monotonic() - start, findings
+
+    end = time.monotonic() + seconds
+    for index, stage in enumerate(stages):
+        limit = (end - time.monotonic()) - sum(later.seconds for later in stages[index + 1 :])
+        # Half of the spare time at most, or one part that hangs would take it all.
+        limit = max(stage.seconds, (stage.seconds + limit) / 2 if stages[index + 1 :] else limit)
+        with ThreadPoolExecutor(len(stage.parts)) as pool:
+            yield from pool.map(run, stage.parts, itertools.repeat(limit))
 
 
-def run_part(name: str) -> None:
-    if name == "mps" and runtime.may_use_gpu() and (gpus := visible_gpus()):
-        try:
-            print(f"Joined {mps.join_mps(gpus[:1], cuda_started=False)}.")
-        except mps.NoMps as reason:
-            require(False, f"There is no MPS: {reason}.")
-    devices = runtime.start_jax(Options(model="none"))
-    fell_back = devices.platform == "cpu" and shutil.which("nvidia-smi") and not os.environ.get("JAX_PLATFORMS")
-    require(not fell_back, "This machine has an NVIDIA driver, but JAX finds no GPU.")
-    where = jax.devices()[0].device_kind if devices.platform == "gpu" else "a CPU: this says nothing about a GPU"
-    print(f"{name}, with jax {jax.__version__} on {where}")
-    PARTS[name](devices)
+def with_share_of_memory(finding: Finding, earlier: Sequence[Finding]) -> Finding:
+    """All kinds of attention are held against one measurement."""
+    memory, speed = _figure(earlier, "memory_bytes_per_s"), finding.figures.get("kv_bytes_per_s")
+    if not (memory and speed):
+        return finding
+    detail, share = f"{finding.detail}, {speed / memory:.0%} of memory bandwidth", {"share_of_memory": speed / memory}
+    return dataclasses.replace(finding, detail=detail, figures=finding.figures | share)
 
 
-def passes_alone(name: str) -> bool:
-    """In a process of its own, since a kernel that faults leaves CUDA unusable."""
-    try:
-        return subprocess.run([sys.executable, "-u", __file__, name], timeout=PART_SECONDS).returncode == 0
-    except subprocess.TimeoutExpired:
-        return False
+def _figure(findings: Sequence[Finding], name: str) -> Any:
+    return next((each.figures[name] for each in findings if name in each.figures), None)
 
 
-def main(arguments: list[str]) -> None:
-    if len(arguments) == 1 and arguments[0] in PARTS:
-        return run_part(arguments[0])
-    if arguments:
-        raise SystemExit(__doc__)
-    failed = [name for name in PARTS if not passes_alone(name)]
-    if failed:
-        raise SystemExit(f"FAILED: {', '.join(failed)}")
-    print(f"Passed: {', '.join(PARTS)}")
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="such as link or link/packed; by default all")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="more time for the whole, on a slow machine")
+    given = parser.parse_args(arguments)
+    stages = choose(given.parts)
+    output = Path(os.environ.get("OUT") or Path(__file__).resolve().parents[1], "gpu-check.json")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    everything, parts, total = list[Finding](), dict[str, Any](), sum(len(stage.parts) for stage in stages)
+    for part, seconds, found in run_stages(stages, given.seconds):
+        findings = [with_share_of_memory(finding, everything) for finding in found]
+        everything += findings
+        print(f"\n{part.name} ({seconds:.0f} s)", *findings, sep="\n", flush=True)
+        parts[part.name] = {"seconds": seconds, "findings": list(map(dataclasses.asdict, findings))}
+        on_gpu, complete = _figure(everything, "platform") == "gpu", len(parts) == total
+        result = {"version": VERSION, "on_gpu": on_gpu, "complete": complete}
+        result |= {"passed": complete and not any_failed(everything), "parts": parts}
+        # After every part, so that an interruption loses only one. JSON has no NaN, which a broken kernel may give.
+        output.write_text(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2) + "\n")
+    print(f"\n{tally(everything)}. The result is in {output}.", *[NO_GPU] * (not on_gpu), sep="\n")
+    return int(any_failed(everything))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    raise SystemExit(main())

@@ -1,0 +1,24 @@
+"""Check that this machine is right: versions, GPUs, pinned memory, the kernel, the link and MPS."""
+
+import dataclasses
+
+from absl import flags
+
+from launch import flag_sets
+from specstream_jax.checkup.doctor import examine
+from specstream_jax.checkup.findings import any_failed, tally
+from specstream_jax.options import Options
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    others = {field.name for field in dataclasses.fields(Options)} - {"attention_backend", "host_kv_bytes"}
+    flag_sets.define_fields(values, Options, without=others)
+
+
+def run(values: flags.FlagValues) -> int:
+    options, findings = Options(model="none", **flag_sets.given(values, Options)), []
+    for finding in examine(options.attention_backend, options.host_kv_bytes):
+        print(finding, flush=True)
+        findings.append(finding)
+    print(f"\n{tally(findings)}.")
+    return int(any_failed(findings))

@@ -1,0 +1,46 @@
+"""The models' shapes, as their config.json files give them, so that nothing is downloaded."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from checkpoints_convert import Checkpoint, random_checkpoint
+
+Config = Mapping[str, Any]
+
+
+def _qwen3(layers: int, hidden: int, intermediate: int, heads: int, **others: Any) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "torch_dtype": "bfloat16",
+        "vocab_size": 151936,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000,
+        "max_position_embeddings": 40960,
+        "tie_word_embeddings": False,
+    } | others
+
+
+QWEN3_32B = _qwen3(64, 5120, 25600, 64)
+QWEN3_8B = _qwen3(36, 4096, 12288, 32)
+QWEN3_06B = _qwen3(28, 1024, 3072, 16, tie_word_embeddings=True)
+SMALL = _qwen3(2, 32, 32, 4, num_key_value_heads=2, head_dim=16, vocab_size=256)
+
+
+def write(config: Config, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def with_random_weights(config: Config) -> Checkpoint:
+    with tempfile.TemporaryDirectory() as folder:
+        return random_checkpoint(write(config, Path(folder)))

@@ -1,0 +1,74 @@
+"""The engine's forward pass over made-up histories, which need no prefill."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from gpu_parts import configs
+from gpu_parts.compiling import compile_together
+from offload import Chunk, Devices, History, PrefixKeys, Tiering
+from pallas_kernels import Backend, choose_backend
+from specstream_jax.checkup.link import RandomChunks
+from specstream_jax.engine.memory import GPU_SLOTS
+from specstream_jax.engine.pass_plan import Segment
+from specstream_jax.engine.passes import Pass
+from specstream_jax.engine.programs import pass_programs
+from specstream_jax.engine.runner import Runner
+from specstream_jax.engine.shapes import RunnerShape, bucket
+from specstream_jax.models import Architecture, Weights, load_weights
+
+_DISTINCT_ARRAYS = 32 * GPU_SLOTS  # in host memory; they outgrow any cache, and then repeat
+
+
+class Load(NamedTuple):
+    """Each request's share of a round. Together their sealed chunks must fill whole transfer batches."""
+
+    requests: int
+    width: int
+    sealed_chunks: int
+    chunk_tokens: int
+    resident_tokens: int
+
+
+class Round:
+    """All layers have the same random weights, and the vocabulary is cut, since the pass ends before the logits."""
+
+    def __init__(
+        self, config: configs.Config, load: Load, devices: Devices, packs: bool = False, backend: Backend | None = None
+    ) -> None:
+        checkpoint = configs.with_random_weights({**config, "vocab_size": 256, "num_hidden_layers": 1})
+        length, layers = load.sealed_chunks * load.chunk_tokens + load.resident_tokens, config["num_hidden_layers"]
+        one_layer = Architecture(checkpoint.config, devices, "bfloat16", length + load.width)
+        shared, layer = load_weights(one_layer, checkpoint, "a layer")
+        model = dataclasses.replace(one_layer, config=dataclasses.replace(checkpoint.config, layers=layers))
+        layout = dataclasses.replace(model.kv_layout(load.chunk_tokens), packs=packs)
+        pages, self._rows = layout.pages_for(load.resident_tokens), bucket(load.requests * load.width)
+        backend, slots = backend or choose_backend("auto", devices.platform), GPU_SLOTS * bool(load.sealed_chunks)
+        shape = RunnerShape(model, backend, layout, load.requests * pages, slots, self._rows, load.requests)
+        self.runner = Runner(shape, Weights(shared, layer * layers), Tiering(0, 0, False, False))
+
+        count = load.requests * load.sealed_chunks
+        self.streamed_bytes = count * layout.sealed_bytes  # by each device, in one pass
+        chunks = iter(self._seal(count) if count else [])
+        self._segments = []
+        for index in range(load.requests):
+            history = History(PrefixKeys([], layout.page_tokens, shared=False), length=length)
+            history.chunks = list(itertools.islice(chunks, load.sealed_chunks))
+            history.pages = list(range(index * pages, (index + 1) * pages))
+            self._segments.append(Segment(history, range(load.width), range(-1, load.width - 1), index * load.width))
+
+    def start(self) -> Pass:
+        return self.runner.start(self._segments, self._rows)
+
+    def last_batch_arrived(self) -> bool:
+        return self._chunks.arrived(self.runner.staging.current)
+
+    def _seal(self, count: int) -> list[Chunk]:
+        layout = self.runner.shape.layout
+        self._chunks = RandomChunks(layout, _DISTINCT_ARRAYS)
+        compile_together(self.runner.streamed_programs(pass_programs(self.runner.shape, self._rows)))
+        arrays, layers = self._chunks.layers, range(layout.layers)
+        return [
+            Chunk(b"", host=tuple(arrays[(layer * count + index) % len(arrays)] for layer in layers))
+            for index in range(count)
+        ]

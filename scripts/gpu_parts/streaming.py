@@ -1,0 +1,46 @@
+"""How much of the link a streamed round keeps busy."""
+
+from collections.abc import Iterator
+
+import jax
+
+from gpu_parts import configs
+from gpu_parts.rounds import Load, Round
+from offload import Devices
+from specstream_jax.checkup.findings import Finding
+from specstream_jax.checkup.link import link_bandwidth
+from specstream_jax.checkup.machine import first_device
+from specstream_jax.checkup.timing import seconds_per_call
+
+GOAL = 0.9
+
+
+def target_round(devices: Devices, packs: bool) -> Round:
+    """Eight layers of Qwen3-32B verify 8 tokens for each of 8 requests of 16K tokens."""
+    if devices.platform == "gpu":
+        return Round(configs.QWEN3_32B | {"num_hidden_layers": 8}, Load(8, 8, 8, 2048, 512), devices, packs)
+    return Round(configs.SMALL, Load(2, 2, 4, 16, 16), devices, packs)
+
+
+def round_seconds(round_: Round) -> float:
+    """Each ends before the next is planned, as in the engine."""
+    return seconds_per_call(lambda: jax.block_until_ready(round_.start().finish()), lambda _: None)
+
+
+def measure_round(packs: bool) -> Iterator[Finding]:
+    devices = first_device()
+    link, round_ = link_bandwidth(jax.local_devices()[0]), target_round(devices, packs)
+    seconds, layout = round_seconds(round_), round_.runner.shape.layout
+    name, speed = f"streamed round, {'packed' if packs else 'raw'}", round_.streamed_bytes / seconds
+    history = speed * layout.chunk_bytes / layout.sealed_bytes
+    figures = {"seconds": seconds, "bytes_per_s": speed, "history_bytes_per_s": history}
+    figures |= {"link_bytes_per_s": link, "share_of_link": speed / link}
+    detail = f"{speed / 1e9:.2f} GB/s, {speed / link:.0%} of the link's {link / 1e9:.1f}"
+    detail += f"; {history / 1e9:.2f} GB/s once unpacked" * packs
+    if not round_.last_batch_arrived():
+        yield Finding(name, "failed", "the chunks changed on their way", "Report this with the JSON result.", figures)
+    elif devices.platform == "gpu" and speed < GOAL * link:
+        remedy = f"The goal is {GOAL:.0%}. `specstream bench --trace` shows where the link idles."
+        yield Finding(name, "warning", detail, remedy, figures)
+    else:
+        yield Finding(name, "ok", detail, figures=figures)

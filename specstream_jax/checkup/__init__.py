@@ -1,0 +1,1 @@
+"""Checks of the machine, for `specstream doctor` and `make gpu-check`."""
