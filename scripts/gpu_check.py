@@ -18,7 +18,7 @@ from specstream_jax.checkup.findings import Finding, any_failed, tally
 from specstream_jax.checkup.isolation import run_isolated
 
 VERSION = 1  # of the result; it goes up when a field is removed or changes its meaning
-SECONDS = 580
+SECONDS = 580  # for the whole
 BACKENDS = ("pallas", "triton", "xla")
 NO_GPU = "No GPU was found. These are the small forms, and their figures say nothing about a GPU."
 
@@ -30,9 +30,9 @@ class Part(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Its parts run at once, so those that time anything have a stage each."""
+    """Its parts run at once, as far as there are cores. So those that time anything have a stage each."""
 
-    seconds: float  # at least; it also gets what the stages before it left over
+    seconds: float  # for each part; up to twice that, if the stages before it have left the time
     parts: Sequence[Part]
 
 
@@ -88,18 +88,17 @@ def choose(names: Sequence[str]) -> list[Stage]:
     return [Stage(stage.seconds, parts) for stage in STAGES if (parts := list(filter(wanted, stage.parts)))]
 
 
-def run_stages(stages: Sequence[Stage], seconds: float) -> Iterator[tuple[Part, float, list[Finding]]]:
+def run_stages(stages: Sequence[Stage], patience: float) -> Iterator[tuple[Part, float, list[Finding]]]:
     def run(part: Part, limit: float) -> tuple[Part, float, list[Finding]]:
         start = time.monotonic()
         findings = run_isolated(part.name, part.check, part.arguments, limit)
         return part, time.monotonic() - start, findings
 
-    end = time.monotonic() + seconds
+    end, at_once = time.monotonic() + patience * SECONDS, max(1, (os.cpu_count() or 1) // 2)
     for index, stage in enumerate(stages):
-        limit = (end - time.monotonic()) - sum(later.seconds for later in stages[index + 1 :])
-        # Half of the spare time at most, or one part that hangs would take it all.
-        limit = max(stage.seconds, (stage.seconds + limit) / 2 if stages[index + 1 :] else limit)
-        with ThreadPoolExecutor(len(stage.parts)) as pool:
+        spare = end - time.monotonic() - patience * sum(each.seconds for each in stages[index:])
+        limit = patience * stage.seconds + min(max(spare, 0), patience * stage.seconds)
+        with ThreadPoolExecutor(at_once) as pool:
             yield from pool.map(run, stage.parts, itertools.repeat(limit))
 
 
@@ -119,13 +118,15 @@ def _figure(findings: Sequence[Finding], name: str) -> Any:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="such as link or link/packed; by default all")
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="more time for the whole, on a slow machine")
+    parser.add_argument("--patience", type=float, default=1.0, help="multiplies every time limit, for a slow machine")
     given = parser.parse_args(arguments)
+    if not 0 < given.patience <= 1000:
+        parser.error("--patience must be above 0, and at most 1000")
     stages = choose(given.parts)
     output = Path(os.environ.get("OUT") or Path(__file__).resolve().parents[1], "gpu-check.json")
     output.parent.mkdir(parents=True, exist_ok=True)
     everything, parts, total = list[Finding](), dict[str, Any](), sum(len(stage.parts) for stage in stages)
-    for part, seconds, found in run_stages(stages, given.seconds):
+    for part, seconds, found in run_stages(stages, given.patience):
         findings = [with_share_of_memory(finding, everything) for finding in found]
         everything += findings
         print(f"\n{part.name} ({seconds:.0f} s)", *findings, sep="\n", flush=True)

@@ -53,18 +53,17 @@ def measure_issue(rounds: int) -> None:
     _, *samples = (_issue(round_) for _ in range(rounds + 1))
     wall, own, planning, waiting, programs = map(statistics.median, zip(*samples, strict=True))
     print(f"Issuing {programs:.0f} programs to {DEVICES} {devices.platform} devices, median of {rounds} rounds:")
-    print(f"  {1e3 * wall:.0f} ms, {1e6 * wall / programs:.0f} us for each; planning is {1e3 * planning:.1f} ms of it")
-    print(f"  the issuing thread was on a processor for {1e3 * own:.0f} ms")
-    print(f"  not counted: {1e3 * waiting:.0f} ms of waiting for the devices, after every {BURST} programs")
-    if devices.platform == "cpu":
-        print("  CPU devices run the tiny programs on the same cores meanwhile, so some of their time is in the first.")
+    print(f"  at most {1e3 * wall:.0f} ms, by the clock: it holds any execution that delays the issuing thread")
+    print(f"  at least {1e3 * own:.0f} ms, that thread's processor time: it lacks the runtime's launching threads")
+    print(f"  planning is {1e3 * planning:.1f} ms of the first")
+    print(f"  in neither: {1e3 * waiting:.0f} ms of waiting for the devices, after every {BURST} programs")
     heads = real["num_key_value_heads"] // DEVICES
     for packs in (False, True):
         sizes = (real["num_hidden_layers"], heads, real["head_dim"], "bfloat16", options.chunk_tokens, packs)
         transfer = REQUESTS * chunks * KVLayout(devices, *sizes).sealed_bytes / LINK
         print(
             f"{'Packed' if packs else 'Raw'} history crosses in {1e3 * transfer:.0f} ms at {LINK / 1e9:.0f} GB/s: "
-            f"issuing takes {wall / transfer:.0%} of that (goal: under a third)."
+            f"issuing takes {own / transfer:.0%} to {wall / transfer:.0%} of that (goal: under a third)."
         )
 
 

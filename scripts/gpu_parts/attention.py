@@ -71,7 +71,7 @@ def measure_backend(backend: str) -> Iterator[Finding]:
 
         return lambda: attend(*arguments)
 
-    return _measure(backend, prepare, jax.block_until_ready, first_device().platform == "gpu")
+    return _measure(backend, prepare, first_device().platform == "gpu")
 
 
 def measure_cudnn() -> Iterator[Finding]:
@@ -82,7 +82,7 @@ def measure_cudnn() -> Iterator[Finding]:
         arguments = jax.device_put(inputs)
         return lambda: attend(*arguments)
 
-    return _measure("cuDNN" if on_gpu else "dot_product_attention", prepare, jax.block_until_ready, on_gpu)
+    return _measure("cuDNN" if on_gpu else "dot_product_attention", prepare, on_gpu)
 
 
 def measure_torch() -> Iterator[Finding]:
@@ -103,17 +103,27 @@ def measure_torch() -> Iterator[Finding]:
         arguments = list(map(place, inputs))
         return lambda: torch.nn.functional.scaled_dot_product_attention(*arguments).transpose(1, 2)
 
-    return _measure("PyTorch SDPA", prepare, lambda output: output.float().cpu().numpy(), on_gpu)
+    def wait(_: torch.Tensor) -> None:
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    return _measure("PyTorch SDPA", prepare, on_gpu, wait, read=lambda output: output.float().cpu().numpy())
 
 
-def _measure(subject: str, prepare: Prepare, wait: Callable[[Any], Any], on_gpu: bool) -> Iterator[Finding]:
+def _measure(
+    subject: str,
+    prepare: Prepare,
+    on_gpu: bool,
+    wait: Callable[[Any], Any] = jax.block_until_ready,
+    read: Callable[[Any], np.ndarray] = np.asarray,
+) -> Iterator[Finding]:
     for case in _GPU_CASES if on_gpu else _SMALL_CASES:
         inputs = _draw(case)
         call = prepare(inputs)
-        error, seconds = _error(inputs, np.asarray(wait(call()))), seconds_per_call(call, wait)
+        error, seconds = _error(inputs, read(call())), seconds_per_call(call, wait)
         speed = 2 * inputs.keys.nbytes / seconds
         name = f"{subject}, {case.requests} x {case.tokens} tokens, width {case.width}"
-        detail = f"relative error {error:.1e}; {1e6 * seconds:.0f} us, {speed / 1e9:.1f} GB/s"
+        detail = f"relative error {error:.1e}; {1e6 * seconds:.0f} us, {speed / 1e9:.4g} GB/s"
         figures = case._asdict() | {"relative_error": error, "seconds": seconds, "kv_bytes_per_s": speed}
         if error <= TOLERANCE:
             yield Finding(name, "ok", detail, figures=figures)

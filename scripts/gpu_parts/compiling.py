@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from offload import Program
-from specstream_jax.engine import engine
+from specstream_jax.engine import engine, memory
 from specstream_jax.engine.runner import Runner
 
 
@@ -18,7 +18,7 @@ def compile_together(programs: Iterable[Program]) -> None:
 
 @contextlib.contextmanager
 def only_buckets(*sizes: int) -> Iterator[None]:
-    """Engines pad every pass to one of these numbers of rows, or else to their largest, and warm up on threads."""
+    """Engines pad every pass to one of these numbers of rows, and warm up on threads."""
 
     def buckets(most_rows: int) -> list[int]:
         return sorted({min(size, most_rows) for size in sizes})
@@ -30,6 +30,7 @@ def only_buckets(*sizes: int) -> Iterator[None]:
         compile_together(self.programs(concurrency))
 
     with (
+        mock.patch.object(memory, "GPU_ROWS", max(sizes)),
         mock.patch.object(engine, "buckets", buckets),
         mock.patch.object(Runner, "rows_for", rows_for),
         mock.patch.object(engine.Engine, "warm_up", warm_up),

@@ -37,8 +37,9 @@ def check_kernels(backend: str) -> Iterator[Finding]:
     chosen, on_gpu = available_backend(backend), first_device().platform == "gpu"
     for dtype in kernels.TOLERANCE if on_gpu else ["bfloat16"]:
         yield kernels.check_decoding(chosen, dtype)
-        yield kernels.check_prefill(chosen, dtype)
         yield kernels.check_grouped_matmul(chosen, dtype)
+        if on_gpu:  # an interpreter is too slow for it
+            yield kernels.check_prefill(chosen, dtype)
 
 
 def check_tokens(model: str, **given: Any) -> Iterator[Finding]:

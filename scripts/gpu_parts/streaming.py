@@ -35,8 +35,8 @@ def measure_round(packs: bool) -> Iterator[Finding]:
     history = speed * layout.chunk_bytes / layout.sealed_bytes
     figures = {"seconds": seconds, "bytes_per_s": speed, "history_bytes_per_s": history}
     figures |= {"link_bytes_per_s": link, "share_of_link": speed / link}
-    detail = f"{speed / 1e9:.2f} GB/s, {speed / link:.0%} of the link's {link / 1e9:.1f}"
-    detail += f"; {history / 1e9:.2f} GB/s once unpacked" * packs
+    detail = f"{speed / 1e9:.3g} GB/s, {speed / link:.0%} of the link's {link / 1e9:.1f}"
+    detail += f"; {history / 1e9:.3g} GB/s once unpacked" * packs
     if not round_.last_batch_arrived():
         yield Finding(name, "failed", "the chunks changed on their way", "Report this with the JSON result.", figures)
     elif devices.platform == "gpu" and speed < GOAL * link:

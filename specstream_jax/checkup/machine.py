@@ -74,7 +74,7 @@ def _platform(devices: Devices) -> Finding:
     figures = {"platform": devices.platform, "device": kind, "devices": count, "cpu_cores": os.cpu_count()}
     if devices.platform == "gpu":
         return Finding("devices", "ok", f"JAX runs on {count} x {kind}", figures=figures)
-    if not shutil.which("nvidia-smi"):
+    if not (shutil.which("nvidia-smi") or visible_gpus()):
         return Finding("devices", "ok", "there is no NVIDIA driver, so JAX runs on the CPU", figures=figures)
     if chosen := os.environ.get("JAX_PLATFORMS"):
         detail = f"there is an NVIDIA driver, but JAX_PLATFORMS={chosen} keeps JAX on the CPU"

@@ -1,49 +1,115 @@
-"""The script for machines with a GPU, in its small form."""
+"""The script for machines with a GPU. `make gpu-check` runs the small forms that are too slow for the suite."""
 
-import importlib.util
-import os
+import importlib
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-SCRIPT = ROOT / "scripts/gpu_check.py"
+from checkpoints_convert import read_config
+from specstream_jax.checkup.findings import Finding
+from specstream_jax.checkup.isolation import child_environment
+
+CHECKS = """
+import os, time
+from specstream_jax.checkup.findings import Finding, Skip
+
+def give(**figures):
+    yield Finding("figure", "ok", "fine", figures=figures)
+
+def crash():
+    yield from give(error=float("nan"))
+    os.kill(os.getpid(), 9)
+
+def hang():
+    time.sleep(60)
+
+def skip():
+    raise Skip("not here")
+"""
+WITHOUT_EXTRAS = """
+import inspect, pkgutil, sys
+sys.modules.update(dict.fromkeys(["zmq", "msgspec", "llguidance", "fastapi", "jax_triton"]))
+import gpu_check, host_overhead
+for stage in gpu_check.STAGES:
+    for part in stage.parts:
+        inspect.signature(pkgutil.resolve_name(part.check)).bind(**part.arguments)
+from gpu_parts.compiling import only_buckets
+with only_buckets(32):
+    pass
+"""
 
 
 @pytest.fixture
-def script():
-    spec = importlib.util.spec_from_file_location("gpu_check", SCRIPT)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def script(monkeypatch, tmp_path):
+    (tmp_path / "made_up.py").write_text(CHECKS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    monkeypatch.setenv("OUT", str(tmp_path))
+    return importlib.import_module("gpu_check")
 
 
-@pytest.mark.parametrize("part", ["kernels", "model"])
-def test_the_small_form_passes(script, part, capsys):
-    script.main([part])
-    assert "largest error" in capsys.readouterr().out
+def test_a_part_that_crashes_or_hangs_fails_the_run_but_hides_no_other(script, tmp_path, monkeypatch, capsys):
+    stages = [
+        script.Stage(30, [script.Part("memory", "made_up:give", {"memory_bytes_per_s": 4})]),
+        script.Stage(0.1, [script.Part("hang", "made_up:hang")]),
+        script.Stage(30, [script.Part("crash", "made_up:crash"), script.Part("skip", "made_up:skip")]),
+        script.Stage(30, [script.Part("attention", "made_up:give", {"kv_bytes_per_s": 3})]),
+    ]
+    monkeypatch.setattr(script, "STAGES", stages)
+    assert script.main([]) == 1
+    assert "say nothing about a GPU" in capsys.readouterr().out
+    result = json.loads((tmp_path / "gpu-check.json").read_text())
+    assert [result[key] for key in ("version", "on_gpu", "complete", "passed")] == [1, False, True, False]
+    found = {name: part["findings"] for name, part in result["parts"].items()}
+    assert {name: [each["status"] for each in findings] for name, findings in found.items()} == {
+        "memory": ["ok"],
+        "hang": ["failed"],
+        "crash": ["ok", "failed"],
+        "skip": ["skipped"],
+        "attention": ["ok"],
+    }
+    assert found["crash"][0]["figures"] == {"error": None}
+    assert found["attention"][0]["figures"]["share_of_memory"] == 0.75
 
 
-def test_it_runs_from_a_checkout_and_claims_nothing_of_a_gpu():
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    run = subprocess.run([sys.executable, SCRIPT, "link"], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert "says nothing about a GPU" in run.stdout
-    assert run.stdout.count("GB/s") == 2
+def test_the_time_limits_come_to_under_ten_minutes_even_if_every_part_hangs(script, monkeypatch):
+    clock = [0.0]
+
+    def hang(name, check, arguments, seconds):
+        clock[0] += seconds
+        return [Finding(name, "failed", "")]
+
+    monkeypatch.setattr(script, "run_isolated", hang)
+    monkeypatch.setattr(script, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    list(script.run_stages([stage._replace(parts=stage.parts[:1]) for stage in script.STAGES], 1))
+    assert 500 < clock[0] + len(script.STAGES) < 600  # each has a second in which to end
 
 
-def test_a_part_that_crashes_fails_the_run_but_stops_no_other(script, tmp_path, monkeypatch, capfd):
-    parts = tmp_path / "parts.py"
-    parts.write_text("import os, sys; print(sys.argv[1]); sys.argv[1] == 'kernels' and os.kill(os.getpid(), 9)")
-    monkeypatch.setattr(script, "__file__", str(parts))
-    with pytest.raises(SystemExit, match=r"^FAILED: kernels$"):
-        script.main([])
-    assert capfd.readouterr().out.split() == ["kernels", "model", "link", "mps"]
+def test_parts_are_chosen_by_name_or_group(script):
+    chosen = [part.name for stage in script.choose(["modes", "link/raw"]) for part in stage.parts]
+    assert chosen == ["machine/versions", "machine/devices", "link/raw", "modes/paper", "modes/self"]
+    with pytest.raises(SystemExit, match="no part 'lnik'"):
+        script.choose(["lnik"])
 
 
-@pytest.mark.parametrize("found", [1.01, float("nan")])
-def test_a_wrong_number_fails_its_part(script, found):
-    with pytest.raises(SystemExit, match="not within"):
-        script.compare("numbers", [1.0, found], [1.0, 1.0], 1e-3)
+def test_every_part_can_be_called_without_the_optional_packages(script):
+    subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], env=child_environment(), check=True)
+
+
+def test_the_shapes_are_the_real_models(script, test_data):
+    from gpu_parts import configs
+
+    for name, config in {"32B": configs.QWEN3_32B, "8B": configs.QWEN3_8B, "0.6B": configs.QWEN3_06B}.items():
+        assert configs.with_random_weights(config).config == read_config(test_data / f"models/configs/Qwen3-{name}")
+
+
+def test_timed_attention_fails_if_it_skips_keys(script, monkeypatch):
+    from gpu_parts import attention
+
+    assert [each.status for each in attention.measure_backend("xla")] == ["ok"]
+    plan = attention.plan_work
+    monkeypatch.setattr(attention, "plan_work", lambda blocks, spans, *rest: plan(blocks, spans - [0, 64], *rest))
+    assert [each.status for each in attention.measure_backend("xla")] == ["failed"]
