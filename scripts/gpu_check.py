@@ -132,6 +132,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"\n{part.name} ({seconds:.0f} s)", *findings, sep="\n", flush=True)
         parts[part.name] = {"seconds": seconds, "findings": list(map(dataclasses.asdict, findings))}
         on_gpu, complete = _figure(everything, "platform") == "gpu", len(parts) == total
+        if on_gpu:  # so that a later part that cannot start CUDA fails, and does not pass in its small form
+            os.environ["JAX_PLATFORMS"] = "cuda,cpu"
         result = {"version": VERSION, "on_gpu": on_gpu, "complete": complete}
         result |= {"passed": complete and not any_failed(everything), "parts": parts}
         # After every part, so that an interruption loses only one. JSON has no NaN, which a broken kernel may give.
