@@ -11,7 +11,7 @@ from specstream_jax.options import Options
 USUAL_WIDTHS, WIDE_WIDTHS = (1, 2, 4, 6, 8), (16, 32, 64)
 SWITCH_THRESHOLD = 0.08  # the gain that a switch must promise at once
 PATIENCE = 16  # rounds for which a gain of a quarter of that must hold
-PROBE_SHARE = 0.02  # of all time, spent on trying widths that look worse
+PROBE_SHARE = 0.02  # of all time, spent on trying the neighbouring widths
 COST_MEMORY = 0.85  # weight of the past in each timing
 SURPRISE = 1.3  # a verification time off by this factor, twice running, means that the machine has changed
 
@@ -101,7 +101,9 @@ class WidthController:
         hopeful = min((width for width in costs if width not in measured), key=per_token.__getitem__, default=None)
         if hopeful and per_token[hopeful] < per_token[self.width] * (1 - SWITCH_THRESHOLD / 4):
             return hopeful
-        others = [width for width in costs if width != self.width]
+        # A first self-drafted round must make the 4-bit copies too, which is too much for a probe.
+        known = [width for width in costs if width in measured or not self._self_drafted(width, load)]
+        others = [width for width in known if abs(known.index(width) - known.index(self.width)) == 1]
         if not others:
             return self.width
 
