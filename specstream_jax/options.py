@@ -138,6 +138,8 @@ class Options:
                 raise ValueError("drafter=model needs a draft. Set draft_model, or leave drafter out.")
             if self.placement == "process":
                 raise ValueError("draft_placement=process needs a draft. Set draft_model.")
+        if callable(self.drafter) and self.draft_model is not None:
+            raise ValueError("A drafter function takes the place of draft_model. Leave out one of them.")
         if self.placement != "inline" and (self.drafter not in ("auto", "model") or self.proposal_shape == "tree"):
             raise ValueError(
                 f"A draft whose placement is {self.placement} proposes its own chains and nothing else. Leave out "
@@ -162,8 +164,7 @@ class Options:
     @property
     def uses_draft_model(self) -> bool:
         """On this machine."""
-        unused = self.drafter == "none" or callable(self.drafter) or self.placement == "remote"
-        return self.draft_model is not None and not unused
+        return self.draft_model is not None and self.drafter != "none" and self.placement != "remote"
 
     def idle_draft_options(self) -> list[str]:
         """Those that are set, but belong to another placement."""

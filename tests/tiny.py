@@ -70,4 +70,5 @@ def add_byte_tokenizer(folder, reverse=False):
 
 def use_one_bucket(llm):
     """Pads decoding rounds to a prefill slice's 32 rows, which halves what a short test compiles."""
-    engine_of(llm).runner.rows_for = lambda rows, prefill=False: 32
+    for runner in (engine_of(llm).runner, *engine_of(llm).drafter.runners):
+        runner.rows_for = lambda rows, prefill=False: 32

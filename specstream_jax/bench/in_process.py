@@ -45,12 +45,13 @@ class InProcessBenchmark:
         drafts = any(MODES[name].options(options).uses_draft_model for name in settings.mode_names)
         if settings.acceptance_rate is not None and not drafts:
             raise ValueError("acceptance_rate needs a mode that drafts. Set draft_model, or leave the rate out.")
-        if settings.link_slowdown and options.pack_history is None and options.dtype != "float16":
-            options = dataclasses.replace(options, pack_history=True)  # as it is by default where there is a link
         self._settings, self._options = settings, options
         opener = _open_random if settings.random_weights else open_checkpoint
         local = dataclasses.replace(options, drafter="model" if drafts else "none", draft_placement="inline")
         self._models = open_models(local, opener)
+        dtype = self._models.target.config.dtype if options.dtype == "auto" else options.dtype
+        if settings.link_slowdown and options.pack_history is None:  # the default of a machine that has a link
+            self._options = dataclasses.replace(options, pack_history=dtype == "bfloat16")
         self._placements = self._place_drafts()
         placed = (placement.target_options for placement in self._placements.values())
         self._devices = runtime.start_jax(min([options, *placed], key=lambda each: each.gpu_memory_utilization))

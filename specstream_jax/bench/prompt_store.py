@@ -35,6 +35,7 @@ class PromptStore:
             for request in requests:
                 self._compute(runner, request.tokens)
             runner.recover()
+            runner.store.commit_program(runner.shape.max_rows).compile()
             reuse = functools.partial(self._reuse, runner, runner.cache.reuse_prefix)
             runner.cache.reuse_prefix = reuse  # type: ignore[method-assign]
 

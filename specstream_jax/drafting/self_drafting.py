@@ -19,6 +19,7 @@ from specstream_jax.engine.proposal import Proposal, accept
 from specstream_jax.engine.request import Request
 from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Node, Sampler
+from specstream_jax.engine.shapes import LOGIT_TILE
 from specstream_jax.engine.width import Load, Measurement, WidthController
 
 INNER_WIDTHS = (2, 4, 8)
@@ -102,6 +103,10 @@ class SelfDrafter(Drafter):
         own = [*runner.store.coarsening_programs(), programs.step(0), programs.embed()]
         if rows >= FEWEST_ROWS:
             own += [programs.coarse(), programs.coarse(runner.shape.staging_slots)]
+            own += [
+                programs.logits(self._sampler.vocab_size),
+                *self._sampler.programs(min(rows, LOGIT_TILE)).for_target,
+            ]
         return self._inner.programs(rows) + own
 
     @property

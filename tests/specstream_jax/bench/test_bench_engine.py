@@ -33,7 +33,7 @@ def bench(folder, *arguments):
 def use_one_bucket(patch):
     """Compilation is nearly all of these tests' time."""
     patch.setattr(Runner, "rows_for", lambda self, rows, prefill=False: 32)
-    patch.setattr(engine_client, "buckets", lambda most_rows: [32])
+    patch.setattr("specstream_jax.engine.engine.buckets", lambda most_rows: [32])
 
 
 @pytest.fixture
@@ -117,6 +117,18 @@ def test_random_weights_at_a_set_acceptance_rate(tmp_path, one_bucket):
     assert report["runs"][1]["accept_length"] == report["accept_length"]
     assert (report["random_weights"], report["acceptance_rate"], report["same_tokens"]) == (True, 0.7, None)
     assert "random" in report["notes"][0] and "0.7" in report["notes"][1]
+
+
+def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tmp_path, one_bucket):
+    flags = ["--modes=chain,packed", "--decode_only", "--link_slowdown=2000", "--max_concurrency=1"]
+    report = bench(tmp_path, *MODELS, *WORKLOAD, *flags)
+    chain, packed = report["runs"]
+    assert report["same_tokens"] and "emulated" in report["notes"][0] and "beforehand" in report["notes"][1]
+    assert packed["tokens_per_streamed_gib"] > 2 * chain["tokens_per_streamed_gib"]
+    assert chain["peak_draft_copy_bytes"] == 0 < packed["peak_draft_copy_bytes"]
+    for row in (chain, packed):
+        assert (row["prefill_tokens"], row["timed_compilations"]) == (1, 0)
+        assert row["duration_s"] >= row["streamed_bytes"] / report["emulated_link_bytes_per_s"]
 
 
 def test_warm_up_finds_every_bucket_and_the_trace_names_the_steps(tmp_path):

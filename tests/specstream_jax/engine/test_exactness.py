@@ -297,9 +297,9 @@ def test_slow_copies_with_preemption_and_reused_pages(talking_model, near_draft,
         store, late = engine_of(llm).runner.store, []
         copy_to_host = store.copy_to_host
 
-        def slow_copy(pages):
+        def slow_copy(pages, raw):
             store.pool = [stall(pool, square)[1] for pool in store.pool]
-            chunk = copy_to_host(pages)
+            chunk = copy_to_host(pages, raw)
             late.append(not chunk[-1].is_ready())
             return chunk
 
@@ -329,7 +329,7 @@ def test_a_second_question_prefills_only_what_is_new(configure, plain, monkeypat
     llm, document, passes = configure(), random_prompt(200, 7), []
     llm.generate([*document, 5, 6, 7], GREEDY)
     llm.reset_stats()
-    draft = engine_of(llm).drafter._runner
+    draft = engine_of(llm).drafter.runners[0]
     monkeypatch.setattr(
         draft, "start", functools.partial(lambda start, *a: passes.append(a[0]) or start(*a), draft.start)
     )

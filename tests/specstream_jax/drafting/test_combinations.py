@@ -1,0 +1,175 @@
+"""Every way to draft, share and store history gives plain decoding's tokens, and each saves the bytes that it should."""
+
+import contextlib
+import itertools
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from offload import Program
+from specstream_jax import SamplingParams
+from specstream_jax.drafting import FunctionDrafter, ModelDrafter, SelfDrafter, SmallModel, SuffixDrafter
+from specstream_jax.engine.width import WidthController
+from tests import tiny
+from tests.tiny import engine_of, random_prompt
+
+GREEDY = SamplingParams(max_tokens=49, temperature=0, ignore_eos=True)
+PLACEMENTS = {"offloaded": tiny.OFFLOADED | {"slots": 2}, "crowded": tiny.CROWDED}
+GUESSERS = ["chain", "tree", "suffix", "suffix and chain", "suffix and tree"]
+DRAFTERS = [*GUESSERS, "function", *(f"{outer} on {inner}" for outer in ("self", "turns") for inner in GUESSERS[1:3])]
+
+
+class TakingTurns(SelfDrafter):
+    """As on a slow link: one group of requests drafts while another streams."""
+
+    def prepare(self, *arguments):
+        super().prepare(*arguments)
+        return 2
+
+
+@pytest.fixture(scope="module")
+def plain(talking_model):
+    with tiny.load(talking_model, prefix_cache=False, **tiny.ALONE) as llm:
+        tiny.use_one_bucket(llm)
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def configure(talking_model, near_draft):
+    engines = {}
+
+    def configure(drafter, widths, placement="offloaded", packs=True):
+        if (placement, packs) not in engines:
+            options = PLACEMENTS[placement] | {"drafter": "self", "widths": 16, "pack_history": packs}
+            llm = stack.enter_context(tiny.load(talking_model, draft_model=near_draft, **options))
+            tiny.use_one_bucket(llm)
+            engines[placement, packs] = llm, engine_of(llm).drafter.runners[0]
+        llm, draft = engines[placement, packs]
+        engine = engine_of(llm)
+        engine.runner.cache.clear()
+        engine.runner.cache.keeps_coarse = False
+        engine.drafter, engine.widths = make_drafter(drafter, engine, draft), WidthController(widths)
+        engine.reset_stats()
+        return llm
+
+    with contextlib.ExitStack() as stack:
+        yield configure
+
+
+def make_drafter(name, engine, draft):
+    outer, _, inner = name.rpartition(" on ")
+    suffixes = SuffixDrafter() if "suffix" in inner else None
+    if inner == "function":
+        return FunctionDrafter(lambda tokens: tokens[-3:] * 9, engine.sampler.vocab_size)
+    model = ModelDrafter(SmallModel(draft, engine.sampler), 1.0, "tree" in inner, suffixes)
+    guesser = suffixes if inner == "suffix" else model
+    if not outer:
+        return guesser
+    kind = TakingTurns if outer == "turns" else SelfDrafter
+    return kind(engine.runner, engine.sampler, guesser, engine.scheduler.history, least_width=2, insists=True)
+
+
+def tokens(llm, prompts, params=GREEDY):
+    return [result.token_ids for result in llm.generate(prompts, params)]
+
+
+def some_chunks_do_not_pack(llm):
+    store, turns = engine_of(llm).runner.store, itertools.count()
+    copy = store.copy_to_host
+
+    def failing(pages, raw):
+        return None if store.layout.packs and not raw and next(turns) % 3 == 0 else copy(pages, raw)
+
+    return mock.patch.object(store, "copy_to_host", failing)
+
+
+def random_request(rng):
+    """A document that others may share, then a phrase that repeats, so that there is something to copy."""
+    prompt = random_prompt(rng.choice([150, 120, 97, 1]), rng.randrange(4)) + rng.sample(range(3, 9), 3) * 3
+    choices = {"max_tokens": [18, 12, 2], "temperature": [0, 0.7], "top_k": [0, 5], "presence_penalty": [0, -2]}
+    return prompt, SamplingParams(seed=rng.getrandbits(64), **{name: rng.choice(of) for name, of in choices.items()})
+
+
+@pytest.fixture(scope="module")
+def answered(plain):
+    requests = [random_request(random.Random(seed)) for seed in range(16)]
+    return [(prompt, params, *tokens(plain, prompt, params)) for prompt, params in requests]
+
+
+@pytest.mark.parametrize("packs", [True, False], ids=["packed", "unpacked"])
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_same_seed_same_tokens(configure, answered, drafter, placement, packs):
+    rng = random.Random(f"{drafter} {placement} {packs}")
+    llm = configure(drafter, {rng.choice([16, 7]), rng.choice([16, 7, 2, 1])}, placement, packs)
+    prompts, params, expected = map(list, zip(*rng.sample(answered, 5), strict=True))
+    with some_chunks_do_not_pack(llm):
+        assert tokens(llm, prompts, params) == expected
+    assert llm.stats().host_kv_used_bytes == 0 < llm.stats().draft_tokens
+
+
+def test_the_target_drafts_better_than_its_draft_and_streams_nothing_for_it(configure):
+    found = {}
+    for drafter in ("chain", "self on tree"):
+        llm = configure(drafter, [16])
+        llm.generate(random_prompt(100), GREEDY)
+        found[drafter] = stats = llm.stats()
+        assert 0 < stats.streamed_bytes <= stats.rounds * 8 * engine_of(llm).runner.shape.layout.sealed_bytes
+    assert found["self on tree"].accept_length > 1.3 * found["chain"].accept_length
+
+
+def test_a_drafting_group_carries_the_copies_of_the_streaming_one(configure, plain, monkeypatch):
+    llm, names, call = configure("turns on tree", [16]), set(), Program.__call__
+    monkeypatch.setattr(
+        Program, "__call__", lambda program, *given: (names.add(program.name), call(program, *given))[1]
+    )
+    documents = [random_prompt(120, seed) for seed in range(2)]
+    assert tokens(llm, documents) == tokens(plain, documents)
+    assert "drafting layer carrying 2 chunks for 32 rows" in names
+
+
+def test_copies_are_made_late_for_history_that_was_sealed_under_pressure(configure, plain):
+    llm, documents = configure("self on suffix", [4], "crowded"), [random_prompt(260, seed) for seed in range(2)]
+    engine_of(llm).drafter._insists = engine_of(llm).runner.cache.keeps_coarse = False
+    assert tokens(llm, documents) == tokens(plain, documents)
+    assert llm.stats().streamed_bytes > 0 and llm.stats().accept_length > 1.5
+
+
+def test_a_tree_is_accepted_further_than_a_chain_of_its_width(configure):
+    lengths = []
+    for drafter in ("chain", "tree"):
+        llm = configure(drafter, [16])
+        llm.generate([random_prompt(30, seed) for seed in range(4)], GREEDY)
+        lengths.append(llm.stats().accept_length)
+    assert lengths[1] > lengths[0]
+
+
+def test_packing_moves_and_holds_fewer_bytes(configure):
+    found = []
+    for packs in (False, True):
+        llm = configure("function", [1], packs=packs)
+        llm.generate(random_prompt(100), GREEDY)
+        found.append((llm.stats().streamed_bytes, llm.stats().host_kv_cached_bytes))
+    assert np.divide(found[1], found[0]) == pytest.approx(28.3 / 32, abs=0.01)  # float32 keeps its low 16 bits
+
+
+def test_a_function_that_knows_the_answer_is_accepted_in_full(talking_model, plain):
+    prompt = random_prompt(9)
+    text = prompt + tokens(plain, prompt)[0]
+    with tiny.load(talking_model, drafter=lambda so_far: np.array(text[len(so_far) :]), widths=8, **tiny.ALONE) as llm:
+        tiny.use_one_bucket(llm)
+        assert prompt + tokens(llm, prompt)[0] == text
+        assert llm.stats().accept_length == 8
+
+
+@pytest.mark.parametrize(
+    ("result", "message"), [(None, "list of token ids"), ([999], "0 to 255"), ("ab", "Each token")]
+)
+def test_a_function_that_returns_no_tokens_is_named_and_harms_nothing(configure, result, message):
+    llm = configure("function", [4])
+    engine_of(llm).drafter = FunctionDrafter(lambda _: result, 256)
+    with pytest.raises(ValueError, match=message):
+        llm.generate("a", GREEDY)
+    assert not engine_of(llm).busy
