@@ -1,4 +1,4 @@
-"""Every way to draft, share and store history gives plain decoding's tokens, and each saves the bytes that it should."""
+"""Every way to draft, share and store history gives plain decoding's tokens, and each does its part."""
 
 import contextlib
 import itertools
