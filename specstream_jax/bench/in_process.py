@@ -27,6 +27,7 @@ from specstream_jax.bench.workloads import load_workload
 from specstream_jax.engine.assembly import Parts, architectures, build_engine, plan_for_this_machine
 from specstream_jax.engine.memory import MemoryPlan
 from specstream_jax.engine.request import Request
+from specstream_jax.engine.width import width_choices
 from specstream_jax.models import Architecture, Weights, load_weights
 from specstream_jax.options import Options
 from specstream_jax.pipeline import open_models
@@ -135,7 +136,8 @@ class InProcessBenchmark:
                 elif mode.reading is None:
                     plans[name] = self._plan(mode.options(self._options))
                 else:  # one plan for all of these: the same budgets, transfer batches and compiled programs
-                    plans[name] = offloading = offloading or self._plan_offloading(mode.options(self._options))
+                    offloading = offloading or self._plan_offloading(mode.options(self._options))
+                    plans[name] = dataclasses.replace(offloading, widths=width_choices(mode.options(self._options)))
                 self._requests(plans[name])
             except ValueError as error:
                 raise ValueError(f"In the mode {name}: {error}") from None

@@ -67,6 +67,8 @@ class Engine:
         return [item.request for item in work]
 
     def _decoding_round(self) -> list[Work]:
+        if not self.scheduler.running:
+            return []
         with TraceAnnotation("schedule"):
             streamed, load = self.runner.staging.streamed_bytes, self._load()
             width = self.widths.choose(load)
