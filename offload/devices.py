@@ -88,6 +88,7 @@ class Program:
         arguments: tuple[Any, ...],
         results: Any,
         donate: tuple[int, ...] = (),
+        cpu_options: dict[str, Any] | None = None,
     ) -> None:
         in_axes, out_axes = jax.tree.map(lambda spec: spec.sharding.spec, (arguments, results))
         self.name, self.arguments = name, arguments
@@ -96,7 +97,7 @@ class Program:
             out_shardings=jax.tree.map(lambda spec: spec.sharding, results),
             donate_argnums=donate,
             keep_unused=True,  # a buffer that is donated only to be overwritten must stay an argument
-            compiler_options=_GPU_OPTIONS if devices.platform == "gpu" else None,
+            compiler_options=_GPU_OPTIONS if devices.platform == "gpu" else cpu_options,
         )
         self._compiled: jax.stages.Compiled | None = None
 

@@ -1,20 +1,29 @@
 """The fold as plain XLA loops, which take the lines in turn: the fast path on a CPU."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import coarse
 from pallas_kernels.contract import FIRST_ROW, LANE, ROW_COUNT, SPANS, Source, Tiling
+from pallas_kernels.cpu_sums import MOST_SUMS, joint_sums
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
 
 # A line costs as much as its tile, so the short lines of a batch get a small tile and a prefill a large one.
-SMALL_TILE, LARGE_TILE = 8, 64
+# Each tile has the longest line that it serves, in as many parts as that takes.
+TILES = {8: 8, 32: 128, 256: 256}
+# A step takes enough pages to be worth sharing among the cores, and few enough to stay in their caches.
+_STEP_VALUES, _STEP_PAGES = 1 << 20, 8
+
+Pages = Float[Array, "pages kv_heads page_tokens head_dim"]
+Weights = Float[Array, "kv_heads rows group tokens"]
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
@@ -24,7 +33,7 @@ class XlaBackend:
     name: str = "xla"
 
     def tiling(self, rows: int, group: int, segments: int) -> Tiling:
-        return Tiling(min(rows, LARGE_TILE), 1, min(rows, -(-rows // LARGE_TILE) + segments - 1))
+        return Tiling(min(rows, max(TILES)), 1, min(rows, -(-rows // max(TILES)) + segments - 1))
 
     def fold(
         self,
@@ -33,17 +42,22 @@ class XlaBackend:
         sources: Sequence[Source],
         work: Int[Array, "lines fields"],
     ) -> SoftmaxState:
-        rows, counts, smaller_tile = queries.shape[1], work[:, ROW_COUNT], 0
+        rows, counts, shorter = queries.shape[1], work[:, ROW_COUNT], 0
         wide_queries = queries.astype(jnp.float32)  # on a CPU, small dots are faster in float32
 
-        def fold_nth(nth: Array, state: SoftmaxState, lines: Array, tile: int) -> SoftmaxState:
-            return _fold_line(state, wide_queries, queries.dtype, sources, _at(work, _at(lines, nth)), tile)
+        def fold_nth(nth: Array, state: SoftmaxState, chosen: Array, tile: int, parts: int) -> SoftmaxState:
+            index = _at(chosen, nth)
+            line, skipped = _at(work, lax.div(index, parts)), lax.rem(index, parts) * tile
+            line = line.at[FIRST_ROW].add(skipped).at[ROW_COUNT].add(-skipped) if parts > 1 else line
+            return _fold_line(state, wide_queries, queries.dtype, sources, line, tile)
 
-        for tile in sorted({min(rows, SMALL_TILE), min(rows, LARGE_TILE)}):
-            chosen = (counts > smaller_tile) & (counts <= tile)
-            (lines,) = jnp.nonzero(chosen, size=len(counts))
-            state = lax.fori_loop(0, chosen.sum(), functools.partial(fold_nth, lines=lines, tile=tile), state)
-            smaller_tile = tile
+        for tile, longest in ((min(rows, tile), min(rows, longest)) for tile, longest in TILES.items()):
+            if longest > shorter:
+                starts, served = jnp.arange(0, longest, tile), (counts > shorter) & (counts <= longest)
+                needed = (served[:, None] & (starts < counts[:, None])).ravel()
+                (chosen,) = jnp.nonzero(needed, size=len(needed))
+                body = functools.partial(fold_nth, chosen=chosen, tile=tile, parts=len(starts))
+                state, shorter = lax.fori_loop(0, needed.sum(), body, state), longest
         return state
 
     def grouped_matmul(
@@ -74,26 +88,28 @@ def _fold_line(
     def corner(part: Array) -> tuple[Any, ...]:
         return (line[LANE], 0, start) + (0,) * (part.ndim - 3)
 
-    def fold_page(index: Array, carry: SoftmaxState, source: Source, first: Array, end: Array) -> SoftmaxState:
-        page_tokens = source.pages.shape[-2]
-        tokens = index * page_tokens + jnp.arange(page_tokens)
-        visible = in_span = (tokens >= first) & (tokens < end)
-        keys, values = (_read(source, index, half, kv_dtype) for half in (0, 1))
+    def fold_step(step: Array, carry: SoftmaxState, source: Source, first: Array, end: Array) -> SoftmaxState:
+        page_tokens, count = source.pages.shape[-2], _step_pages(source)
+        pages = lax.div(first, page_tokens) + step * count + jnp.arange(count)
+        tokens = pages[:, None] * page_tokens + jnp.arange(page_tokens)
+        in_span = (tokens >= first) & (tokens < end)
+        visible, (keys, values) = in_span.ravel(), _read(source, pages, kv_dtype)
         if source.mask is not None:
             order = _slice(source.mask.order, (start,), (tile,))[:, None, None]
-            enter, leave = (_slice(edge, (index * page_tokens,), (page_tokens,)) for edge in source.mask[1:])
-            visible = in_span & (enter <= order) & (order < leave)
-        scores = _einsum("hrgd,htd->hrgt", query_tile, keys) * score_scale(head_dim)
+            enter, leave = (_slice(edge, (tokens[0, 0],), (page_tokens,)) for edge in source.mask[1:])
+            visible &= (enter <= order) & (order < leave)
+        scores = _scores(query_tile, keys) * score_scale(head_dim)
         maximum, total, weights, decay = absorb(carry.maximum, carry.total, jnp.where(visible, scores, -jnp.inf))
-        values = jnp.where(in_span[:, None], values, 0)  # a weight of zero does not silence a NaN
-        return SoftmaxState(maximum, total, decay * carry.weighted + _einsum("hrgt,htd->hrgd", weights, values))
+        values = jnp.where(in_span[:, None, :, None], values, 0)  # a weight of zero does not silence a NaN
+        weighted = _weighted(weights, values, decoded=source.scales is not None)
+        return SoftmaxState(maximum, total, decay * carry.weighted + weighted)
 
     before = after = SoftmaxState(*(_slice(part, (line[LANE], 0, start), (1, heads, tile))[0] for part in state))
     for index, source in enumerate(sources):
         first, end, page_tokens = line[SPANS + 2 * index], line[SPANS + 2 * index + 1], source.pages.shape[-2]
-        end_page = jnp.where(end > first, lax.div(end + page_tokens - 1, page_tokens), 0)
-        body = functools.partial(fold_page, source=source, first=first, end=end)
-        after = lax.fori_loop(lax.div(first, page_tokens), end_page, body, after)
+        tokens, step_tokens = end - first + lax.rem(first, page_tokens), _step_pages(source) * page_tokens
+        steps = jnp.where(end > first, lax.div(tokens + step_tokens - 1, step_tokens), 0)
+        after = lax.fori_loop(0, steps, functools.partial(fold_step, source=source, first=first, end=end), after)
 
     live = (rows >= line[FIRST_ROW]) & (rows < line[FIRST_ROW] + line[ROW_COUNT])
     kept = (
@@ -107,24 +123,59 @@ def _fold_line(
     )
 
 
-def _read(source: Source, index: Array, half: int, dtype: Any) -> Float[Array, "kv_heads page_tokens head_dim"]:
+def _step_pages(source: Source) -> int:
+    """A frontier's spans are short."""
+    most = len(source.pages if source.page_table is None else source.page_table) if source.mask is None else 1
+    return max(1, min(most, _STEP_PAGES, _STEP_VALUES // math.prod(source.pages.shape[1:])))
+
+
+def _scores(queries: Float[Array, "kv_heads rows group head_dim"], keys: Pages) -> Weights:
+    heads, rows, group, head_dim = queries.shape
+    if rows * group > MOST_SUMS:
+        return _einsum("hrgd,htd->hrgt", queries, keys.swapaxes(0, 1).reshape(heads, -1, head_dim))
+    each = joint_sums([keys * query[:, None] for query in jnp.unstack(lax.collapse(queries, 1, 3), axis=1)], 3)
+    return jnp.stack(each).transpose(2, 0, 1, 3).reshape(heads, rows, group, -1)
+
+
+def _weighted(weights: Weights, values: Pages, decoded: bool) -> Float[Array, "kv_heads rows group head_dim"]:
+    (pages, heads, page_tokens, head_dim), (_, rows, group, _) = values.shape, weights.shape
+    if rows * group > MOST_SUMS or decoded:  # with decoding inside, this sum is vectorised along the wrong axis
+        return _einsum("hrgt,htd->hrgd", weights, values.swapaxes(0, 1).reshape(heads, -1, head_dim))
+    # Apart, or each weight's exponential is computed again for every channel.
+    by_query = lax.optimization_barrier(weights).reshape(heads, -1, pages, page_tokens, 1).transpose(1, 2, 0, 3, 4)
+    by_page = jnp.stack(joint_sums([values * weight for weight in by_query], 2), 2)
+    return functools.reduce(jnp.add, by_page).reshape(heads, rows, group, head_dim)
+
+
+def _read(source: Source, logical: Int[Array, "pages"], dtype: Any) -> list[Pages]:
+    """Keys, then values. A logical page past the last gives any page."""
     heads, page_tokens = source.pages.shape[2:4]
 
     def as_floats(bits: Array) -> Array:
         return lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
 
-    def rows(place: Array, count: int) -> Array:
-        corner = (lax.div(place, page_tokens), half, 0, lax.rem(place, page_tokens))
-        return _slice(source.pages, corner, (1, 1, heads, count))[0, 0]
+    def look_up(table: Array | None) -> Array:
+        return logical if table is None else table.at[logical].get(mode="clip", wrap_negative_indices=False)
 
-    page = index if source.page_table is None else _at(source.page_table, index)
+    def rows(places: Array, count: int) -> Array:
+        def one(place: Array) -> Array:
+            corner = (lax.div(place, page_tokens), 0, 0, lax.rem(place, page_tokens))
+            return _slice(source.pages, corner, (1, 2, heads, count))[0]
+
+        return jax.vmap(one)(places)
+
+    # Indices are computed apart, or XLA computes them again for every value and uses no vector instructions.
     if source.scales is None:
-        return as_floats(_slice(source.pages, (page, half), (1, 1))[0, 0])
-    # Apart, or XLA computes the slices' bounds again for every value and uses no vector instructions.
+        halves, pages = lax.collapse(source.pages, 0, 2), jnp.minimum(look_up(source.page_table), len(source.pages) - 1)
+        return [
+            as_floats(halves.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False))
+            for index in lax.optimization_barrier((2 * pages, 2 * pages + 1))
+        ]
+    codes, scales = lax.optimization_barrier((look_up(source.page_table), look_up(source.scales)))
     words, scales = lax.optimization_barrier(
-        (rows(page, coarse.code_rows(page_tokens, dtype)), as_floats(rows(_at(source.scales, index), 2)))
+        (rows(codes, coarse.code_rows(page_tokens, dtype)), as_floats(rows(scales, coarse.SCALE_ROWS)))
     )
-    return coarse.decode(words, scales[:, :1], scales[:, 1:])
+    return [coarse.decode(words[:, half], scales[:, half, :, :1], scales[:, half, :, 1:]) for half in (0, 1)]
 
 
 def _slice(array: Array, starts: tuple[Any, ...], sizes: tuple[int, ...]) -> Array:

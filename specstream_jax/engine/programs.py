@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from offload import KVLayout, Program, write_tokens
-from pallas_kernels import SoftmaxState, Source, TreeMask, empty_state, finish, work_shape
+from pallas_kernels import CPU_SUM_OPTIONS, SoftmaxState, Source, TreeMask, empty_state, finish, work_shape
 from specstream_jax.engine.pass_plan import coarse_plan_shapes, flat_size, plan_shapes, split_plan, unpack_plan
 from specstream_jax.engine.shapes import LOGIT_TILE, RunnerShape
 from specstream_jax.models import DecoderLayer, Vocabulary, layer_specs, shared_specs
@@ -161,8 +161,8 @@ class PassPrograms:
         self, name: str, function: Callable[..., Any], arguments: Any, results: Any, donate: tuple[int, ...] = ()
     ) -> Program:
         if name not in self._made:
-            devices = self._shape.model.devices
-            self._made[name] = Program(f"{name} for {self._rows} rows", devices, function, arguments, results, donate)
+            label, devices = f"{name} for {self._rows} rows", self._shape.model.devices
+            self._made[name] = Program(label, devices, function, arguments, results, donate, CPU_SUM_OPTIONS)
         return self._made[name]
 
     def _decoder(self, layer: Layer) -> DecoderLayer:

@@ -1,5 +1,6 @@
 """One suite for every backend, against float64."""
 
+import functools
 import sys
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Source, TreeMask, choose_backend, empty_state, finish, plan_work
+from pallas_kernels import CPU_SUM_OPTIONS, Source, TreeMask, choose_backend, empty_state, finish, plan_work
 from pallas_kernels.reference import Problem, Request
 
 TOLERANCE = {jnp.float32: 2e-5, jnp.float16: 2e-3, jnp.bfloat16: 1e-2}
@@ -60,6 +61,20 @@ def test_a_4_bit_channel_may_span_more_than_the_largest_float16(backend):
 
 def test_causal_prefill_of_several_tiles_beside_a_short_request(backend):
     check(Problem([Request(chain(3), 5), Request(chain(125), 70, 2)], 128, group=3), backend)
+
+
+def test_lines_of_every_tile_in_one_call_of_the_xla_backend():
+    requests = [Request(chain(nodes), 70, 1) for nodes in (3, 33, 140, 79)]
+    check(Problem(requests, 256, group=1), choose_backend("xla", "cpu"))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_few_queries_with_the_sums_that_a_cpu_program_may_reorder(head_dim, monkeypatch):
+    options = CPU_SUM_OPTIONS | {"xla_backend_optimization_level": 3}
+    monkeypatch.setattr(jax, "jit", functools.partial(jax.jit, compiler_options=options))
+    requests = [Request([-1, 0, 0], 700, 1, coarse_pages=2, exact_start=True), Request([-1])]
+    problem = Problem(requests, 4, jnp.bfloat16, head_dim=head_dim, page_tokens=64)
+    check(problem, choose_backend("xla", "cpu"), tolerance=2e-5)
 
 
 def test_one_long_request_split_along_its_keys(backend):
