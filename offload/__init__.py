@@ -2,7 +2,7 @@
 
 from offload.cache import KVCache, Tiering
 from offload.coarse_copies import SINK_TOKENS
-from offload.devices import AXIS, Devices, Program, Spec
+from offload.devices import AXIS, Devices, Program, Spec, compile_together
 from offload.history import Chunk, History, PrefixKeys
 from offload.layout import KVLayout, write_tokens
 from offload.packing import PACKABLE
@@ -24,6 +24,7 @@ __all__ = [
     "Spec",
     "Staging",
     "Tiering",
+    "compile_together",
     "staging_bytes",
     "write_tokens",
 ]

@@ -42,10 +42,9 @@ class KVCache:
         """If all of them can be packed."""
         return self._host_budget // self.layout.sealed_bytes
 
-    def may_seal(self) -> bool:
-        """Whether the open histories can come to need the host."""
-        most_pages = sum(self.layout.pages_for(history.max_length) for history in self.histories)
-        return self.tiering.eager or most_pages > self.pages.count
+    def may_seal(self, lengths: Iterable[int]) -> bool:
+        """Whether histories of these lengths need the host."""
+        return self.tiering.eager or sum(map(self.layout.pages_for, lengths)) > self.pages.count
 
     def keys_for(self, tokens: Sequence[int]) -> PrefixKeys:
         return PrefixKeys(tokens, self.layout.page_tokens, self.tiering.share_prefixes)

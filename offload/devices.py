@@ -2,7 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,3 +112,12 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compile()(*arguments)
+
+
+def compile_together(programs: Iterable[Program]) -> Iterator[jax.stages.Compiled]:
+    """On several threads, since the compiler leaves most cores idle."""
+    threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    try:
+        yield from threads.map(Program.compile, dict.fromkeys(programs))
+    finally:
+        threads.shutdown(cancel_futures=True)

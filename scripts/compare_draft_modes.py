@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
     requests, totals = read_requests(options, settings, settings.max_tokens), defaultdict(Counter)
     with contextlib.closing(Pipeline(options)) as pipeline:
         engine, link = pipeline.engine, pipeline.engine.drafter.link
-        warm_up(engine, pipeline.requests, concurrency=1)
+        warm_up(engine, pipeline.requests, [pipeline.requests.max_context])
         for index, request in enumerate(requests):
             for mode in MODES[index % len(MODES) :] + MODES[: index % len(MODES)]:
                 engine.drafter = SerialDrafter(link) if mode == "serial" else SpectreDrafter(link, mode)

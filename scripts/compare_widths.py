@@ -100,7 +100,7 @@ def main(arguments: list[str]) -> None:
     settings = Settings(input=values.input, num_requests=values.num_requests, max_tokens=values.max_tokens)
     requests = read_requests(options, settings, values.max_tokens)
     with contextlib.closing(Pipeline(options)) as pipeline:
-        warm_up(pipeline.engine, pipeline.requests, concurrency=1)
+        warm_up(pipeline.engine, pipeline.requests, [pipeline.requests.max_context])
         compiled = Program.compiled
         print_table(compete(pipeline, requests))
         if Program.compiled > compiled:

@@ -5,8 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from gpu_parts import configs
-from gpu_parts.compiling import compile_together
-from offload import Chunk, Devices, History, PrefixKeys, Tiering
+from offload import Chunk, Devices, History, PrefixKeys, Tiering, compile_together
 from pallas_kernels import Backend, choose_backend
 from specstream_jax.checkup.link import RandomChunks
 from specstream_jax.engine.memory import GPU_SLOTS
@@ -66,7 +65,7 @@ class Round:
     def _seal(self, count: int) -> list[Chunk]:
         layout = self.runner.shape.layout
         self._chunks = RandomChunks(layout, _DISTINCT_ARRAYS)
-        compile_together(self.runner.streamed_programs(pass_programs(self.runner.shape, self._rows)))
+        list(compile_together(self.runner.streamed_programs(pass_programs(self.runner.shape, self._rows))))
         arrays, layers = self._chunks.layers, range(layout.layers)
         return [
             Chunk(b"", host=tuple(arrays[(layer * count + index) % len(arrays)] for layer in layers))

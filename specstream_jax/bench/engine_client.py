@@ -43,9 +43,9 @@ class EngineClient:
         return ended
 
 
-def warm_up(engine: Engine, maker: RequestMaker, concurrency: int) -> None:
-    """Leaves the engine compiled for so many requests at once, with nothing cached, counted or learned."""
-    engine.warm_up(concurrency)
+def warm_up(engine: Engine, maker: RequestMaker, lengths: Sequence[int]) -> None:
+    """Leaves the engine compiled for requests of these lengths at once, with nothing cached, counted or learned."""
+    engine.warm_up(lengths)
     max_tokens = min(_WARM_UP_TOKENS, maker.max_context) - 1
     engine.add(maker.make([0], SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0)))
     while engine.busy:

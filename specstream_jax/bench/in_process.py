@@ -91,7 +91,7 @@ class InProcessBenchmark:
         options, requests = mode.options(self._options), self._requests(plan)
         engine = build_engine(options, plan, self._models.target, self._models.draft, self._parts(name, limit))
         with contextlib.closing(engine):
-            warm_up(engine, self._maker(plan.longest_request), min(limit or len(requests), len(requests)))
+            warm_up(engine, self._maker(plan.longest_request), self._longest(limit))
             if settings.decode_only:
                 self._prompts.serve([engine.runner, *engine.drafter.runners], requests)
             if self._link:
@@ -157,9 +157,13 @@ class InProcessBenchmark:
     def _restore_slots(self, limit: int | None) -> int:
         """Enough for one layer of the longest requests that can run together, and a transfer batch in flight."""
         options = self._options
-        lengths = sorted((request.max_length for request in self._originals), reverse=True)[:limit]
-        sealed = (max(0, length - options.tail_tokens) for length in lengths[: options.max_num_seqs])
+        sealed = (max(0, length - options.tail_tokens) for length in self._longest(limit))
         return sum(tokens // options.chunk_tokens for tokens in sealed) + PAPER_BATCH_CHUNKS
+
+    def _longest(self, limit: int | None) -> list[int]:
+        """The most tokens that each of the requests can have, of those that run together."""
+        lengths = sorted((request.max_length for request in self._originals), reverse=True)
+        return lengths[:limit][: self._options.max_num_seqs]
 
     def _maker(self, longest_request: int) -> RequestMaker:
         target, _, tokenizer, template = self._models

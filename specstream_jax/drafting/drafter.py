@@ -48,6 +48,10 @@ class Drafter:
     def programs(self, rows: int) -> list[Program]:
         return []
 
+    def offloading_programs(self, rows: int, requests: int) -> list[Program]:
+        """Those that it runs only over the target's sealed history, for at most so many requests at once."""
+        return []
+
     @property
     def runners(self) -> list[Runner]:
         """Its own models in this process."""

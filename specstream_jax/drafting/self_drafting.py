@@ -19,7 +19,7 @@ from specstream_jax.engine.proposal import Proposal, accept
 from specstream_jax.engine.request import Request
 from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Node, Sampler
-from specstream_jax.engine.shapes import LOGIT_TILE
+from specstream_jax.engine.shapes import LOGIT_TILE, bucket
 from specstream_jax.engine.width import Load, Measurement, WidthController
 
 INNER_WIDTHS = (2, 4, 8)
@@ -99,15 +99,15 @@ class SelfDrafter(Drafter):
             self._guesses.pop(outcome.request, None)
 
     def programs(self, rows: int) -> list[Program]:
+        return self._inner.programs(rows)
+
+    def offloading_programs(self, rows: int, requests: int) -> list[Program]:
         runner, programs = self._runner, pass_programs(self._runner.shape, rows)
-        own = [*runner.store.coarsening_programs(), programs.step(0), programs.embed()]
-        if rows >= FEWEST_ROWS:
-            own += [programs.coarse(), programs.coarse(runner.shape.staging_slots)]
-            own += [
-                programs.logits(self._sampler.vocab_size),
-                *self._sampler.programs(min(rows, LOGIT_TILE)).for_target,
-            ]
-        return self._inner.programs(rows) + own
+        own, sampling = runner.store.coarsening_programs(), self._sampler.programs(min(rows, LOGIT_TILE))
+        if FEWEST_ROWS <= rows <= bucket(requests * INNER_WIDTHS[-1]):
+            own += [programs.embed(), programs.coarse(), programs.logits(self._sampler.vocab_size)]
+            own += [sampling.adjust, sampling.pick, *[programs.coarse(runner.shape.staging_slots)] * (requests > 1)]
+        return own + [programs.step(0)] * (requests > 1)
 
     @property
     def runners(self) -> list[Runner]:

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Float
 
-from offload import Program
+from offload import Program, compile_together
 from specstream_jax.drafting import Drafter, Outcome
 from specstream_jax.engine.pass_plan import Segment
 from specstream_jax.engine.proposal import Proposal, accept
@@ -116,6 +117,8 @@ class Engine:
         self._commit(work, verified, [range(item.rows) for item in work])
         self._seal()
         self._totals.update(prefill_streamed_bytes=self.runner.staging.streamed_bytes - streamed)
+        # Or the next decoding round would be timed with this slice in it.
+        jax.block_until_ready([runner.store.pool[-1] for runner in (self.runner, *self.drafter.runners)])
         return work
 
     def _verify(self, work: Sequence[Work], proposals: Sequence[Proposal]) -> _Verified:
@@ -139,7 +142,6 @@ class Engine:
         }
         logits = self.runner.logits(hidden, list(last_rows.values()), self.sampler.vocab_size)
         picks = dict(zip(last_rows, self.sampler.pick(logits, list(map(Node, last_rows))), strict=True))
-        hidden.block_until_ready()  # or the next decoding round would be timed with this slice in it
         return _Verified(segments, hidden, [[picks[item.request]] if item.request in picks else [] for item in work])
 
     def _accept(self, request: Request, proposal: Proposal, picks: Sequence[Pick]) -> list[int]:
@@ -193,21 +195,24 @@ class Engine:
         self.drafter.recover()
         self.runner.recover()
 
-    def programs(self, concurrency: int | None = None) -> list[Program]:
-        """Every program that this engine can ever run, or can with at most so many requests at once."""
-        limits, programs = self.scheduler.limits, []
-        decoding = bucket(min(concurrency or limits.max_requests, limits.max_requests) * max(self.widths.widths))
+    def programs(self, lengths: Sequence[int] | None = None) -> list[Program]:
+        """Every program that this engine can ever run, or can while its requests are at most these, in tokens."""
+        limits, runner, programs = self.scheduler.limits, self.runner, []
+        lengths = (lengths or [runner.shape.model.max_context] * limits.max_requests)[: limits.max_requests]
+        offloads = runner.shape.staging_slots > 0 and runner.cache.may_seal(lengths)
+        decoding = bucket(len(lengths) * self.widths.widest(offloads))
         for rows in buckets(limits.max_rows):
             programs += self.drafter.programs(rows)
             if rows <= decoding or min(FEWEST_PREFILL_ROWS, limits.max_rows) <= rows <= limits.slice_tokens:
-                programs += self.runner.programs(rows, self.sampler.vocab_size)
+                programs += runner.programs(rows, self.sampler.vocab_size)
+                programs += runner.offloading_programs(rows) if offloads else []
                 programs += self.sampler.programs(min(rows, LOGIT_TILE)).for_target
+            programs += self.drafter.offloading_programs(rows, len(lengths)) if offloads else []
         return list(dict.fromkeys(programs))
 
-    def warm_up(self, concurrency: int | None = None) -> None:
-        programs = self.programs(concurrency)
-        for done, program in enumerate(programs, 1):
-            program.compile()
+    def warm_up(self, lengths: Sequence[int] | None = None) -> None:
+        programs = self.programs(lengths)
+        for done, _ in enumerate(compile_together(programs), 1):
             report_progress("Compiling", done, len(programs), "program")
 
     def close(self) -> None:

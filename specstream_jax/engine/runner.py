@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from offload import Chunk, KVCache, KVStore, Program, Staging, Tiering, staging_bytes
+from offload import Chunk, KVCache, KVStore, Program, Staging, Tiering, compile_together, staging_bytes
 from specstream_jax.engine.pass_plan import (
     Segment,
     Transfer,
@@ -55,7 +55,7 @@ class Runner:
     ) -> Pass:
         """A pass of `rows` rows that leaves the nodes' KV in the frontier. It starts from `hidden`, or the tokens."""
         shape, programs, batches = self.shape, pass_programs(self.shape, rows), self.transfer_batches(segments)
-        if batches or self.cache.may_seal():
+        if batches or self.cache.may_seal(history.max_length for history in self.cache.histories):
             self._prepare_streaming(rows)
         transfers = plan_transfers(segments, batches, shape, rows) if batches else []
         plan, works = shape.model.devices.upload((plan_pass(segments, shape, rows), [t.work for t in transfers]))
@@ -95,11 +95,15 @@ class Runner:
             yield program(self.weights.shared, hidden, self.shape.model.devices.upload(padded))
 
     def programs(self, rows: int, vocab_size: int) -> list[Program]:
-        """All that a round of so many rows can run."""
+        """All that a round of so many rows can run while nothing is sealed."""
         programs = pass_programs(self.shape, rows)
         resident = [programs.embed(), programs.resident(layers_per_program(self.shape)), programs.logits(vocab_size)]
-        raw = [*programs.raw_streaming(), *self.store.moving_programs(raw=True)] if self.shape.layout.packs else []
-        return [*resident, self.store.commit_program(rows), *self._streaming_programs(rows), *raw]
+        return [*resident, self.store.commit_program(rows)]
+
+    def offloading_programs(self, rows: int) -> list[Program]:
+        """What sealed history adds to those."""
+        raw = [*pass_programs(self.shape, rows).raw_streaming(), *self.store.moving_programs(raw=True)]
+        return self._streaming_programs(rows) + raw * self.shape.layout.packs
 
     def transfer_seconds(self, chunks: Collection[Chunk]) -> float:
         """How long the link alone needs for every layer of these chunks. It is timed the first time there are any."""
@@ -143,6 +147,5 @@ class Runner:
     def _prepare_streaming(self, rows: int) -> None:
         """All forms at once, so that a growing history never meets the compiler."""
         if rows not in self._streaming_ready:
-            for program in self._streaming_programs(rows):
-                program.compile()
+            list(compile_together(self._streaming_programs(rows)))
             self._streaming_ready.add(rows)

@@ -87,6 +87,9 @@ class WidthController:
         self._clock = self._probe_credit = 0.0
         self._beaten = self._surprises = 0
 
+    def widest(self, streamed: bool) -> int:
+        return self.widths[-1] if streamed else self._choices.resident[-1]
+
     def choose(self, load: Load) -> int:
         widths = self._choices.streamed if load.transfer_seconds else self._choices.resident
         self.width = min(widths, key=lambda width: abs(width - self.width))
@@ -135,7 +138,9 @@ class WidthController:
                 self._surprises, self._costs[load.level()] = 0, {width: new}
             if not usual:
                 return
-        weight = max(1 - COST_MEMORY, 1 / (old.samples + 1)) if width == self.width else 0.7
+            weight = max(1 - COST_MEMORY, 1 / (old.samples + 1))
+        else:  # probes are rare, and a disturbance can only slow one
+            weight = 1.0 if new.draft + new.verify < old.draft + old.verify else 0.5
         draft, verify = old.draft + weight * (new.draft - old.draft), old.verify + weight * (new.verify - old.verify)
         costs[width] = _Cost(draft, verify, self._clock, old.samples + 1)
 

@@ -27,7 +27,7 @@ def _product(left: Array, right: Array) -> Array:
 
 def _on_cpu(x: Array, weight: Array) -> Array:
     rows, native = len(x), weight.dtype == jnp.bfloat16 and _multiplies_bfloat16()
-    if rows in ((2, 4) if native else (2, 4, 8)) and len(weight) % MOST_SUMS == 0:
+    if rows in ((2, 4) if native else (2, 4, 8, 16)) and len(weight) % MOST_SUMS == 0:
         return _summing(x, weight)
     if native:  # XLA's kernels rearrange their right operand first, so it should be the smaller, if it fills a vector
         return lax.optimization_barrier(_product(weight, x)).T if 16 <= rows < _MANY_ROWS else _product(x, weight)
@@ -38,11 +38,12 @@ def _summing(x: Array, weight: Array) -> Array:
     """Each loop multiplies a few rows by a few of the weight's, so that what it loads is used several times."""
     (rows, inputs), ours = x.shape, min(len(x), 4)
     theirs = MOST_SUMS // ours
-    left = lax.optimization_barrier(x.astype(jnp.float32).reshape(-1, ours, inputs))
+    # XLA fuses across a barrier, and would widen the rows again in every loop. It cannot fuse across a branch.
+    left = lax.cond(x[0, 0] > 0, *[lambda: x.astype(jnp.float32).reshape(-1, ours, inputs)] * 2)
     right = weight.reshape(-1, theirs, inputs)
     terms = [right[:, None, i].astype(jnp.float32) * left[None, :, j] for i in range(theirs) for j in range(ours)]
     sums = jnp.stack(joint_sums(terms, 2)).reshape(theirs, ours, len(right), -1)
-    return lax.optimization_barrier(sums.transpose(3, 1, 2, 0).reshape(rows, -1))
+    return sums.transpose(3, 1, 2, 0).reshape(rows, -1)
 
 
 def _widening(x: Array, weight: Array) -> Array:

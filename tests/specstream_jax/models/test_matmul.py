@@ -12,7 +12,7 @@ from specstream_jax.models import matmul
 @pytest.mark.parametrize(
     ("rows", "outputs", "dtype", "native"),
     [
-        *((rows, 4104, jnp.bfloat16, False) for rows in (2, 4, 8, 16, 128)),
+        *((rows, 4104, jnp.bfloat16, False) for rows in (2, 4, 16, 32, 128)),
         *((rows, 4104, jnp.bfloat16, True) for rows in (8, 16)),
         (4, 4099, jnp.bfloat16, False),
         (4, 4104, jnp.float16, True),
