@@ -144,9 +144,9 @@ class KVCache:
             return
         for history in self.histories:
             for index, chunk in enumerate(history.chunks):
-                if self.pages.free < self.layout.chunk_pages + spare_pages:
-                    return
                 if chunk.host is not None:
+                    if not self._drop_copies(self.layout.chunk_pages + spare_pages, self.keeps_coarse):
+                        return
                     chunk.pages = self.pages.take(self.layout.chunk_pages)
                     self.store.copy_from_host(chunk.host, chunk.pages, chunk.raw)
                     self._leave_host(chunk)
@@ -170,12 +170,17 @@ class KVCache:
                 if chunk.pages is not None:
                     yield chunk
 
-    def _free_pages(self, count: int, keep_coarse: bool) -> bool:
+    def _drop_copies(self, count: int, keep_coarse: bool) -> bool:
+        """Until so many pages are free. With `keep_coarse`, only the copies that no request holds."""
         in_use = () if keep_coarse else (chunk for each in reversed(self.histories) for chunk in each.chunks)
         for chunk in itertools.chain(self._cached.values(), in_use):
-            if self.pages.free >= count:
-                return True
+            if self.pages.free >= count or not self.coarse_places.rows_used:
+                break
             self._drop_coarse(chunk)
+        return self.pages.free >= count
+
+    def _free_pages(self, count: int, keep_coarse: bool) -> bool:
+        self._drop_copies(count, keep_coarse)
         for chunk in self._sealable():
             if self.pages.free >= count or not self._seal(chunk, keep_coarse):
                 break

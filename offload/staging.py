@@ -45,4 +45,8 @@ class Staging:
 
     def swap(self, filled: Buffer) -> None:
         """`filled` are the first slots of `spare`, as the program that they were donated to gave them back."""
-        self.current, self.spare = filled + self.spare[len(filled) :], self.current
+        self.current, self.spare = self.arrived(filled) + self.spare[len(filled) :], self.current
+
+    def arrived(self, filled: Buffer) -> Buffer:
+        """Every copy that was issued comes back through here, where a benchmark may delay it."""
+        return filled

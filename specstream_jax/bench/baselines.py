@@ -51,7 +51,7 @@ class RestoringPass(_ReorderedPass):
     def _run(self) -> Iterator[None]:
         attention, restored = self._begin(self.layers[0]), list[list[Array]]()
         for layer in self.layers:
-            restored = restored or [self.programs.fetch(len(t.chunks))(*self._copy(t, layer)) for t in self.transfers]
+            restored = restored or [self._restore(transfer, layer) for transfer in self.transfers]
             current, restored, copying = restored, [], self.ahead and layer + 1 in self.layers
             for transfer, slots in zip(self.transfers, current, strict=True):
                 yield
@@ -60,7 +60,10 @@ class RestoringPass(_ReorderedPass):
                 filled, attention = self._fold(layer, transfer, attention, buffer, copy)
                 self.free_slots += slots
                 if copying:
-                    restored.append(filled)
+                    restored.append(self.staging.arrived(filled))
+
+    def _restore(self, transfer: Transfer, layer: int) -> list[Array]:
+        return self.staging.arrived(self.programs.fetch(len(transfer.chunks))(*self._copy(transfer, layer)))
 
     def _copy(self, transfer: Transfer, layer: int) -> Copy:
         sources, _ = self.staging.issue(transfer.chunks, layer)

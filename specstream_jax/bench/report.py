@@ -56,6 +56,7 @@ def summarize(run: Run) -> dict[str, Any]:
         for each in timed
         if each.output_tokens > 1 and len(each.deliveries) > 1
     ]
+    times = [time for each in done for time in each.deliveries]
     return {
         "mode": run.mode,
         "max_concurrency": run.max_concurrency,
@@ -70,6 +71,9 @@ def summarize(run: Run) -> dict[str, Any]:
         "output_throughput": _ratio(output_tokens, duration),
         "prefill_tokens_per_s": _ratio(sum(each.prompt_tokens for each in timed), sum(first_seconds)),
         "decode_tokens_per_s": _ratio(sum(tokens for tokens, _ in decoding), sum(seconds for _, seconds in decoding)),
+        "throughput_after_first_token": _ratio(
+            output_tokens - len(done), max(times, default=0) - min(times, default=0)
+        ),
         "tokens_per_streamed_gib": _ratio(output_tokens - len(done), run.counters.get("streamed_bytes", 0) / 2**30),
         **_percentiles("ttft", first_seconds),
         **_percentiles("tpot", [seconds / tokens for tokens, seconds in decoding]),

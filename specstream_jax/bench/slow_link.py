@@ -27,8 +27,8 @@ def memory_bandwidth(devices: Devices) -> float:
 
 
 def slow_down(staging: Staging, bytes_per_second: float) -> None:
-    """From now on a program that copies lasts at least as long as its bytes need, as it does on a GPU."""
-    issue, swap, arrival = staging.issue, staging.swap, 0.0
+    """From now on a program that streams lasts at least as long as its bytes need, as it does on a GPU."""
+    issue, arrival = staging.issue, 0.0
 
     def slow_issue(chunks: Sequence[Chunk], layer: int) -> tuple[list[Array], list[Array]]:
         nonlocal arrival
@@ -36,9 +36,9 @@ def slow_down(staging: Staging, bytes_per_second: float) -> None:
         arrival = time.perf_counter() + (staging.streamed_bytes - before) / bytes_per_second
         return copy
 
-    def slow_swap(filled: list[Array]) -> None:
+    def slow_arrival(filled: list[Array]) -> list[Array]:
         jax.block_until_ready(filled)
         time.sleep(max(0.0, arrival - time.perf_counter()))
-        swap(filled)
+        return filled
 
-    staging.issue, staging.swap = slow_issue, slow_swap  # type: ignore[method-assign]
+    staging.issue, staging.arrived = slow_issue, slow_arrival  # type: ignore[method-assign]

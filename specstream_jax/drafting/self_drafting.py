@@ -21,6 +21,7 @@ from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Node, Sampler
 from specstream_jax.engine.shapes import LOGIT_TILE, bucket
 from specstream_jax.engine.width import Load, Measurement, WidthController
+from specstream_jax.options import MAX_WIDTH
 
 INNER_WIDTHS = (2, 4, 8)
 FEWEST_ROWS = 8  # of an inner pass; fewer are no faster
@@ -104,7 +105,8 @@ class SelfDrafter(Drafter):
     def offloading_programs(self, rows: int, requests: int) -> list[Program]:
         runner, programs = self._runner, pass_programs(self._runner.shape, rows)
         own, sampling = runner.store.coarsening_programs(), self._sampler.programs(min(rows, LOGIT_TILE))
-        if FEWEST_ROWS <= rows <= bucket(requests * INNER_WIDTHS[-1]):
+        # A group that has drafted ahead computes its guess again if the next round is wider.
+        if FEWEST_ROWS <= rows <= bucket(requests * MAX_WIDTH // 2 if requests > 1 else INNER_WIDTHS[-1]):
             own += [programs.embed(), programs.coarse(), programs.logits(self._sampler.vocab_size)]
             own += [sampling.adjust, sampling.pick, *[programs.coarse(runner.shape.staging_slots)] * (requests > 1)]
         return own + [programs.step(0)] * (requests > 1)
@@ -153,7 +155,7 @@ class SelfDrafter(Drafter):
 
     def _inner_round(self, missing: Mapping[Request, int], frontier: Frontier, beside: Pass | None) -> list[list[int]]:
         """Propose, verify and accept, as the engine does. Returns each request's new tokens."""
-        runner, starts = self._runner, [Node(request, self._guesses[request]) for request in missing]
+        runner, starts = self._runner, [Node(request, tuple(self._guesses[request])) for request in missing]
         load = Load(len(missing), sum(len(request.tokens) for request in missing), 0.0)
         width, compiled, began = self._inner_widths.choose(load), Program.compiled, time.perf_counter()
         widths = [min(width, count) for count in missing.values()]

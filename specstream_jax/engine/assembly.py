@@ -22,7 +22,7 @@ from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Sampler
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.engine.shapes import RunnerShape
-from specstream_jax.engine.width import WidthController
+from specstream_jax.engine.width import WidthController, width_choices
 from specstream_jax.models import Architecture, Weights, load_weights, weight_bytes
 from specstream_jax.options import Options
 
@@ -101,6 +101,10 @@ def build_engine(
             own_sampler = parts.self_sampler(model.devices, model.config.vocab_size)
             drafter = SelfDrafter(runner, own_sampler, guesser, scheduler.history, least_width, insists)
     _log.info("%s", plan.describe())
+    if options.drafter == "self" and plan.tiering.host_chunks and plan.widths != width_choices(options):
+        _log.warning(
+            "The KV budget allows self-drafting only up to width %d. Raise device_kv_bytes.", plan.limits.max_width
+        )
     if plan.longest_request < model.max_context:
         _log.warning(
             "The KV budgets hold a request of %d tokens at most, less than max_context=%d. "

@@ -110,9 +110,9 @@ class Scheduler:
         by_wait, documents = sorted(self.decoding(), key=lambda request: self.running[request].last_turn), {}  # type: ignore[var-annotated]
         for request in by_wait:
             documents.setdefault(self._document(request), []).append(request)
-        chosen, room = list[Request](), max(1, self.limits.max_rows // groups // width)
+        chosen, room = list[Request](), max(1, self.limits.max_rows // width)
         for readers in documents.values():
-            if chosen and (len(chosen) + len(readers) > room or len(chosen) * groups >= len(by_wait)):
+            if chosen and (len(chosen) + len(readers) > room // groups or len(chosen) * groups >= len(by_wait)):
                 break
             chosen += readers[:room]
         for request in chosen:

@@ -320,3 +320,21 @@ def test_copies_are_made_by_sealing_more_and_are_given_up_before_anyone_is_preem
     assert run.cache.coarse_places.rows_used <= 0.3 * 128 * run.sealed(request)
     run.drain()
     assert (request.output_length, run.scheduler.preemptions) == (3000, 0)
+
+
+def test_two_groups_do_not_split_a_document():
+    run = Simulation(pool_pages=40, host_chunks=40, eager=True)
+    readers = [run.add([0] * 600 + [question], 50) for question in (2, 3)]
+    while not readers[1].output_length:
+        run.step(1)
+    assert [item.request for item in run.step(1, groups=2)] == readers
+
+
+def test_the_copies_of_a_finished_request_do_not_keep_history_off_the_device():
+    run = Simulation(pool_pages=24, host_chunks=60)
+    run.cache.keeps_coarse = True
+    short, long = run.add([0] * 1200, 200), run.add([1] * 2500, 1)
+    while not long.done:
+        run.step(1)
+    run.step(1)
+    assert not (short.done or run.sealed(short))
