@@ -48,6 +48,7 @@ MODES = {
     "specstream": Mode({}),
     "ar": Mode(_RESIDENT | {"drafter": "none", "widths": (1,)}),
     "sd": Mode(_FIXED | _RESIDENT),
+    "sd_dynamic": Mode(_DYNAMIC | _RESIDENT),
     "sd_offload": Mode(_FIXED, Reading.RESTORE_AHEAD),
     "k1": Mode(_FIXED, Reading.RESTORE),
     "k2": Mode(_FIXED, Reading.SERIAL),

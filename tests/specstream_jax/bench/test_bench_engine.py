@@ -120,14 +120,14 @@ def test_random_weights_at_a_set_acceptance_rate(tmp_path, one_bucket):
 
 
 def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tmp_path, one_bucket):
-    flags = ["--modes=k1,packed", "--decode_only", "--link_slowdown=2000", "--max_concurrency=1"]
+    flags = ["--modes=k1,packed", "--decode_only", "--link_slowdown=2000", "--max_concurrency=2"]
     report = bench(tmp_path, *MODELS, *WORKLOAD, *flags)
     k1, packed = report["runs"]
     assert report["same_tokens"] and "emulated" in report["notes"][0] and "beforehand" in report["notes"][1]
     assert packed["tokens_per_streamed_gib"] > 2 * k1["tokens_per_streamed_gib"]
     assert k1["peak_draft_copy_bytes"] == 0 < packed["peak_draft_copy_bytes"]
     for row in (k1, packed):
-        assert (row["prefill_tokens"], row["timed_compilations"]) == (1, 0)
+        assert (row["prefill_tokens"], row["timed_compilations"]) == (2, 0)
         link_bound = row["tokens_per_streamed_gib"] * report["emulated_link_bytes_per_s"] / 2**30
         assert 0 < row["throughput_after_first_token"] <= link_bound
 
