@@ -12,7 +12,7 @@ demo: install
 	$(BIN)/python examples/ask_document.py
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-cluster: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable ".[ray]"

@@ -23,6 +23,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LONGEST_FILES = ("real_model", "exactness", "families", "combinations", "processes", "bench_engine", "fold", "programs")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the workers end together."""
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
 
 @pytest.fixture(scope="session")
 def test_data():

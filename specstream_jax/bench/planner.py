@@ -57,7 +57,7 @@ class Prediction:
     def host_bytes(self, requests: int, tokens: int | None = None) -> int:
         """The history that is in host memory, and so crosses each GPU's link in every round."""
         tokens, target = self.request_tokens if tokens is None else tokens, self.memory.target
-        layout, chunks = target.layout, min(requests * self._sealable(tokens), self.memory.tiering.host_chunks)
+        layout, chunks = target.layout, min(requests * self._sealable(tokens), self.memory.packed_host_chunks)
         if not self.memory.tiering.eager:
             excess_pages = max(0, requests * layout.pages_for(tokens) - target.pool_pages)
             chunks = min(chunks, -(-excess_pages // layout.chunk_pages))
@@ -100,7 +100,7 @@ class Prediction:
         )
         layout, tail = target.layout, tiering.tail_tokens + target.layout.chunk_tokens + limits.max_width
         pages = requests * layout.pages_for(tokens)
-        unsealed = pages - min(requests * self._sealable(tokens), tiering.host_chunks) * layout.chunk_pages
+        unsealed = pages - min(requests * self._sealable(tokens), self.memory.packed_host_chunks) * layout.chunk_pages
         tails = requests * layout.pages_for(min(tokens, tail)) + (tokens > tail) * layout.pages_for(limits.slice_tokens)
         return min(pages, max(unsealed, tails)) <= target.pool_pages
 
@@ -145,6 +145,6 @@ def predict(
     elif checks.number("accept_length", accept_length, 1) > width:
         raise ValueError(
             f"accept_length={accept_length:g} is more than the {width} that a round can commit. "
-            f"Lower it, or {'raise widths' if draft else 'set draft_model'}."
+            f"Lower it, or {'choose a drafter' if options.drafter == 'none' else 'raise widths'}."
         )
     return Prediction(memory, gpu, tokens, accept_length)

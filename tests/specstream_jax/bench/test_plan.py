@@ -44,9 +44,11 @@ def test_figure_6(test_data, pair, pool, resident, offloading):
 
 def test_bounds_agree_with_arithmetic_on_published_sizes(test_data):
     options = Options(model=test_data / "models/configs/Qwen3-32B", tensor_parallel=2, residency="offload")
+    packed, options = predict(options, GPUS["a800"], 32768), dataclasses.replace(options, pack_history=False)
     long, short = (predict(options, GPUS["a800"], tokens) for tokens in (32768, 2048))
     # 15 sealed chunks at 128 KiB a token and GPU; 31.2 billion parameters besides the embeddings.
     assert long.link_bound(1) == long.link_bound(4) == pytest.approx(31.5e9 / (15 * 2048 * 128 * 1024))
+    assert packed.link_bound(1) / long.link_bound(1) == pytest.approx(16 / 12.2, rel=0.01)
     assert short.gpu_bound(1) == pytest.approx(1935e9 / (31.2e9 + 2048 * 128 * 1024), rel=0.01)
     attention = 4 * 64 * 64 * 128 * 32768**2 / 2
     assert long.first_token_seconds == pytest.approx((2 * 31.2e9 * 32768 + attention) / (2 * 312e12), rel=0.01)
@@ -85,7 +87,7 @@ def test_requests_and_offloading_are_those_of_the_scheduler(residency, tokens, d
     prediction = predict(Options(**SMALL | {"device_kv_bytes": device}, residency=residency), GPUS["a800"], tokens)
     plan, layout = prediction.memory, prediction.memory.target.layout
     store = SimpleNamespace(
-        layout=layout, pool_pages=plan.target.pool_pages, commit=lambda *_: None, copy_to_host=lambda pages: pages
+        layout=layout, pool_pages=plan.target.pool_pages, commit=lambda *_: None, copy_to_host=lambda pages, _: pages
     )
     scheduler = Scheduler(cache := KVCache(store, plan.tiering), plan.limits)
     for number in range(plan.limits.max_requests):
@@ -105,7 +107,7 @@ def test_requests_and_offloading_are_those_of_the_scheduler(residency, tokens, d
 
 def test_the_command_needs_only_a_config(tmp_path, capsys):
     shutil.copy(TINY / "config.json", tmp_path)
-    card = ["--gpu_memory=24GiB", "--gpu_bandwidth=1000", "--gpu_tflops=165", "--link=pcie4"]
+    card = ["--gpu_memory=24GiB", "--gpu_bandwidth=1000", "--gpu_tflops=165", "--link=pcie4", "--nopack_history"]
     assert run(["plan", str(tmp_path), *card, "--tensor_parallel=8", "--residency=offload", "--chunk_tokens=64"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert printed.startswith("A prediction") and "8 x GPU: 24.0 GiB, 1000 GB/s, 165 TFLOP/s" in printed
@@ -122,7 +124,7 @@ def test_the_command_needs_only_a_config(tmp_path, capsys):
         ("--gpu=h100 --gpu_tflops=0", "gpu_tflops must be"),
         ("--gpu=h100 --gpu_memory=100MB", "leave no room for KV"),
         ("--gpu=h100 --request_tokens=2000", "past the longest context, 1024"),
-        ("--gpu=h100 --accept_length=3", "set draft_model"),
+        ("--gpu=h100 --accept_length=3 --drafter=none", "choose a drafter"),
     ],
 )
 def test_bad_input(flags, message, capsys):

@@ -10,6 +10,8 @@ from specstream_jax import SamplingParams
 from tests import tiny
 
 FAMILIES = sorted(folder.name for folder in tiny.TINY.iterdir())
+# These differ from another family only in their RoPE, which is the same on every device.
+ROPE_VARIANTS = {"dynamic_ntk": [4], "linear_rope": [1], "llama3_rope": [2], "qwen3_yarn": [1]}
 PARAMS = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True, logprobs=0)
 
 
@@ -29,8 +31,9 @@ def test_qwen3_through_the_pallas_kernel():
     check("qwen3", attention_backend="pallas", slots=2)
 
 
-@pytest.mark.parametrize("devices", [1, 2, 4])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "devices"), [(name, count) for name in FAMILIES for count in ROPE_VARIANTS.get(name, [1, 2, 4])]
+)
 def test_as_saved_and_converted(name, devices, tmp_path_factory):
     converted = tmp_path_factory.getbasetemp() / f"converted-{name}"
     if not converted.exists():
