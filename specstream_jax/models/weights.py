@@ -16,6 +16,8 @@ from specstream_jax.progress import report_progress
 
 Tensors = Mapping[str, np.ndarray]
 
+_ALIGNMENT = 64  # bytes, as XLA wants
+
 
 class Weights(NamedTuple):
     shared: dict[str, Array]
@@ -49,8 +51,7 @@ def load_weights(model: Architecture, checkpoint: Checkpoint, label: str) -> Wei
         placed = {}
         for name, spec in _specs(model, weights).items():
             pieces = [
-                # Always a copy, since on a CPU the array would otherwise live in the checkpoint's mapped file.
-                jax.device_put(np.array(weights[name].cut(tensors, index), spec.dtype, order="C"), device)
+                jax.device_put(_aligned_copy(weights[name].cut(tensors, index), spec.dtype), device)
                 for index, device in enumerate(model.devices.mesh.devices)
             ]
             placed[name] = jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, pieces)
@@ -61,6 +62,15 @@ def load_weights(model: Architecture, checkpoint: Checkpoint, label: str) -> Wei
         weights.layers.append(place(_layer(model), checkpoint.read_layer(index)))
         report_progress(f"Loading {label}", index + 1, model.config.layers, "layer")
     return weights
+
+
+def _aligned_copy(piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A CPU device adopts it as it is, with NumPy's huge pages. The piece itself may lie in a mapped file."""
+    size = piece.size * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    copy = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(piece.shape)
+    np.copyto(copy, piece, casting="unsafe")
+    return copy
 
 
 def _specs(model: Architecture, weights: dict[str, _Weight]) -> dict[str, Spec]:
