@@ -166,7 +166,7 @@ class WidthController:
         per_token = min(
             (cost.draft + max(cost.verify, 0)) / self._tokens(other, load) for other, cost in measured.items()
         )
-        return _Cost(per_token * (width - 1), 0)
+        return _Cost(per_token * (width - 1), max(0, measured[max(measured)].verify))
 
     def _switch(self, per_token: dict[int, float]) -> None:
         best = min(per_token, key=per_token.__getitem__)
