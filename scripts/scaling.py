@@ -23,7 +23,7 @@ from specstream_jax.engine.request import Request
 from specstream_jax.options import Options
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 768, "vocab_size": 1024}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+SMALL |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
 ROUNDS = 33
 GREEDY = SamplingParams(temperature=0, top_k=0, top_p=1, min_p=0, seed=0)
 
