@@ -1,13 +1,14 @@
 """How the GPU kernels cut the fold into thread blocks, on each architecture."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.contract import Tiling
+from pallas_kernels.contract import Source, Tiling
 
 SMALLEST_DOT = 16  # tensor cores take nothing narrower
 _FEWEST_HEADS = 4  # KV heads on a device, for which one request still fills it: 8 on two devices
@@ -39,7 +40,11 @@ class BlockedBackend:
 
     @property
     def blocks(self) -> Blocks:
-        return _INTERPRETED if self.interpret else BLOCKS.get(self.capability or _local_capability(), BLOCKS[_DEFAULT])
+        return _INTERPRETED if self.interpret else BLOCKS.get(self.architecture, BLOCKS[_DEFAULT])
+
+    @property
+    def architecture(self) -> int:
+        return self.capability or _local_capability()
 
     def tiling(self, rows: int, group: int, segments: int) -> Tiling:
         query_rows = min(rows, self.tile(rows, group) // group)
@@ -55,11 +60,12 @@ class BlockedBackend:
         """A group's queries are neighbouring rows of one tile, so one read of K and V serves them all."""
         return 1 << (max(SMALLEST_DOT, group, min(rows * group, self.blocks.tile)) - 1).bit_length()
 
-    def launch_options(self, dtype: Any) -> dict[str, int]:
+    def launch_options(self, dtype: Any, sources: Sequence[Source]) -> dict[str, int]:
         if dtype == jnp.float32:
             # Twice the bytes need twice the registers, and a second stage of them would overflow shared memory.
             return {"num_warps": 2 * self.blocks.warps, "num_stages": 1}
-        return {"num_warps": self.blocks.warps, "num_stages": self.blocks.stages}
+        decodes = any(source.scales is not None for source in sources)  # in float32, which spills with fewer threads
+        return {"num_warps": (1 + decodes) * self.blocks.warps, "num_stages": self.blocks.stages}
 
 
 def check_head_size(backend: str, head_dim: int) -> None:

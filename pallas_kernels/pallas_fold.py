@@ -41,7 +41,7 @@ class PallasBackend(BlockedBackend):
             out_shape=[jax.ShapeDtypeStruct(part.shape, part.dtype) for part in flat],
             grid=(work.shape[0], heads),
             input_output_aliases={0: 0, 1: 1, 2: 2},
-            compiler_params=plt.CompilerParams(**self.launch_options(queries.dtype)),
+            compiler_params=plt.CompilerParams(**self.launch_options(queries.dtype, sources)),
             interpret=self.interpret,
             name="fold_attention",
         )(flat, queries.reshape(heads, rows * group, head_dim), list(sources), work)

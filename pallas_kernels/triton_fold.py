@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,8 +62,10 @@ class TritonBackend(BlockedBackend):
                 "TILE": self.tile(rows, group),
                 "SCORE_SCALE": score_scale(head_dim),
             }
-            launch = _interpret if self.interpret else self._launch
-            state = SoftmaxState(*launch(state, arrays, (len(work), heads), constants))
+            launch, options = (
+                (_interpret, {}) if self.interpret else (self._launch, self.launch_options(queries.dtype, batch))
+            )
+            state = SoftmaxState(*launch(state, arrays, (len(work), heads), constants | options))
         return state
 
     def grouped_matmul(
@@ -73,10 +76,14 @@ class TritonBackend(BlockedBackend):
 
     def _launch(self, state: SoftmaxState, arrays: list[Array], grid: tuple[int, int], constants: dict) -> Any:
         import jax_triton
+        import triton
 
         from pallas_kernels.triton_kernel import fold_attention
 
-        queries, work, *_ = arrays
+        if self.architecture < 100:
+            # For Hopper, Triton 3.9 writes PTX for its newer assembler, which JAX's own cannot read under CUDA 12.
+            os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+        _, work, *_ = arrays
         # From 0.4 on, results that are also arguments are not passed again, so something must fill their places.
         again = [work] * len(state) * (jax_triton.__version_info__ >= (0, 4))
         with warnings.catch_warnings(), jax.named_scope("fold_attention"):
@@ -92,7 +99,6 @@ class TritonBackend(BlockedBackend):
                 grid=grid,
                 name="fold_attention",
                 compute_capability=self.capability,
-                **self.launch_options(queries.dtype),
                 **constants,
             )
 

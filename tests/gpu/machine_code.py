@@ -49,7 +49,8 @@ def usage(card, program, *assembler_flags):
         ptx, path = _embedded_ptx(card, program) or _dumped_ptx(card, program, folder), Path(folder, "kernel.ptx")
         path.write_text(ptx)
         command = [_ptxas(), "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], path, "-o", path.with_suffix(".o")]
-        log = subprocess.run([*command, *assembler_flags], capture_output=True, text=True, check=True).stderr
+        log = subprocess.run([*command, *assembler_flags], capture_output=True, text=True, check=False).stderr
+    assert "registers" in log, log
     registers, spilled = (int(re.search(rf"(\d+) {what}", log)[1]) for what in ("registers", "bytes spill stores"))
     return Usage(registers, spilled, len(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async)", ptx)))
 

@@ -34,7 +34,7 @@ def test_the_fold_compiles_and_updates_its_state_in_place(
 
 
 @pytest.mark.parametrize(
-    ("backend", "card", "form"), [("pallas", A100, "4-bit"), ("triton", RTX_4090, "resident")], ids=str
+    ("backend", "card", "form"), [("pallas", RTX_4090, "4-bit"), ("triton", H100, "resident")], ids=str
 )
 def test_the_largest_tile_uses_tensor_cores_and_spills_nothing(backend, card, form):
     found = usage(card, fold_program(card, card.backend(backend), form, rows=2048, group=8))
