@@ -61,11 +61,11 @@ class BlockedBackend:
         return 1 << (max(SMALLEST_DOT, group, min(rows * group, self.blocks.tile)) - 1).bit_length()
 
     def launch_options(self, dtype: Any, sources: Sequence[Source]) -> dict[str, int]:
-        if dtype == jnp.float32:
-            # Twice the bytes need twice the registers, and a second stage of them would overflow shared memory.
+        if dtype == jnp.float32 or any(source.scales is not None for source in sources):
+            # 4-bit copies are decoded in float32 too. Twice the bytes need twice the registers, and a second stage
+            # of them would spill, or overflow shared memory.
             return {"num_warps": 2 * self.blocks.warps, "num_stages": 1}
-        decodes = any(source.scales is not None for source in sources)  # in float32, which spills with fewer threads
-        return {"num_warps": (1 + decodes) * self.blocks.warps, "num_stages": self.blocks.stages}
+        return {"num_warps": self.blocks.warps, "num_stages": self.blocks.stages}
 
 
 def check_head_size(backend: str, head_dim: int) -> None:
