@@ -1,9 +1,11 @@
 """Cuts the time spent compiling. An engine has programs for eleven buckets of rows."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from unittest import mock
 
+from specstream_jax.drafting import self_drafting
 from specstream_jax.engine import engine, memory
 from specstream_jax.engine.runner import Runner
 
@@ -21,6 +23,9 @@ def only_buckets(*sizes: int) -> Iterator[None]:
     with (
         mock.patch.object(memory, "GPU_ROWS", max(sizes)),
         mock.patch.object(engine, "buckets", buckets),
+        mock.patch.object(
+            self_drafting, "bucket", lambda rows: min(size for size in (*sizes, math.inf) if size >= rows)
+        ),
         mock.patch.object(Runner, "rows_for", rows_for),
     ):
         yield

@@ -11,6 +11,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "max_concurrency": ("Limit", str),
     "completed": ("Done", str),
     "output_throughput": ("Output/s", "{:.2f}".format),
+    "throughput_after_first_token": ("After 1st/s", "{:.2f}".format),
     "decode_tokens_per_s": ("Decode/s", "{:.2f}".format),
     "prefill_tokens_per_s": ("Prefill/s", "{:.1f}".format),
     "median_ttft_ms": ("TTFT ms", "{:.0f}".format),

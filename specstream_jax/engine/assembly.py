@@ -101,7 +101,11 @@ def build_engine(
             own_sampler = parts.self_sampler(model.devices, model.config.vocab_size)
             drafter = SelfDrafter(runner, own_sampler, guesser, scheduler.history, least_width, insists)
     _log.info("%s", plan.describe())
-    if options.drafter == "self" and plan.tiering.host_chunks and plan.widths != width_choices(options):
+    if (
+        options.drafter == "self"
+        and plan.tiering.host_chunks
+        and plan.limits.max_width < width_choices(options).all[-1]
+    ):
         _log.warning(
             "The KV budget allows self-drafting only up to width %d. Raise device_kv_bytes.", plan.limits.max_width
         )

@@ -173,3 +173,9 @@ def test_a_function_that_returns_no_tokens_is_named_and_harms_nothing(configure,
     with pytest.raises(ValueError, match=message):
         llm.generate("a", GREEDY)
     assert not engine_of(llm).busy
+
+
+@pytest.mark.parametrize(("budget", "warns"), [("20MB", False), ("200KB", True)])
+def test_a_budget_that_narrows_self_drafting_is_named(talking_model, caplog, budget, warns):
+    tiny.load(talking_model, drafter="self", **tiny.OFFLOADED | {"device_kv_bytes": budget}).close()
+    assert ("allows self-drafting only up to width" in caplog.text) == warns
