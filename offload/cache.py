@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from offload.coarse_copies import CoarsePlaces
 from offload.history import Chunk, History, PrefixKeys
+from offload.layout import KVLayout
 from offload.pages import PageAllocator
 from offload.store import KVStore
 
@@ -19,6 +20,10 @@ class Tiering:
     host_chunks: int  # most chunks in host memory; more fit when they are packed
     eager: bool  # seal all that can be sealed, rather than only under pressure
     share_prefixes: bool
+
+    def packed_host_chunks(self, layout: KVLayout) -> int:
+        """That host memory holds if every chunk packs."""
+        return self.host_chunks * layout.chunk_bytes // layout.sealed_bytes
 
 
 class KVCache:
@@ -36,11 +41,6 @@ class KVCache:
         self.host_bytes = self.cached_host_bytes = 0  # for each device; the first includes the second
         self._chunks: dict[bytes, Chunk] = {}
         self._cached: OrderedDict[bytes, Chunk] = OrderedDict()  # sealed and held by nobody, in the order of eviction
-
-    @property
-    def most_host_chunks(self) -> int:
-        """If all of them can be packed."""
-        return self._host_budget // self.layout.sealed_bytes
 
     def may_seal(self, lengths: Iterable[int]) -> bool:
         """Whether histories of these lengths need the host."""

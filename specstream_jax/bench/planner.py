@@ -57,7 +57,8 @@ class Prediction:
     def host_bytes(self, requests: int, tokens: int | None = None) -> int:
         """The history that is in host memory, and so crosses each GPU's link in every round."""
         tokens, target = self.request_tokens if tokens is None else tokens, self.memory.target
-        layout, chunks = target.layout, min(requests * self._sealable(tokens), self.memory.packed_host_chunks)
+        layout = target.layout
+        chunks = min(requests * self._sealable(tokens), self.memory.tiering.packed_host_chunks(layout))
         if not self.memory.tiering.eager:
             excess_pages = max(0, requests * layout.pages_for(tokens) - target.pool_pages)
             chunks = min(chunks, -(-excess_pages // layout.chunk_pages))
@@ -100,7 +101,9 @@ class Prediction:
         )
         layout, tail = target.layout, tiering.tail_tokens + target.layout.chunk_tokens + limits.max_width
         pages = requests * layout.pages_for(tokens)
-        unsealed = pages - min(requests * self._sealable(tokens), self.memory.packed_host_chunks) * layout.chunk_pages
+        unsealed = (
+            pages - min(requests * self._sealable(tokens), tiering.packed_host_chunks(layout)) * layout.chunk_pages
+        )
         tails = requests * layout.pages_for(min(tokens, tail)) + (tokens > tail) * layout.pages_for(limits.slice_tokens)
         return min(pages, max(unsealed, tails)) <= target.pool_pages
 

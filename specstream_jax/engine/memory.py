@@ -44,11 +44,6 @@ class MemoryPlan:
         return self.tiering.host_chunks * self.target.layout.chunk_tokens
 
     @property
-    def packed_host_chunks(self) -> int:
-        """That host memory holds if every chunk packs. `host_tokens` counts on none."""
-        return self.tiering.host_chunks * self.target.layout.chunk_bytes // self.target.layout.sealed_bytes
-
-    @property
     def host_kv_bytes(self) -> int:
         return self.host_tokens * self.target.layout.token_bytes * self.target.model.devices.count
 

@@ -199,6 +199,6 @@ class Scheduler:
             chunks.update(keys)
             if tokens > most_unsealable:
                 slice_pages = layout.pages_for(self.limits.slice_tokens)
-        on_device = total + max(0, len(chunks) - cache.most_host_chunks) * layout.chunk_pages
+        on_device = total + max(0, len(chunks) - cache.tiering.packed_host_chunks(layout)) * layout.chunk_pages
         everything = total + len(chunks) * layout.chunk_pages
         return everything <= cache.pages.count or max(on_device, unsealable + slice_pages) <= cache.pages.count
