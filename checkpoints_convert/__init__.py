@@ -1,13 +1,14 @@
 """All knowledge of checkpoint files. Importing this loads none of jax, orbax and torch."""
 
 from checkpoints_convert.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
-from checkpoints_convert.config import Experts, ModelConfig, Rope
+from checkpoints_convert.config import Experts, ModelConfig, Rope, Streams
 from checkpoints_convert.converter import convert
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.hf_config import read_config
 from checkpoints_convert.hf_rope import context_remedy
 from checkpoints_convert.hub import find_folder
 from checkpoints_convert.shapes import layer_shapes, shared_shapes
+from checkpoints_convert.streams import add_streams
 
 __all__ = [
     "Checkpoint",
@@ -15,6 +16,8 @@ __all__ = [
     "Experts",
     "ModelConfig",
     "Rope",
+    "Streams",
+    "add_streams",
     "context_remedy",
     "convert",
     "find_folder",

@@ -34,6 +34,7 @@ class Checkpoint:
     stop_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float | int]  # in vLLM's names
     weights: Weights = field(repr=False)
+    stream_tensors: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)  # of `stream_shapes`
 
     def read_shared(self) -> dict[str, np.ndarray]:
         """The arrays of `shared_shapes`."""

@@ -39,6 +39,17 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Streams:
+    """Speculative streams (Bhendawade et al., 2024): rows in the top layers that predict tokens after the next."""
+
+    count: int  # the paper's gamma
+    layers: int  # the paper's Ns
+    rank: int  # of the adapters that act on the streams alone
+    exit_rank: int  # of the early-exit adapter, which prunes
+    main_rank: int = 0  # of adapters on every row of every layer; with none, the model's output is unchanged
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -56,6 +67,7 @@ class ModelConfig:
     qk_norm: bool = False
     qkv_bias: bool = False
     experts: Experts | None = None
+    streams: Streams | None = None  # where they draft
 
     @property
     def longest_context(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from checkpoints_convert import orbax_items
 from checkpoints_convert.config import ModelConfig
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.settings import Settings
@@ -15,6 +16,7 @@ from checkpoints_convert.shapes import Shape, layer_shapes, shared_shapes
 FORMAT_VERSION = 1
 MANIFEST_FILE = "specstream.json"
 WEIGHTS_FOLDER = "weights"
+_REMEDY = "Copy the checkpoint again, or convert the model again."
 
 
 def is_converted(folder: Path) -> bool:
@@ -33,15 +35,9 @@ def item_shapes(config: ModelConfig) -> dict[str, dict[str, Shape]]:
 
 def write_item(folder: Path, item: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Writes one item, and returns its entry for the manifest."""
-    path = (folder / WEIGHTS_FOLDER / item).absolute()
-    with _checkpointer() as checkpointer:
-        checkpointer.save(path, dict(arrays))
-    if (marker := path / "commit_success.txt").exists():
-        marker.write_text("")  # Orbax notes the absolute path here, which a shared checkpoint should not give away.
-    files = sorted(file for file in path.rglob("*") if file.is_file())
     return {
         "tensors": {name: {"shape": list(array.shape), "dtype": array.dtype.name} for name, array in arrays.items()},
-        "files": {file.relative_to(path).as_posix(): file.stat().st_size for file in files},
+        "files": orbax_items.write(folder / WEIGHTS_FOLDER / item, arrays),
     }
 
 
@@ -78,7 +74,7 @@ class ConvertedWeights:
         self._shapes = item_shapes(config)
         self._check_shapes(folder, read_items(folder))
         for name, size in item_files(folder).items():
-            _check_file(folder / name, size)
+            orbax_items.check_file(folder / name, size, _REMEDY)
 
     def read_shared(self) -> dict[str, np.ndarray]:
         return {name: self.read_item(name)[name] for name in shared_shapes(self._config)}
@@ -87,12 +83,7 @@ class ConvertedWeights:
         return self.read_item(layer_item(index))
 
     def read_item(self, item: str) -> dict[str, np.ndarray]:
-        try:
-            with _checkpointer() as checkpointer:
-                arrays = checkpointer.restore(self._root / item)
-            return {name: arrays[name] for name in self._shapes[item]}
-        except (OSError, ValueError, KeyError) as error:
-            raise _damaged(self._root / item, f"cannot be read ({str(error)[:200]})") from error
+        return orbax_items.read(self._root / item, self._shapes[item], _REMEDY)
 
     def _check_shapes(self, folder: Path, items: Settings) -> None:
         wanted = {(item, name): list(shape) for item, shapes in self._shapes.items() for name, shape in shapes.items()}
@@ -104,21 +95,3 @@ class ConvertedWeights:
                     f"For {item}/{name}, {folder} holds {has}, but its config.json implies {needs}. "
                     "Restore config.json, or convert the model again."
                 )
-
-
-def _check_file(path: Path, size: int) -> None:
-    if not path.is_file():
-        raise _damaged(path, "is missing")
-    if (found := path.stat().st_size) != size:
-        raise _damaged(path, f"is truncated or changed: it has {found} bytes, not {size}")
-
-
-def _damaged(path: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"{path} {cause}. Copy the checkpoint again, or convert the model again.")
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
-
-    # Weights hardly compress, and decompressing would slow every load.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False))

@@ -92,7 +92,7 @@ class Adapter:
 
         def load() -> np.ndarray:
             left, right = (a.load().T, b.load().T) if is_embedding else (b.load(), a.load())
-            return _add_product(target.load(), left.astype(np.float32) * scale, right.astype(np.float32))
+            return add_product(target.load(), left.astype(np.float32) * scale, right.astype(np.float32))
 
         return replace(target, load=load)
 
@@ -133,7 +133,7 @@ def _cast(load: Loader, dtype: str) -> np.ndarray:
     return load().astype(DTYPES[dtype], copy=False)
 
 
-def _add_product(weight: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def add_product(weight: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Sums in float32 and rounds once, without a float32 copy of the whole weight."""
     merged = np.empty_like(weight)
     for start in range(0, len(weight), _ROWS_AT_ONCE):

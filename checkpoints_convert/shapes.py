@@ -1,6 +1,6 @@
 """The names and shapes of a model's weights, the same for every family. Matrices are [out, in]."""
 
-from checkpoints_convert.config import ModelConfig
+from checkpoints_convert.config import ModelConfig, Streams
 
 Shape = tuple[int, ...]
 
@@ -36,4 +36,26 @@ def layer_shapes(config: ModelConfig) -> dict[str, Shape]:
         shapes |= {"q_norm": (config.head_dim,), "k_norm": (config.head_dim,)}
     if config.experts:
         shapes["router"] = (*experts, hidden)
+    return shapes
+
+
+def projections(config: ModelConfig) -> dict[str, tuple[str, ...]]:
+    """Those that take an adapter, each with the matrices that it fuses. Experts take none."""
+    attention = {"qkv": ("q", "k", "v"), "output": ("o",)}
+    return attention if config.experts else attention | {"gate_up": ("gate", "up"), "down": ("down",)}
+
+
+def stream_shapes(config: ModelConfig, streams: Streams) -> dict[str, Shape]:
+    """What training learns. An adapter adds `b @ a` to its matrix, and those of all layers are stacked."""
+    hidden, matrices = config.hidden_size, layer_shapes(config)
+    shapes: dict[str, Shape] = {
+        "embeddings": (streams.count, hidden),
+        "exit_a": (streams.exit_rank, hidden),
+        "exit_b": (hidden, streams.exit_rank),
+        "exit_gate": (hidden,),
+    }
+    for kind, layers, rank in (("stream", streams.layers, streams.rank), ("main", config.layers, streams.main_rank)):
+        for projection, names in projections(config).items() if rank else ():
+            shapes[f"{kind}_{projection}_a"] = (layers, rank, matrices[names[0]][1])
+            shapes[f"{kind}_{projection}_b"] = (layers, sum(matrices[name][0] for name in names), rank)
     return shapes

@@ -21,7 +21,7 @@ def staged(output: Path, *, replace: bool) -> Iterator[Path]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CheckpointError(f"Another conversion is writing {output}. Wait, or choose another output.") from None
+            raise CheckpointError(f"Another process is writing {output}. Wait, or choose another output.") from None
         except OSError:
             pass  # Some cluster file systems have no locks.
         try:

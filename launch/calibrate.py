@@ -9,8 +9,8 @@ from absl import flags
 
 from launch import console, flag_sets
 from specstream_jax import checks
+from specstream_jax.files.requests import RequestFile
 from specstream_jax.options import Options
-from specstream_jax.request_files import RequestFile
 from specstream_jax.sampling_params import SamplingParams
 
 _NOT_HERE = ("drafter", "draft_placement", "draft_mode", "draft_address", "draft_key", "draft_tpcs", "draft_profile")

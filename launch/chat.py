@@ -15,12 +15,12 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define_fields(values, Options)
     flag_sets.define_fields(values, SamplingParams, without=["logprobs"])
     flag_sets.define(values, "system", None, "A system message to open the conversation.")
-    flag_sets.define(values, "chat_template_kwargs", None, 'JSON for the template: {"enable_thinking": false}.')
+    flag_sets.define_template_kwargs(values)
 
 
 def run(values: flags.FlagValues) -> None:
     options, params = flag_sets.options(values), flag_sets.sampling_params(values)
-    template_kwargs = flag_sets.json_object(values, "chat_template_kwargs")
+    template_kwargs = flag_sets.template_kwargs(values)
     messages = [{"role": "system", "content": values.system}] if values.system else []
     from specstream_jax.pipeline import Pipeline
 

@@ -1,7 +1,5 @@
 """Check that this machine is right: versions, GPUs, pinned memory, the kernel, the link and MPS."""
 
-import dataclasses
-
 from absl import flags
 
 from launch import flag_sets
@@ -11,8 +9,7 @@ from specstream_jax.options import Options
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    others = {field.name for field in dataclasses.fields(Options)} - {"attention_backend", "host_kv_bytes"}
-    flag_sets.define_fields(values, Options, without=others)
+    flag_sets.define_fields(values, Options, only=["attention_backend", "host_kv_bytes"])
 
 
 def run(values: flags.FlagValues) -> int:

@@ -4,8 +4,8 @@ from absl import flags
 
 from launch import console, flag_sets
 from specstream_jax.bench.eval_datasets import DATASETS
+from specstream_jax.files.text import read_text
 from specstream_jax.options import Options
-from specstream_jax.request_files import read_text
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -19,7 +19,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(
         values, "prompt_template", None, "A file with the prompt's wording, such as LongBench's 0shot.txt."
     )
-    flag_sets.define(values, "chat_template_kwargs", None, 'JSON for the template: {"enable_thinking": true}.')
+    flag_sets.define_template_kwargs(values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -39,7 +39,7 @@ def run(values: flags.FlagValues) -> None:
         limit=values.limit,
         max_tokens=values.max_tokens,
         prompt_template=None if values.prompt_template is None else read_text(values.prompt_template),
-        template_kwargs=flag_sets.json_object(values, "chat_template_kwargs"),
+        template_kwargs=flag_sets.template_kwargs(values),
     )
     console.say(f"The answers are in {values.output}.")
     print(summary.describe())

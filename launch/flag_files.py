@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from specstream_jax.request_files import read_text
+from specstream_jax.files.text import read_text
 
 _FLAG = re.compile(r"(--?[\w-]+)(?:\s*=\s*|\s+)(.*)")
 _DEEPEST = 8

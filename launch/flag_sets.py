@@ -65,9 +65,11 @@ def _integers(text: str) -> list[int]:
     return [int(part) for part in text.strip("[]() ").split(",")]
 
 
-def define_fields(values: flags.FlagValues, fields_of: Any, without: Collection[str] = ()) -> None:
+def define_fields(
+    values: flags.FlagValues, fields_of: Any, without: Collection[str] = (), only: Collection[str] = ()
+) -> None:
     for field in dataclasses.fields(fields_of):
-        if field.name in without:
+        if field.name in without or (only and field.name not in only):
             continue
         kinds = {field.type, *(typing.get_args(field.type) if "|" in str(field.type) else ())}
         common = {"name": field.name, "help": field.metadata["help"], "flag_values": values, "module_name": "flags"}
@@ -103,9 +105,13 @@ def sampling_params(values: flags.FlagValues) -> SamplingParams:
     return SamplingParams(**given(values, SamplingParams))
 
 
-def json_object(values: flags.FlagValues, name: str) -> Mapping[str, Any] | None:
-    text = values[name].value
-    return None if text is None else checks.json_object(f"--{name}", text)
+def define_template_kwargs(values: flags.FlagValues) -> None:
+    define(values, "chat_template_kwargs", None, 'JSON for the template: {"enable_thinking": false}.')
+
+
+def template_kwargs(values: flags.FlagValues) -> Mapping[str, Any] | None:
+    text = values.chat_template_kwargs
+    return None if text is None else checks.json_object("--chat_template_kwargs", text)
 
 
 def parse_flags(values: flags.FlagValues, arguments: list[str]) -> None:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from launch import console, flag_sets
+from specstream_jax.files.requests import RequestFile
+from specstream_jax.files.text import read_text
 from specstream_jax.options import Options
 from specstream_jax.progress import report_progress
-from specstream_jax.request_files import RequestFile, read_text
 from specstream_jax.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -26,14 +27,14 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(values, "prompt", None, "The text to continue.")
     flag_sets.define(values, "prompt_file", None, "A file that holds the text to continue.")
     flag_sets.define(values, "chat", False, "Send the prompt as a user's message, through the chat template.", bool)
-    flag_sets.define(values, "chat_template_kwargs", None, 'JSON for the template: {"enable_thinking": false}.')
+    flag_sets.define_template_kwargs(values)
     flag_sets.define(values, "input", None, "JSON Lines of prompt, prompt_ids or messages, id and sampling fields.")
     flag_sets.define(values, "output", None, "A new file for the results of --input, one JSON line each.")
 
 
 def run(values: flags.FlagValues) -> int:
     options, params = flag_sets.options(values), flag_sets.sampling_params(values)
-    template_kwargs = flag_sets.json_object(values, "chat_template_kwargs")
+    template_kwargs = flag_sets.template_kwargs(values)
     if sum(source is not None for source in (values.prompt, values.prompt_file, values.input)) != 1:
         raise ValueError("Give exactly one of --prompt, --prompt_file and --input.")
     if (values.input is None) != (values.output is None):

@@ -15,6 +15,7 @@ COMMANDS = {
     "chat": "Talk with a model in the terminal.",
     "convert": "Convert a Hugging Face model to an Orbax checkpoint.",
     "serve": "Serve the OpenAI API.",
+    "train_streams": "Train speculative streams, which draft with no draft model.",
     "bench": "Measure this engine, or any OpenAI-compatible server.",
     "eval": "Score a model on GSM8K, LongBench v2 or MRCR.",
     "calibrate": "Measure how a draft and its target share the GPUs.",
@@ -30,7 +31,7 @@ def main() -> None:
 def run(arguments: list[str]) -> int:
     """Returns the exit status: 2 for bad input, 1 for another failure."""
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        listing = "\n".join(f"  {name:11}{summary}" for name, summary in COMMANDS.items())
+        listing = "\n".join(f"  {name:15}{summary}" for name, summary in COMMANDS.items())
         print(
             f"Usage: specstream COMMAND [--flag=value ...]\n\n{listing}\n\nspecstream COMMAND --help lists its flags."
         )

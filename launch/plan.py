@@ -17,7 +17,7 @@ def define_flags(values: flags.FlagValues) -> None:
         values, "link", None, f"From the host to each GPU: {', '.join(LINKS)}, or GB/s. By default the card's."
     )
     flag_sets.define(values, "request_tokens", None, "Length of each request. By default 32768, or what fits.", int)
-    flag_sets.define(values, "accept_length", None, "Tokens that a round commits. By default 3 with a draft.", float)
+    flag_sets.define(values, "accept_length", None, "Tokens a round. By default 3 with a draft, 2 with streams.", float)
 
 
 def run(values: flags.FlagValues) -> None:

@@ -4,7 +4,7 @@ from offload.cache import KVCache, Tiering
 from offload.coarse_copies import SINK_TOKENS
 from offload.devices import AXIS, Devices, Program, Spec, compile_together
 from offload.history import Chunk, History, PrefixKeys
-from offload.layout import KVLayout, write_tokens
+from offload.layout import KVLayout, read_tokens, write_tokens
 from offload.packing import PACKABLE
 from offload.staging import Staging, staging_bytes
 from offload.store import KVStore
@@ -25,6 +25,7 @@ __all__ = [
     "Staging",
     "Tiering",
     "compile_together",
+    "read_tokens",
     "staging_bytes",
     "write_tokens",
 ]

@@ -11,7 +11,7 @@ from specstream_jax import checks
 from specstream_jax.sizes import parse_bytes
 
 MAX_WIDTH = 64
-DRAFTERS = ("auto", "none", "model", "suffix", "self")
+DRAFTERS = ("auto", "none", "model", "suffix", "self", "streams")
 
 DraftFunction = Callable[[list[int]], Iterable[int]]  # from the tokens so far to proposed ones
 
@@ -51,6 +51,9 @@ def _widths(name: str, value: Any) -> tuple[int, ...]:
 class Options:
     model: str = checks.field(None, "A hub name, a Hugging Face folder or a converted checkpoint.", _text)
     draft_model: str | None = checks.field(None, "A small model with the same tokenizer, to propose tokens.", _text)
+    speculative_streams: str | None = checks.field(
+        None, "The folder that `specstream train_streams` wrote for this model, to draft with no draft model.", _text
+    )
     revision: str | None = checks.field(None, "The branch, tag or commit of the model on the hub.", _text)
     tokenizer: str | None = checks.field(None, "A hub name or folder whose tokenizer replaces the model's.", _text)
     chat_template: str | None = checks.field(None, "A Jinja file, or its text, to replace the model's template.", _text)
@@ -83,16 +86,22 @@ class Options:
     drafter: str | DraftFunction = checks.field(  # noqa: RUF009
         "auto",
         "Who proposes tokens: none; the draft model; suffix, which copies from the text, with any draft model; self, "
-        "the target on a 4-bit copy of its sealed history; or auto, which is suffix, and self where that is faster.",
+        "the target on a 4-bit copy of its sealed history; streams, from speculative_streams; or auto, which is "
+        "streams if there are any, and else suffix, and self where that is faster.",
         _drafter,
     )
     proposal_shape: str = _one_of(
         "Of the draft model's proposals; auto is a tree if it is inline.", "auto", "chain", "tree"
     )
+    prune_ratio: float = checks.field(
+        2.0,
+        "Tokens that speculative streams draft for each that is verified. An early exit drops the rest.",
+        partial(checks.number, low=1, high=8),
+    )
     widths: Sequence[int] | None = checks.field(
         None,
-        "Tokens verified in a round, the last committed one included. One value fixes it. By default 1,2,4,6,8, and "
-        "up to 64 for self-drafting.",
+        "Tokens verified in a round, the last committed one included. One value fixes it. By default 1,2,4,6,8, "
+        "up to 16 for streams and up to 64 for self-drafting.",
         _widths,
     )
     draft_prompt_ratio: float = checks.field(
@@ -138,6 +147,12 @@ class Options:
                 raise ValueError("drafter=model needs a draft. Set draft_model, or leave drafter out.")
             if self.placement == "process":
                 raise ValueError("draft_placement=process needs a draft. Set draft_model.")
+        if self.drafter == "streams" and self.speculative_streams is None:
+            raise ValueError("drafter=streams needs trained streams. Set speculative_streams, or leave drafter out.")
+        if self.uses_streams and (self.draft_model or self.draft_address):
+            raise ValueError("Speculative streams take the place of a draft. Leave out one of them, or set drafter.")
+        if self.uses_streams and self.proposal_shape == "chain":
+            raise ValueError("Speculative streams propose trees. Leave out proposal_shape.")
         if callable(self.drafter) and self.draft_model is not None:
             raise ValueError("A drafter function takes the place of draft_model. Leave out one of them.")
         if self.placement != "inline" and (self.drafter not in ("auto", "model") or self.proposal_shape == "tree"):
@@ -160,6 +175,11 @@ class Options:
         if self.draft_placement == "auto":
             return "remote" if self.draft_address else "inline"
         return self.draft_placement
+
+    @property
+    def uses_streams(self) -> bool:
+        """To draft. Streams that fine-tuned the model change it under every drafter."""
+        return self.speculative_streams is not None and self.drafter in ("auto", "streams")
 
     @property
     def uses_draft_model(self) -> bool:

@@ -1,12 +1,14 @@
 """A loaded model, from prompts to results. The Python API and the commands drive this."""
 
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from checkpoints_convert import Checkpoint, find_folder, open_checkpoint
+from checkpoints_convert import Checkpoint, ModelConfig, add_streams, find_folder, open_checkpoint, read_config
+from checkpoints_convert.streams import read_streams_config
 from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.request import Request
@@ -34,11 +36,23 @@ class Models(NamedTuple):
 def open_models(options: Options, opener: Opener = open_checkpoint) -> Models:
     target, draft = opener(options.model, revision=options.revision, rope_scaling=options.rope_scaling), None
     tokenizer, template = load_text(options, target.folder)
+    if options.speculative_streams:
+        target = add_streams(target, options.speculative_streams, drafts=options.uses_streams)
     if options.uses_draft_model:
         draft = opener(options.draft_model, rope_scaling=options.rope_scaling)
         if tokenizer and (draft_tokenizer := load_tokenizer(draft.folder)):
             check_draft_tokenizer(tokenizer, draft_tokenizer)
     return Models(target, draft, tokenizer, template)
+
+
+def read_configs(options: Options) -> tuple[ModelConfig, ModelConfig | None]:
+    """The target's and the draft's, as `open_models` would find them, with no weights downloaded."""
+    target, draft = read_config(find_folder(options.model, options.revision, weights=False), options.rope_scaling), None
+    if options.speculative_streams and options.uses_streams:
+        target = dataclasses.replace(target, streams=read_streams_config(options.speculative_streams))
+    if options.draft_model and options.uses_draft_model:
+        draft = read_config(find_folder(options.draft_model, weights=False), options.rope_scaling)
+    return target, draft
 
 
 class Pipeline:

@@ -70,7 +70,7 @@ class RequestMaker:
             ("stop_token_ids", params.stop_token_ids),
             ("logit_bias", params.logit_bias),
         ):
-            self._check_ids(name, ids or ())
+            self.check_ids(name, ids or ())
         if params.stop:
             self.need_tokenizer("A stop string")
         stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._stop_tokens)
@@ -130,7 +130,7 @@ class RequestMaker:
             params, **{key: value for key, value in defaults.items() if getattr(params, key) is None}
         )
 
-    def _check_ids(self, name: str, ids: Any) -> None:
+    def check_ids(self, name: str, ids: Any) -> None:
         size = self._config.vocab_size
         if ids and not 0 <= min(ids) <= max(ids) < size:
             wrong = next(token for token in ids if not 0 <= token < size)

@@ -68,15 +68,14 @@ def start_jax(options: Options) -> Devices:
 
 
 @contextlib.contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_memory(to_lower: str = "device_kv_bytes, host_kv_bytes or gpu_memory_utilization") -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise MemoryError(
-            f"Out of memory ({str(error).splitlines()[0]}). Stop other programs that use the GPU, or lower "
-            "device_kv_bytes, host_kv_bytes or gpu_memory_utilization."
+            f"Out of memory ({str(error).splitlines()[0]}). Stop other programs that use it, or lower {to_lower}."
         ) from None
 
 

@@ -71,4 +71,4 @@ def add_byte_tokenizer(folder, reverse=False):
 def use_one_bucket(llm):
     """Pads decoding rounds to a prefill slice's 32 rows, which halves what a short test compiles."""
     for runner in (engine_of(llm).runner, *engine_of(llm).drafter.runners):
-        runner.rows_for = lambda rows, prefill=False: 32
+        runner.rows_for = lambda rows, prefill=False: max(32, 1 << (rows - 1).bit_length())

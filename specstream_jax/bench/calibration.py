@@ -11,8 +11,8 @@ from specstream_jax.coexec.admission import Admission
 from specstream_jax.coexec.drafters import SharedGpuDrafter
 from specstream_jax.coexec.placement import CoResident
 from specstream_jax.coexec.profile import Allocation, Profile, Record
+from specstream_jax.files.requests import RequestLine
 from specstream_jax.pipeline import Pipeline
-from specstream_jax.request_files import RequestLine
 
 _SHARES = (0.2, 0.35, 0.5, 0.63, 0.8, 1.0)
 

@@ -1,6 +1,5 @@
 """Finds a data set's files, on this machine or the hub, and reads questions from them."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from specstream_jax.bench.eval_datasets import Dataset, Question
-from specstream_jax.request_files import json_records
+from specstream_jax.files.records import json_records
 
 _PARQUET_ROWS = 8  # at a time: one row of MRCR can be megabytes
 
@@ -27,17 +26,6 @@ def find_files(dataset: Dataset, source: str | os.PathLike[str] | None) -> list[
     if missing := [name for name in dataset.files if not (path / name).is_file()]:
         raise ValueError(f"{path} lacks {missing[0]}. Give one file, or a whole copy of {dataset.repository}.")
     return [path / name for name in dataset.files]
-
-
-def checksum(files: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        try:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise ValueError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    return digest.hexdigest()[:16]
 
 
 def read_questions(dataset: Dataset, files: Sequence[Path], template: str) -> Iterator[Question]:

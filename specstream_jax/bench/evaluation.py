@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from checkpoints_convert import find_folder, open_checkpoint, read_config
+from checkpoints_convert import find_folder, open_checkpoint
 from specstream_jax import checks
 from specstream_jax.bench import eval_files
 from specstream_jax.bench.eval_answers import Answer, AnswerFile
@@ -21,8 +21,9 @@ from specstream_jax.bench.eval_prompts import Prompt, PromptMaker
 from specstream_jax.bench.eval_scoring import without_thinking
 from specstream_jax.engine.assembly import plan_for_this_machine
 from specstream_jax.engine.request import Request
+from specstream_jax.files.text import checksum
 from specstream_jax.options import Options
-from specstream_jax.pipeline import Pipeline, load_text
+from specstream_jax.pipeline import Pipeline, load_text, read_configs
 from specstream_jax.progress import report_progress
 from specstream_jax.sampling_params import SamplingParams
 from specstream_jax.text.reply import Thinking
@@ -79,7 +80,7 @@ def evaluate(
 
     files = eval_files.find_files(dataset, source)
     with contextlib.closing(AnswerFile(output)) as record:
-        run = {"dataset": dataset.name, "data_checksum": eval_files.checksum(files), "max_tokens": max_tokens}
+        run = {"dataset": dataset.name, "data_checksum": checksum(files), "max_tokens": max_tokens}
         run |= {"prompt_template": template, "chat_template_kwargs": template_kwargs, **_chosen(options)}
         maker, longest_request = _prompt_maker(options, max_tokens, template_kwargs)
         prompts, too_long = maker.first(eval_files.read_questions(dataset, files, template), limit)
@@ -98,7 +99,7 @@ def evaluate(
                 )
             with contextlib.closing(Pipeline(options)) as pipeline:
                 for done, answer in enumerate(_ask(pipeline, dataset, missing, max_tokens), 1):
-                    record.add(answer)
+                    record.add_answer(answer)
                     report_progress("Answering", len(prompts) - len(missing) + done, len(prompts), "question")
         answers = [record.answers[prompt.number] for prompt in prompts]
     return Summary(dataset.name, answers, too_long, sum(prompt.shortened for prompt in prompts))
@@ -107,9 +108,7 @@ def evaluate(
 def _prompt_maker(options: Options, max_tokens: int, template_kwargs: Mapping[str, Any]) -> tuple[PromptMaker, int]:
     """With the longest request that the KV budgets hold."""
     folder = find_folder(options.model, options.revision, weights=False)
-    target, draft = read_config(folder, options.rope_scaling), None
-    if options.draft_model and options.uses_draft_model:
-        draft = read_config(find_folder(options.draft_model, weights=False), options.rope_scaling)
+    target, draft = read_configs(options)
     tokenizer, template = load_text(options, folder)
     if tokenizer is None or template is None:
         lacking = "chat_template" if tokenizer else "tokenizer"

@@ -48,7 +48,9 @@ class InProcessBenchmark:
             raise ValueError("acceptance_rate needs a mode that drafts. Set draft_model, or leave the rate out.")
         self._settings, self._options = settings, options
         opener = _open_random if settings.random_weights else open_checkpoint
-        local = dataclasses.replace(options, drafter="model" if drafts else "none", draft_placement="inline")
+        streams = any(MODES[name].options(options).uses_streams for name in settings.mode_names)
+        drafter = "model" if drafts else "streams" if streams else "none"
+        local = dataclasses.replace(options, drafter=drafter, draft_placement="inline")
         self._models = open_models(local, opener)
         dtype = self._models.target.config.dtype if options.dtype == "auto" else options.dtype
         if settings.link_slowdown and options.pack_history is None:  # the default of a machine that has a link
@@ -152,7 +154,9 @@ class InProcessBenchmark:
     def _plan(self, options: Options, batch_chunks: int | None = None, reserve: int = 0) -> MemoryPlan:
         inline = options.uses_draft_model and options.placement == "inline"
         draft = self._models.draft.config if self._models.draft and inline else None
-        return plan_for_this_machine(options, self._models.target.config, draft, batch_chunks, reserve)
+        target = self._models.target.config
+        target = target if options.uses_streams else dataclasses.replace(target, streams=None)
+        return plan_for_this_machine(options, target, draft, batch_chunks, reserve)
 
     def _restore_slots(self, limit: int | None) -> int:
         """Enough for one layer of the longest requests that can run together, and a transfer batch in flight."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from checkpoints_convert import find_folder, read_config
 from offload import Devices
 from offload.devices import AXIS
 from specstream_jax import checks
@@ -15,9 +14,10 @@ from specstream_jax.engine.assembly import architectures
 from specstream_jax.engine.memory import MemoryPlan, plan_memory
 from specstream_jax.engine.shapes import RunnerShape
 from specstream_jax.options import Options
+from specstream_jax.pipeline import read_configs
 
 # Assumed where the user says nothing. The report names each assumption.
-HOST_KV_BYTES, REQUEST_TOKENS, DRAFT_ACCEPT_LENGTH = 64 << 30, 32768, 3.0
+HOST_KV_BYTES, REQUEST_TOKENS, DRAFT_ACCEPT_LENGTH, STREAM_ACCEPT_LENGTH = 64 << 30, 32768, 3.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -125,9 +125,7 @@ def predict(
     options: Options, gpu: Gpu, request_tokens: int | None = None, accept_length: float | None = None
 ) -> Prediction:
     """Reads configs alone, and starts no device."""
-    target, draft = read_config(find_folder(options.model, options.revision, weights=False), options.rope_scaling), None
-    if options.draft_model and options.uses_draft_model:
-        draft = read_config(find_folder(options.draft_model, weights=False), options.rope_scaling)
+    target, draft = read_configs(options)
     devices = Devices(AbstractMesh((options.tensor_parallel,), (AXIS,)), "gpu")
     host = HOST_KV_BYTES if options.host_kv_bytes is None else options.host_kv_bytes
     free = int(gpu.memory * options.gpu_memory_utilization)
@@ -144,7 +142,8 @@ def predict(
             f"request_tokens={tokens} is past the longest context, {longest}. Lower it, or raise {remedy}."
         )
     if accept_length is None:
-        accept_length = min(DRAFT_ACCEPT_LENGTH, width) if draft or options.placement != "inline" else 1
+        drafts = draft or options.placement != "inline"
+        accept_length = min(DRAFT_ACCEPT_LENGTH if drafts else STREAM_ACCEPT_LENGTH if target.streams else 1, width)
     elif checks.number("accept_length", accept_length, 1) > width:
         raise ValueError(
             f"accept_length={accept_length:g} is more than the {width} that a round can commit. "

@@ -9,7 +9,6 @@ import numpy as np
 
 from offload import History, PrefixKeys
 from specstream_jax.engine.pass_plan import Segment
-from specstream_jax.engine.proposal import Proposal
 from specstream_jax.engine.request import Request
 from specstream_jax.engine.runner import Runner
 from specstream_jax.progress import report_progress
@@ -47,8 +46,8 @@ class PromptStore:
         self._load(runner, history, end)
         rows = runner.shape.max_rows // size * size
         while (count := min(rows, end - history.length)) and cache.reserve(history, count):
-            part, first = Proposal.chain(tokens[history.length : history.length + count]), history.length // size
-            runner.start([Segment(history, *part, 0)], runner.shape.max_rows).finish()
+            part, first = tokens[history.length : history.length + count], history.length // size
+            runner.start([Segment.chain(history, part, 0)], runner.shape.max_rows).finish()
             pages = np.stack(jax.device_get(runner.store.frontier), 1)[: count // size]
             self.pages.update(zip(keys[first:], pages, strict=False))
             self._commit(runner, history, count)

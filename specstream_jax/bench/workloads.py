@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from specstream_jax.bench.settings import Settings
-from specstream_jax.request_files import RequestFile, RequestLine
+from specstream_jax.files.requests import RequestFile, RequestLine
 from specstream_jax.sampling_params import SamplingParams
 from specstream_jax.text import Tokenizer
 

@@ -49,7 +49,7 @@ class _Versioned(Struct):
 
 
 def read_profile(path: str) -> Profile:
-    from specstream_jax.request_files import read_text
+    from specstream_jax.files.text import read_text
 
     text = read_text(path)
     try:

@@ -5,6 +5,7 @@ from specstream_jax.drafting.drafter import Drafter, Guesser, Outcome
 from specstream_jax.drafting.function import FunctionDrafter
 from specstream_jax.drafting.self_drafting import SelfDrafter
 from specstream_jax.drafting.small_model import SmallModel
+from specstream_jax.drafting.streams import StreamDrafter
 from specstream_jax.drafting.suffix import SuffixDrafter
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "Outcome",
     "SelfDrafter",
     "SmallModel",
+    "StreamDrafter",
     "SuffixDrafter",
 ]

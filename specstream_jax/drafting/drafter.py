@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     request: Request
     computed: int  # tokens for which the target now has KV
     path: Sequence[int]  # the accepted nodes; after a prefill slice, all of its tokens
-    first_row: int  # of its nodes in the pass
+    stream_rows: Sequence[int]  # of the last accepted node's speculative streams, if it had any
 
 
 class Drafter:
@@ -36,7 +36,7 @@ class Drafter:
         return 1
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
-        """For each request, a tree of at most its width, with the likeliest nodes first."""
+        """For each request, a tree with the likeliest nodes first, no larger than its width unless the pass prunes."""
         return [Proposal.chain(request.tokens[-1:]) for request in requests]
 
     def verifying(self, target: Pass) -> None:

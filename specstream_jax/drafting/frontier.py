@@ -72,7 +72,7 @@ class Frontier:
         for request, (tree, wanted) in trees.items():
             region = self._regions[request]
             known, region.nodes = min(_agreement(region.nodes, tree), len(tree.tokens) - wanted), tree
-            segments.append(Segment(region.history, *tree, region.start, known))
+            segments.append(Segment(region.history, tree.tokens, tree.parents, region.start, known))
             end += segments[-1].rows
             wanted_rows += range(end - wanted, end)
         return segments, wanted_rows
@@ -82,7 +82,7 @@ class Frontier:
         region = self._regions.pop(request)
         if not (region.continues(history) and tokens and region.nodes.tokens[:1] == [tokens[0]]):
             return []
-        path, (nodes, parents) = follow(region.nodes, tokens[1:]), region.nodes
+        path, nodes, parents = follow(region.nodes, tokens[1:]), region.nodes.tokens, region.nodes.parents
         rest = Proposal(nodes[len(path) :], [parent - len(path) for parent in parents[len(path) :]])
         # What is left stays of use if it is a chain that goes on from there.
         goes_on = path[-1] == len(path) - 1 and rest.parents == list(range(-1, len(rest.tokens) - 1))
@@ -98,5 +98,5 @@ class Frontier:
 
 
 def _agreement(left: Proposal, right: Proposal) -> int:
-    pairs = zip(zip(*left, strict=True), zip(*right, strict=True), strict=False)
+    pairs = zip(*(zip(tree.tokens, tree.parents, strict=True) for tree in (left, right)), strict=False)
     return next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(left.tokens), len(right.tokens)))

@@ -53,7 +53,7 @@ class SmallModel:
             start = context.history.length
             end = min(len(context.tokens) - leave[request], start + runner.shape.max_rows - rows)
             if end > start and len(segments) < runner.shape.max_segments:
-                segments.append(Segment(context.history, *Proposal.chain(context.tokens[start:end]), rows))
+                segments.append(Segment.chain(context.history, context.tokens[start:end], rows))
                 rows += end - start
         if segments:
             self.frontier.clear()

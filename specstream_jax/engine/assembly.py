@@ -14,16 +14,19 @@ from specstream_jax.drafting import (
     ModelDrafter,
     SelfDrafter,
     SmallModel,
+    StreamDrafter,
     SuffixDrafter,
 )
 from specstream_jax.engine.engine import Engine
+from specstream_jax.engine.forward import Forward
 from specstream_jax.engine.memory import MemoryPlan, plan_memory
 from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Sampler
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.engine.shapes import RunnerShape
+from specstream_jax.engine.stream_forward import StreamForward
 from specstream_jax.engine.width import WidthController, width_choices
-from specstream_jax.models import Architecture, Weights, load_weights, weight_bytes
+from specstream_jax.models import Architecture, Weights, load_stream_weights, load_weights, weight_bytes
 from specstream_jax.options import Options
 
 _log = logging.getLogger("specstream")
@@ -88,18 +91,38 @@ def build_engine(
         parts.target_sampler(model.devices, model.config.vocab_size),
         Scheduler(runner.cache, plan.limits),
     )
-    if parts.outside_drafter:
-        drafter = parts.outside_drafter()
-    elif options.drafter == "none":
-        drafter = Drafter()
-    elif callable(options.drafter):
-        drafter = FunctionDrafter(options.drafter, model.config.vocab_size)
+    if model.config.streams:
+        forward: Forward = StreamForward(runner, load_stream_weights(model, target.stream_tensors))
     else:
-        drafter = guesser = _guesser(options, plan, draft, parts)
-        if plan.widths.self_drafts and plan.tiering.host_chunks:
-            least_width, insists = int(plan.widths.self_drafted_from), options.drafter == "self"
-            own_sampler = parts.self_sampler(model.devices, model.config.vocab_size)
-            drafter = SelfDrafter(runner, own_sampler, guesser, scheduler.history, least_width, insists)
+        forward = Forward(runner)
+    drafter = _drafter(options, plan, draft, parts, runner, scheduler)
+    _announce(options, plan)
+    return Engine(forward, scheduler, sampler, drafter, WidthController(plan.widths))
+
+
+def _drafter(
+    options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts, runner: Runner, scheduler: Scheduler
+) -> Drafter:
+    devices, vocab_size = plan.target.model.devices, plan.target.model.config.vocab_size
+    if parts.outside_drafter:
+        return parts.outside_drafter()
+    if options.drafter == "none":
+        return Drafter()
+    if callable(options.drafter):
+        return FunctionDrafter(options.drafter, vocab_size)
+    if options.uses_streams:
+        return StreamDrafter(runner, parts.draft_sampler(devices, vocab_size), options.prune_ratio)
+    guesser = _guesser(options, plan, draft, parts)
+    if not (plan.widths.self_drafts and plan.tiering.host_chunks):
+        return guesser
+    least_width, insists = int(plan.widths.self_drafted_from), options.drafter == "self"
+    return SelfDrafter(
+        runner, parts.self_sampler(devices, vocab_size), guesser, scheduler.history, least_width, insists
+    )
+
+
+def _announce(options: Options, plan: MemoryPlan) -> None:
+    model = plan.target.model
     _log.info("%s", plan.describe())
     if (
         options.drafter == "self"
@@ -116,7 +139,6 @@ def build_engine(
             plan.longest_request,
             model.max_context,
         )
-    return Engine(runner, scheduler, sampler, drafter, WidthController(plan.widths))
 
 
 def _guesser(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts) -> Guesser:

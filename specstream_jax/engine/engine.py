@@ -3,39 +3,30 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 from jax.profiler import TraceAnnotation
-from jaxtyping import Array, Float
 
 from offload import Program, compile_together
 from specstream_jax.drafting import Drafter, Outcome
-from specstream_jax.engine.pass_plan import Segment
+from specstream_jax.engine.forward import Computed, Forward
 from specstream_jax.engine.proposal import Proposal, accept
 from specstream_jax.engine.request import Pick, Request
-from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Node, Sampler
 from specstream_jax.engine.scheduler import Scheduler, Work
-from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, LOGIT_TILE, bucket, buckets
+from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, bucket, buckets
 from specstream_jax.engine.width import Load, Measurement, WidthController
 from specstream_jax.progress import report_progress
 from specstream_jax.results import Stats
-
-
-class _Verified(NamedTuple):
-    segments: list[Segment]
-    hidden: Float[Array, "rows hidden"]
-    picks: list[list[Pick]]  # for each request
 
 
 class Engine:
     """Runs requests, a round at a time, on the caller's thread."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, sampler: Sampler, drafter: Drafter, widths: WidthController
+        self, forward: Forward, scheduler: Scheduler, sampler: Sampler, drafter: Drafter, widths: WidthController
     ) -> None:
-        self.runner, self.scheduler, self.sampler = runner, scheduler, sampler
+        self.forward, self.runner, self.scheduler, self.sampler = forward, forward.runner, scheduler, sampler
         self.drafter, self.widths = drafter, widths
         self._drafting: dict[Request, object] = {}  # the requests that the drafter has open, with their histories
         self.stepping = False
@@ -82,11 +73,11 @@ class Engine:
             proposals = self.drafter.propose([item.request for item in work], [item.rows for item in work])
         proposed = time.perf_counter()
         with TraceAnnotation("verify"):
-            verified = self._verify(work, proposals)
+            computed, picks = self._verify(work, proposals)
         end = time.perf_counter()
         with TraceAnnotation("accept"):
-            paths = list(map(self._accept, [item.request for item in work], proposals, verified.picks))
-        self._commit(work, verified, paths)
+            paths = list(map(self._accept, [item.request for item in work], computed.trees, picks))
+        self._commit(work, computed, paths)
         self._seal()
 
         if Program.compiled == compiled:
@@ -109,40 +100,41 @@ class Engine:
             return []
         streamed = self.runner.staging.streamed_bytes
         with TraceAnnotation("prefill"):
-            verified = self._prefill(work)
-        for (request, history, rows), picks in zip(work, verified.picks, strict=True):
+            computed, picks = self._prefill(work)
+        for request, history, rows in work:
             if len(request.tokens) > self.scheduler.limits.slice_tokens:
                 report_progress("Reading the prompt", history.length + rows, len(request.tokens), "token")
-            self._totals.update(output_tokens=request.extend(picks) if picks else 0, prefill_tokens=rows)
-        self._commit(work, verified, [range(item.rows) for item in work])
+            taken = request.extend([picks[request]]) if request in picks else 0
+            self._totals.update(output_tokens=taken, prefill_tokens=rows)
+        self._commit(work, computed, [range(item.rows) for item in work])
         self._seal()
         self._totals.update(prefill_streamed_bytes=self.runner.staging.streamed_bytes - streamed)
         # Or the next decoding round would be timed with this slice in it.
         jax.block_until_ready([runner.store.pool[-1] for runner in (self.runner, *self.drafter.runners)])
         return work
 
-    def _verify(self, work: Sequence[Work], proposals: Sequence[Proposal]) -> _Verified:
-        segments = _segments(work, proposals)
-        rows = sum(segment.rows for segment in segments)
-        target = self.runner.start(segments, self.runner.rows_for(rows))
-        self.drafter.verifying(target)
-        hidden = target.finish()
-        nodes = [Node(item.request, path) for item, tree in zip(work, proposals, strict=True) for path in tree.paths()]
-        picks = self.sampler.pick(self.runner.logits(hidden, range(rows), self.sampler.vocab_size), nodes)
-        return _Verified(segments, hidden, [picks[part.place : part.place + part.rows] for part in segments])
+    def _verify(self, work: Sequence[Work], proposals: Sequence[Proposal]) -> tuple[Computed, list[list[Pick]]]:
+        """With the target's pick at each node that the pass kept."""
+        computed = self.forward.verify(work, proposals, self.drafter.verifying)
+        trees = list(zip(work, computed.trees, strict=True))
+        nodes = [Node(item.request, path) for item, tree in trees for path in tree.paths()]
+        picks = iter(self._pick(computed, [row for rows in computed.rows for row in rows[:-1]], nodes))
+        return computed, [[next(picks) for _ in tree.tokens] for tree in computed.trees]
 
-    def _prefill(self, work: Sequence[Work]) -> _Verified:
+    def _prefill(self, work: Sequence[Work]) -> tuple[Computed, dict[Request, Pick]]:
+        """With the first token of each request whose prompt has ended."""
         slices = [request.tokens[history.length : history.length + rows] for request, history, rows in work]
-        segments = _segments(work, list(map(Proposal.chain, slices)))
-        hidden = self.runner.start(segments, self.runner.rows_for(sum(map(len, slices)), prefill=True)).finish()
+        computed = self.forward.prefill(work, list(map(Proposal.chain, slices)))
         last_rows = {
-            request: segment.place + rows - 1
-            for (request, history, rows), segment in zip(work, segments, strict=True)
-            if history.length + rows == len(request.tokens)
+            request: rows[tokens - 1]
+            for (request, history, tokens), rows in zip(work, computed.rows, strict=True)
+            if history.length + tokens == len(request.tokens)
         }
-        logits = self.runner.logits(hidden, list(last_rows.values()), self.sampler.vocab_size)
-        picks = dict(zip(last_rows, self.sampler.pick(logits, list(map(Node, last_rows))), strict=True))
-        return _Verified(segments, hidden, [[picks[item.request]] if item.request in picks else [] for item in work])
+        picks = self._pick(computed, list(last_rows.values()), list(map(Node, last_rows)))
+        return computed, dict(zip(last_rows, picks, strict=True))
+
+    def _pick(self, computed: Computed, rows: Sequence[int], nodes: Sequence[Node]) -> list[Pick]:
+        return self.sampler.pick(self.runner.logits(computed.hidden, rows, self.sampler.vocab_size), nodes)
 
     def _accept(self, request: Request, proposal: Proposal, picks: Sequence[Pick]) -> list[int]:
         path = accept(proposal, [pick.token for pick in picks])
@@ -151,16 +143,17 @@ class Engine:
         self._totals.update(output_tokens=taken, decoded_tokens=taken)
         return path[: max(taken, 1)]
 
-    def _commit(self, work: Sequence[Work], verified: _Verified, paths: Sequence[Sequence[int]]) -> None:
+    def _commit(self, work: Sequence[Work], computed: Computed, paths: Sequence[Sequence[int]]) -> None:
         with TraceAnnotation("commit"):
-            parts = list(zip(work, verified.segments, paths, strict=True))
-            accepted = [(item.history, [segment.place + node for node in path]) for item, segment, path in parts]
+            parts = list(zip(work, computed.rows, paths, strict=True))
+            accepted = [(item.history, [rows[node] for node in path]) for item, rows, path in parts]
             self._note_peak()
-            self.runner.cache.commit(len(verified.hidden), accepted)
+            self.runner.cache.commit(len(computed.hidden), accepted)
             outcomes = [
-                Outcome(item.request, item.history.length, path, segment.place) for item, segment, path in parts
+                Outcome(item.request, item.history.length, path, range(rows[path[-1]] + 1, rows[path[-1] + 1]))
+                for item, rows, path in parts
             ]
-            self.drafter.observe(outcomes, verified.hidden)
+            self.drafter.observe(outcomes, computed.hidden)
             self._note_peak()
             for item in work:
                 if item.request.done:
@@ -200,13 +193,12 @@ class Engine:
         limits, runner, programs = self.scheduler.limits, self.runner, []
         lengths = (lengths or [runner.shape.model.max_context] * limits.max_requests)[: limits.max_requests]
         offloads = runner.shape.staging_slots > 0 and runner.cache.may_seal(lengths)
-        decoding = bucket(len(lengths) * self.widths.widest(offloads))
+        decoding = bucket(len(lengths) * self.widths.widest(offloads) * limits.rows_per_node)
         for rows in buckets(limits.max_rows):
             programs += self.drafter.programs(rows)
             if rows <= decoding or min(FEWEST_PREFILL_ROWS, limits.max_rows) <= rows <= limits.slice_tokens:
-                programs += runner.programs(rows, self.sampler.vocab_size)
-                programs += runner.offloading_programs(rows) if offloads else []
-                programs += self.sampler.programs(min(rows, LOGIT_TILE)).for_target
+                programs += self.forward.programs(rows, offloads)
+                programs += self.sampler.programs(runner.shape.logit_tile(rows)).for_target
             programs += self.drafter.offloading_programs(rows, len(lengths)) if offloads else []
         return list(dict.fromkeys(programs))
 
@@ -217,7 +209,7 @@ class Engine:
 
     def close(self) -> None:
         self.drafter.shut_down()
-        self.runner.close()
+        self.forward.close()
 
     def reset_stats(self) -> None:
         self._totals: Counter[str] = Counter()
@@ -248,11 +240,3 @@ class Engine:
 
     def _note_peak(self) -> None:
         self._peak_bytes = max(self._peak_bytes, self.runner.used_bytes + self.drafter.device_kv_bytes)
-
-
-def _segments(work: Sequence[Work], trees: Sequence[Proposal]) -> list[Segment]:
-    segments, place = [], 0
-    for item, tree in zip(work, trees, strict=True):
-        segments.append(Segment(item.history, tree.tokens, tree.parents, place))
-        place += len(tree.tokens)
-    return segments

@@ -103,14 +103,15 @@ def _plan(
     widths: Widths,
 ) -> MemoryPlan:
     on_gpu, width = target.devices.platform == "gpu", widths.all[-1]
-    rows = GPU_ROWS if on_gpu else CPU_ROWS
+    fewest_rows = bucket(width * target.rows_per_node, FEWEST_PREFILL_ROWS)
+    rows = max(GPU_ROWS if on_gpu else CPU_ROWS, fewest_rows)
     budget = _device_budget(options, target, draft, free_device, rows)
     token_bytes = sum(model.kv_layout(options.chunk_tokens).token_bytes for model in (target, draft) if model)
     # A small budget is better spent on pages than on a frontier for long slices.
-    while not on_gpu and rows > bucket(width, FEWEST_PREFILL_ROWS) and 8 * rows * token_bytes > budget:
+    while not on_gpu and rows > fewest_rows and 8 * rows * token_bytes > budget:
         rows //= 2
     slice_tokens = rows if on_gpu else min(rows, max(options.chunk_tokens, FEWEST_PREFILL_ROWS))
-    limits = Limits(options.max_num_seqs, rows, slice_tokens, width)
+    limits = Limits(options.max_num_seqs, rows, slice_tokens, width, target.rows_per_node)
 
     layout = target.kv_layout(options.chunk_tokens)
     ever_seals = target.max_context >= options.tail_tokens + options.chunk_tokens

@@ -26,6 +26,10 @@ class Segment:
     place: int  # the frontier row of its first node
     known: int = 0  # leading nodes whose KV an earlier pass left in the frontier
 
+    @classmethod
+    def chain(cls, history: History, tokens: Sequence[int], place: int) -> "Segment":
+        return cls(history, tokens, range(-1, len(tokens) - 1), place)
+
     @property
     def rows(self) -> int:
         return len(self.tokens) - self.known

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from offload import KVLayout, Program, write_tokens
 from pallas_kernels import CPU_SUM_OPTIONS, SoftmaxState, Source, TreeMask, empty_state, finish, work_shape
 from specstream_jax.engine.pass_plan import coarse_plan_shapes, flat_size, plan_shapes, split_plan, unpack_plan
-from specstream_jax.engine.shapes import LOGIT_TILE, RunnerShape
-from specstream_jax.models import DecoderLayer, Vocabulary, layer_specs, shared_specs
+from specstream_jax.engine.shapes import RunnerShape
+from specstream_jax.models import DecoderLayer, Vocabulary, layer_specs, shared_specs, stream_specs
 
 Layer = dict[str, Array]
 
@@ -25,8 +25,8 @@ class Attention(NamedTuple):
 
 
 @functools.cache
-def pass_programs(shape: RunnerShape, rows: int) -> "PassPrograms":
-    return PassPrograms(shape, rows)
+def pass_programs(shape: RunnerShape, rows: int, streams: bool = False) -> "PassPrograms":
+    return PassPrograms(shape, rows, streams)
 
 
 class PassPrograms:
@@ -35,7 +35,8 @@ class PassPrograms:
     They are `raw` for a chunk that could not be packed like the others.
     """
 
-    def __init__(self, shape: RunnerShape, rows: int) -> None:
+    def __init__(self, shape: RunnerShape, rows: int, streams: bool) -> None:
+        """With `streams`, a layer comes with their adapters, and with a mark on each row that is a stream."""
         self._shape, self._rows, self._made = shape, rows, dict[str, Program]()
         model, layout, tiling, spec = shape.model, shape.layout, shape.tiling(rows), shape.model.devices.spec
         queries = (model.kv_heads, rows, model.group, model.config.head_dim)
@@ -45,6 +46,9 @@ class PassPrograms:
         self._plan = spec((flat_size(plan_shapes(shape, rows)),), jnp.int32)
         self._work = spec(work_shape(tiling, shape.staging_slots), jnp.int32)
         self._layer, self._shared = layer_specs(model), shared_specs(model)
+        if streams:
+            self._layer |= stream_specs(model)[1] | {"stream_rows": spec((rows,), jnp.bool_)}
+        self._label = f"for {rows} rows{' with streams' * streams}"
         self._pool, self._frontier = layout.spec(shape.pool_pages), layout.spec(shape.frontier_pages)
         self._slot = layout.spec(layout.chunk_pages)
         self._buffer = [self._slot] * shape.staging_slots
@@ -62,7 +66,7 @@ class PassPrograms:
             found = Vocabulary(self._shape.model, shared).logits(hidden[rows])[:, :vocab_size]
             return jnp.pad(found, ((0, 0), (0, vocab_size - found.shape[1])), constant_values=-jnp.inf)
 
-        tile, spec = min(self._rows, LOGIT_TILE), self._shape.model.devices.spec
+        tile, spec = self._shape.logit_tile(self._rows), self._shape.model.devices.spec
         arguments = (self._shared, self._hidden, spec((tile,), jnp.int32))
         return self._program(f"{vocab_size} logits", logits, arguments, spec((tile, vocab_size), jnp.float32))
 
@@ -161,12 +165,12 @@ class PassPrograms:
         self, name: str, function: Callable[..., Any], arguments: Any, results: Any, donate: tuple[int, ...] = ()
     ) -> Program:
         if name not in self._made:
-            label, devices = f"{name} for {self._rows} rows", self._shape.model.devices
+            label, devices = f"{name} {self._label}", self._shape.model.devices
             self._made[name] = Program(label, devices, function, arguments, results, donate, CPU_SUM_OPTIONS)
         return self._made[name]
 
     def _decoder(self, layer: Layer) -> DecoderLayer:
-        return DecoderLayer(self._shape.model, layer, self._shape.backend)
+        return DecoderLayer(self._shape.model, layer, self._shape.backend.grouped_matmul)
 
     def _begin(self, layer: Layer, hidden: Array, frontier: Array, pool: Array, flat: Array) -> tuple[Attention, Array]:
         shape, plan = self._shape, unpack_plan(flat, self._shape, self._rows)

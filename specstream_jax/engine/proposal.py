@@ -9,10 +9,16 @@ class Proposal(NamedTuple):
 
     tokens: Sequence[int]
     parents: Sequence[int]
+    chances: Sequence[float] = ()  # of each node if its parent is accepted, where the target is to prune
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Proposal":
         return cls(tokens, range(-1, len(tokens) - 1))
+
+    def pruned(self, nodes: Sequence[int]) -> "Proposal":
+        """The tree of these nodes, which are in order and include their ancestors."""
+        index = {-1: -1} | {node: place for place, node in enumerate(nodes)}
+        return Proposal([self.tokens[node] for node in nodes], [index[self.parents[node]] for node in nodes])
 
     def paths(self) -> list[tuple[int, ...]]:
         """For each node, the tokens that lead to it from the root."""

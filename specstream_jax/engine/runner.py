@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,8 +23,15 @@ from specstream_jax.engine.pass_plan import (
 from specstream_jax.engine.passes import CoarsePass, Pass, ResidentPass, StreamedPass
 from specstream_jax.engine.programs import PassPrograms, pass_programs
 from specstream_jax.engine.sampler import Logits
-from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, FEWEST_ROWS, LOGIT_TILE, RunnerShape, bucket
+from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, FEWEST_ROWS, RunnerShape, bucket
 from specstream_jax.models import Weights
+
+
+class Planned(NamedTuple):
+    """On the device."""
+
+    plan: Array
+    transfers: Sequence[Transfer]
 
 
 def fixed_kv_bytes(shape: RunnerShape) -> int:
@@ -44,27 +52,35 @@ class Runner:
         self.store = KVStore(shape.layout, shape.pool_pages, shape.frontier_pages)
         self.staging = Staging(shape.layout, shape.staging_slots)
         self.cache = KVCache(self.store, tiering)
-        self._streaming_ready: set[int] = set()
+        self._streaming_ready: set[PassPrograms] = set()
         self._slot_seconds: float | None = None
 
     def rows_for(self, rows: int, prefill: bool = False) -> int:
         return min(self.shape.max_rows, bucket(rows, FEWEST_PREFILL_ROWS) if prefill else bucket(rows))
 
-    def start(
-        self, segments: Sequence[Segment], rows: int, layers: range | None = None, hidden: Array | None = None
-    ) -> Pass:
-        """A pass of `rows` rows that leaves the nodes' KV in the frontier. It starts from `hidden`, or the tokens."""
-        shape, programs, batches = self.shape, pass_programs(self.shape, rows), self.transfer_batches(segments)
-        if batches or self.cache.may_seal(history.max_length for history in self.cache.histories):
-            self._prepare_streaming(rows)
+    def start(self, segments: Sequence[Segment], rows: int) -> Pass:
+        """A pass of `rows` rows through all layers, which leaves the nodes' KV in the frontier."""
+        planned, layers = self.plan(segments, rows), range(self.shape.layout.layers)
+        return self.run(pass_programs(self.shape, rows), self.weights, planned, layers)
+
+    def plan(self, segments: Sequence[Segment], rows: int) -> Planned:
+        shape, batches = self.shape, self.transfer_batches(segments)
         transfers = plan_transfers(segments, batches, shape, rows) if batches else []
         plan, works = shape.model.devices.upload((plan_pass(segments, shape, rows), [t.work for t in transfers]))
+        return Planned(plan, list(map(Transfer, batches, works)))
+
+    def run(
+        self, programs: PassPrograms, weights: Weights, planned: Planned, layers: range, hidden: Array | None = None
+    ) -> Pass:
+        """A pass through some layers. It starts from `hidden`, or else from the tokens."""
+        if planned.transfers or self.cache.may_seal(history.max_length for history in self.cache.histories):
+            self._prepare_streaming(programs)
         if hidden is None:
-            hidden = programs.embed()(self.weights.shared, plan)
-        common = (programs, self.weights, self.store, plan, layers or range(shape.layout.layers), hidden)
-        if not batches:
-            return ResidentPass(*common, layers_per_program(shape))
-        return self.streamed_pass()(*common, transfers=list(map(Transfer, batches, works)))
+            hidden = programs.embed()(weights.shared, planned.plan)
+        common = (programs, weights, self.store, planned.plan, layers, hidden)
+        if not planned.transfers:
+            return ResidentPass(*common, layers_per_program(self.shape))
+        return self.streamed_pass()(*common, transfers=planned.transfers)
 
     def start_coarse(self, segments: Sequence[Segment], rows: int, beside: Pass | None = None) -> Pass:
         """As `start`, over the 4-bit copies. Its KV is not exact, and must never be committed."""
@@ -89,7 +105,7 @@ class Runner:
 
     def logits(self, hidden: Float[Array, "rows hidden"], rows: Sequence[int], vocab_size: int) -> Logits:
         """The logits of some rows, a tile at a time."""
-        program, tile = pass_programs(self.shape, len(hidden)).logits(vocab_size), min(len(hidden), LOGIT_TILE)
+        program, tile = pass_programs(self.shape, len(hidden)).logits(vocab_size), self.shape.logit_tile(len(hidden))
         for first in range(0, len(rows), tile):
             padded = np.fromiter(itertools.chain(rows[first : first + tile], itertools.repeat(0)), np.int32, tile)
             yield program(self.weights.shared, hidden, self.shape.model.devices.upload(padded))
@@ -100,10 +116,10 @@ class Runner:
         resident = [programs.embed(), programs.resident(layers_per_program(self.shape)), programs.logits(vocab_size)]
         return [*resident, self.store.commit_program(rows)]
 
-    def offloading_programs(self, rows: int) -> list[Program]:
+    def offloading_programs(self, programs: PassPrograms) -> list[Program]:
         """What sealed history adds to those."""
-        raw = [*pass_programs(self.shape, rows).raw_streaming(), *self.store.moving_programs(raw=True)]
-        return self._streaming_programs(rows) + raw * self.shape.layout.packs
+        raw = [*programs.raw_streaming(), *self.store.moving_programs(raw=True)]
+        return self._streaming_programs(programs) + raw * self.shape.layout.packs
 
     def transfer_seconds(self, chunks: Collection[Chunk]) -> float:
         """How long the link alone needs for every layer of these chunks. It is timed the first time there are any."""
@@ -139,13 +155,11 @@ class Runner:
         self.staging.swap(fetch(*self.staging.issue(chunks, layer)))
         return self.staging.current
 
-    def _streaming_programs(self, rows: int) -> list[Program]:
-        if not self.shape.staging_slots:
-            return []
-        return self.streamed_programs(pass_programs(self.shape, rows)) + self.store.moving_programs()
+    def _streaming_programs(self, programs: PassPrograms) -> list[Program]:
+        return self.streamed_programs(programs) + self.store.moving_programs() if self.shape.staging_slots else []
 
-    def _prepare_streaming(self, rows: int) -> None:
+    def _prepare_streaming(self, programs: PassPrograms) -> None:
         """All forms at once, so that a growing history never meets the compiler."""
-        if rows not in self._streaming_ready:
-            list(compile_together(self._streaming_programs(rows)))
-            self._streaming_ready.add(rows)
+        if programs not in self._streaming_ready:
+            list(compile_together(self._streaming_programs(programs)))
+            self._streaming_ready.add(programs)

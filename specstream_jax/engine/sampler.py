@@ -25,7 +25,7 @@ _ENTRIES_PER_ROW = 1024  # on average, in one call; more take further calls
 
 class Node(NamedTuple):
     request: Request
-    path: Sequence[int] = ()  # proposed tokens that lead from the request's last token to this node
+    path: Sequence[int] = ()  # proposed tokens from the request's last one to this node; NO_TOKEN where not known
 
     @property
     def token(self) -> int:
@@ -82,10 +82,11 @@ class Sampler:
         for row, (request, path) in enumerate(nodes):
             params = request.params
             penalties[row] = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-            for change in (adjustment.change(request.tokens, path) for adjustment in request.adjustments):
+            known = [token for token in path if token != sampling.NO_TOKEN]
+            for change in (adjustment.change(request.tokens, known) for adjustment in request.adjustments):
                 if change.entries is not None:
                     entries.append(np.insert(change.entries, 0, row, axis=1))
-                if change.allowed is not None:
+                if change.allowed is not None and len(known) == len(path):
                     allowed[row] &= np.packbits(change.allowed)
         table, size = np.concatenate(entries), tile * _ENTRIES_PER_ROW
         padded = np.full((max(1, -(-len(table) // size)) * size, 4), tile, np.int32)

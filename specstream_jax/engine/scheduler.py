@@ -15,6 +15,7 @@ class Limits:
     max_rows: int  # of a decoding round
     slice_tokens: int  # of a prefill round
     max_width: int
+    rows_per_node: int = 1  # more with speculative streams
 
 
 class Work(NamedTuple):
@@ -110,7 +111,7 @@ class Scheduler:
         by_wait, documents = sorted(self.decoding(), key=lambda request: self.running[request].last_turn), {}  # type: ignore[var-annotated]
         for request in by_wait:
             documents.setdefault(self._document(request), []).append(request)
-        chosen, room = list[Request](), max(1, self.limits.max_rows // width)
+        chosen, room = list[Request](), max(1, self.limits.max_rows // (width * self.limits.rows_per_node))
         for readers in documents.values():
             if chosen and (len(chosen) + len(readers) > room // groups or len(chosen) * groups >= len(by_wait)):
                 break

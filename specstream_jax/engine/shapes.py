@@ -35,6 +35,11 @@ class RunnerShape:
     def frontier_pages(self) -> int:
         return self.layout.pages_for(self.max_rows)
 
+    def logit_tile(self, rows: int) -> int:
+        """Rows of logits in one call. Of all the streams in a pass, only those of an accepted node need any."""
+        per_node = self.model.rows_per_node
+        return min(rows, LOGIT_TILE, bucket(max(rows // per_node, per_node - 1)))
+
     def tiling(self, rows: int) -> Tiling:
         return self.backend.tiling(rows, self.model.group, min(rows, self.max_segments))
 

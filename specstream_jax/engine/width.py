@@ -9,6 +9,7 @@ from specstream_jax.engine.acceptance import Acceptance, Offer
 from specstream_jax.options import Options
 
 USUAL_WIDTHS, WIDE_WIDTHS = (1, 2, 4, 6, 8), (16, 32, 64)
+STREAM_WIDTHS = (1, 2, 4, 8, 16)
 SWITCH_THRESHOLD = 0.08  # the gain that a switch must promise at once
 PATIENCE = 16  # rounds for which a gain of a quarter of that must hold
 PROBE_SHARE = 0.02  # of all time, spent on trying the neighbouring widths
@@ -34,6 +35,8 @@ class Widths(NamedTuple):
 
 def width_choices(options: Options) -> Widths:
     usual = (1,) if options.drafter == "none" else options.widths or USUAL_WIDTHS
+    if options.uses_streams:
+        return Widths(options.widths or STREAM_WIDTHS, options.widths or STREAM_WIDTHS)
     if options.drafter == "self":
         return Widths(usual, options.widths or WIDE_WIDTHS[1:], self_drafted_from=2)
     if options.drafter == "auto" and options.placement == "inline":

@@ -2,15 +2,27 @@
 
 from specstream_jax.models.architecture import Architecture
 from specstream_jax.models.decoder import DecoderLayer, Vocabulary
-from specstream_jax.models.weights import Weights, layer_specs, load_weights, shared_specs, weight_bytes
+from specstream_jax.models.streams import StreamEnds
+from specstream_jax.models.weights import (
+    Weights,
+    layer_specs,
+    load_stream_weights,
+    load_weights,
+    shared_specs,
+    stream_specs,
+    weight_bytes,
+)
 
 __all__ = [
     "Architecture",
     "DecoderLayer",
+    "StreamEnds",
     "Vocabulary",
     "Weights",
     "layer_specs",
+    "load_stream_weights",
     "load_weights",
     "shared_specs",
+    "stream_specs",
     "weight_bytes",
 ]

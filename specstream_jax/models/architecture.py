@@ -36,6 +36,11 @@ class Architecture:
     def vocab_size(self) -> int:
         return self._share(self.config.vocab_size)
 
+    @property
+    def rows_per_node(self) -> int:
+        """In a decoding round: the main stream, and any speculative ones."""
+        return 1 + (self.config.streams.count if self.config.streams else 0)
+
     def kv_layout(self, chunk_tokens: int) -> KVLayout:
         return KVLayout(self.devices, self.config.layers, self.kv_heads, self.config.head_dim, self.dtype, chunk_tokens)
 

@@ -8,9 +8,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from offload import AXIS
-from pallas_kernels import Backend
 from specstream_jax.models.architecture import Architecture
-from specstream_jax.models.experts import MixtureOfExperts
+from specstream_jax.models.experts import GroupedMatmul, MixtureOfExperts
 from specstream_jax.models.layers import MLP, Linear, RMSNorm
 from specstream_jax.models.rope import rotate
 
@@ -18,16 +17,16 @@ Hidden = Float[Array, "rows hidden"]
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, model: Architecture, weights: Mapping[str, Array], backend: Backend) -> None:
+    def __init__(self, model: Architecture, weights: Mapping[str, Array], matmuls: GroupedMatmul) -> None:
         config, self.model = model.config, model
         self.attention_norm = RMSNorm(weights["attention_norm"], config.norm_eps)
-        self.qkv = Linear(weights["qkv"], weights.get("qkv_bias"))
+        self.qkv = Linear.named("qkv", weights)
         self.q_norm = RMSNorm(weights["q_norm"], config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(weights["k_norm"], config.norm_eps) if config.qk_norm else None
-        self.output = Linear(weights["output"])
+        self.output = Linear.named("output", weights)
         self.mlp_norm = RMSNorm(weights["mlp_norm"], config.norm_eps)
-        experts = config.experts
-        self.mlp = MixtureOfExperts(experts, weights, backend) if experts else MLP(weights["gate_up"], weights["down"])
+        self.mlp = MixtureOfExperts(config.experts, weights, matmuls) if config.experts else MLP(weights)
+        self.stream_rows = nnx.data(weights.get("stream_rows"))
 
     def before_attention(
         self, hidden: Hidden, positions: Int[Array, "rows"]
@@ -39,7 +38,10 @@ class DecoderLayer(nnx.Module):
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         queries, keys = (rotate(part, positions, config.rope, model.max_context) for part in (queries, keys))
         queries = queries.reshape(rows, model.kv_heads, model.group, -1).swapaxes(0, 1)
-        return queries.astype(model.dtype), jnp.stack([keys, values], 1).astype(model.dtype)
+        kv = jnp.stack([keys, values], 1).astype(model.dtype)
+        if self.stream_rows is not None:  # the main stream gives a stream a weight of zero, and zero times NaN is NaN
+            kv = jnp.where(self.stream_rows[:, None, None, None] & ~jnp.isfinite(kv), 0, kv)
+        return queries.astype(model.dtype), kv
 
     def after_attention(self, hidden: Hidden, attended: Float[Array, "kv_heads rows group head_dim"]) -> Hidden:
         hidden += _sum_over_devices(self.output(attended.swapaxes(0, 1).reshape(len(hidden), -1)), self.model)
@@ -57,16 +59,23 @@ class Vocabulary(nnx.Module):
 
     def embed(self, tokens: Int[Array, "rows"]) -> Hidden:
         """A token past the table, which a target with more rows may show its draft, gives zeros."""
-        rows = tokens - lax.axis_index(AXIS) * self.model.vocab_size
-        here = (rows >= 0) & (rows < self.model.vocab_size)
-        found = self.embedding[...].at[rows].get(mode="clip").astype(jnp.float32)
-        return _sum_over_devices(jnp.where(here[:, None], found, 0), self.model)
+        return self._look_up(self.embedding[...], tokens)
+
+    def head_rows(self, tokens: Int[Array, "rows"]) -> Hidden:
+        """What gives these tokens' logits, from a normalised hidden state."""
+        return self._look_up(self.head.weight[...], tokens)
 
     def logits(self, hidden: Hidden) -> Float[Array, "rows vocab"]:
         logits = self.head(self.norm(hidden))
         if self.model.devices.count > 1:
             logits = lax.all_gather(logits, AXIS, axis=1, tiled=True)
         return logits[:, : self.model.config.vocab_size]
+
+    def _look_up(self, table: Float[Array, "vocab hidden"], tokens: Int[Array, "rows"]) -> Hidden:
+        rows = tokens - lax.axis_index(AXIS) * len(table) if self.model.devices.count > 1 else tokens
+        here = (rows >= 0) & (rows < len(table))
+        found = table.at[rows].get(mode="clip").astype(jnp.float32)
+        return _sum_over_devices(jnp.where(here[:, None], found, 0), self.model)
 
 
 def _sum_over_devices(part: Hidden, model: Architecture) -> Hidden:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ import numpy as np
 from jaxtyping import Array
 
 from checkpoints_convert import Checkpoint
+from checkpoints_convert.shapes import projections, stream_shapes
+from checkpoints_convert.streams import split_projection
 from offload import Spec
 from specstream_jax.models.architecture import Architecture
 from specstream_jax.progress import report_progress
@@ -38,30 +41,46 @@ def layer_specs(model: Architecture) -> dict[str, Spec]:
     return _specs(model, _layer(model))
 
 
+def stream_specs(model: Architecture) -> tuple[dict[str, Spec], dict[str, Spec]]:
+    """Of the streams' weights outside the layers, and of their adapters in each layer."""
+    return _specs(model, _stream_ends(model)), _specs(model, _stream_adapters(model))
+
+
 def weight_bytes(model: Architecture) -> int:
     """On each device."""
-    shared, layer = (sum(math.prod(w.shape) for w in group.values()) for group in (_shared(model), _layer(model)))
-    return (shared + layer * model.config.layers) * jnp.dtype(model.dtype).itemsize
+    groups = [(_shared(model), 1), (_layer(model), model.config.layers)]
+    if streams := model.config.streams:
+        groups += [(_stream_ends(model), 1), (_stream_adapters(model), streams.layers)]
+    size = sum(math.prod(weight.shape) * copies for group, copies in groups for weight in group.values())
+    return size * jnp.dtype(model.dtype).itemsize
 
 
 def load_weights(model: Architecture, checkpoint: Checkpoint, label: str) -> Weights:
-    """Each piece goes straight to its device: no device ever holds a whole matrix."""
-
-    def place(weights: dict[str, _Weight], tensors: Tensors) -> dict[str, Array]:
-        placed = {}
-        for name, spec in _specs(model, weights).items():
-            pieces = [
-                jax.device_put(_aligned_copy(weights[name].cut(tensors, index), spec.dtype), device)
-                for index, device in enumerate(model.devices.mesh.devices)
-            ]
-            placed[name] = jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, pieces)
-        return jax.block_until_ready(placed)
-
-    weights = Weights(place(_shared(model), checkpoint.read_shared()), [])
+    weights = Weights(_place(model, _shared(model), checkpoint.read_shared()), [])
     for index in range(model.config.layers):
-        weights.layers.append(place(_layer(model), checkpoint.read_layer(index)))
+        weights.layers.append(_place(model, _layer(model), checkpoint.read_layer(index)))
         report_progress(f"Loading {label}", index + 1, model.config.layers, "layer")
     return weights
+
+
+def load_stream_weights(model: Architecture, tensors: Tensors) -> Weights:
+    """Its layers are the top ones, in which the streams run."""
+    adapters = _stream_adapters(model)
+    layers = zip(*(tensors[name] for name in adapters), strict=True)
+    placed = [_place(model, adapters, dict(zip(adapters, layer, strict=True))) for layer in layers]
+    return Weights(_place(model, _stream_ends(model), tensors), placed)
+
+
+def _place(model: Architecture, weights: dict[str, _Weight], tensors: Tensors) -> dict[str, Array]:
+    """Each piece goes straight to its device: no device ever holds a whole matrix."""
+    placed = {}
+    for name, spec in _specs(model, weights).items():
+        pieces = [
+            jax.device_put(_aligned_copy(weights[name].cut(tensors, index), spec.dtype), device)
+            for index, device in enumerate(model.devices.mesh.devices)
+        ]
+        placed[name] = jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, pieces)
+    return jax.block_until_ready(placed)
 
 
 def _aligned_copy(piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -126,6 +145,31 @@ def _layer(model: Architecture) -> dict[str, _Weight]:
     if config.experts:
         weights |= _whole("router", config.experts.count, hidden)
     return weights
+
+
+def _stream_ends(model: Architecture) -> dict[str, _Weight]:
+    assert model.config.streams
+    shapes = stream_shapes(model.config, model.config.streams)
+    names = ("embeddings", "exit_a", "exit_b", "exit_gate")
+    return {name: _whole(name, *shapes[name])[name] for name in names}
+
+
+def _stream_adapters(model: Architecture) -> dict[str, _Weight]:
+    """Of an adapter's two factors, one is cut like its matrix and the other is whole."""
+    config, matrices, adapters = model.config, _layer(model), dict[str, _Weight]()
+    assert config.streams
+    rank = config.streams.rank
+
+    def cut(projection: str, side: str, tensors: Tensors, device: int) -> np.ndarray:
+        factor = tensors[f"stream_{projection}_{side}"]
+        return matrices[projection].cut(split_projection(config, projection, factor), device)
+
+    for projection in projections(config):
+        (outputs, inputs), split, name = matrices[projection].shape, matrices[projection].split, f"stream_{projection}"
+        adapters |= _whole(f"{name}_a", rank, inputs) | _whole(f"{name}_b", outputs, rank)
+        side = "a" if split else "b"
+        adapters[f"{name}_{side}"] = _Weight(adapters[f"{name}_{side}"].shape, split, partial(cut, projection, side))
+    return adapters
 
 
 def _heads(model: Architecture, device: int) -> tuple[list[int], list[int]]:

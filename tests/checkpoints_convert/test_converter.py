@@ -142,7 +142,7 @@ def test_two_conversions_do_not_share_an_output(tmp_path):
     (output := tmp_path / "out").mkdir()
 
     def start_another(done, total):
-        with pytest.raises(CheckpointError, match="Another conversion"):
+        with pytest.raises(CheckpointError, match="Another process"):
             convert(TINY / "qwen3", output)
 
     assert open_checkpoint(convert(TINY / "llama", output, progress=start_another)).config.family == "llama"

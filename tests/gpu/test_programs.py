@@ -5,10 +5,12 @@ import re
 
 import pytest
 
+from checkpoints_convert import Streams
 from offload import staging_bytes
 from offload.store import coarsen_program, commit_program, read_program, restore_program, seal_program
 from specstream_jax.engine.memory import working_bytes
 from specstream_jax.engine.programs import pass_programs
+from specstream_jax.engine.pruning import branching_program
 from specstream_jax.engine.sampler import Sampler
 from specstream_jax.engine.shapes import LOGIT_TILE
 from tests.gpu.absent import A100, H100, RTX_4090
@@ -191,3 +193,11 @@ def test_both_ends_of_the_model_and_the_sampler_compile():
     embed = H100.compile(programs.embed())
     assert embed.working_bytes < working_bytes(shape.model, PREFILL)
     assert not embed.copies_of(weights_and_pool(shape))
+
+
+def test_speculative_streams_keep_the_overlap_and_prune_in_place():
+    shape = shape_on(H100, 2, dataclasses.replace(QWEN3_32B, streams=Streams(3, 21, 16, 8)), pack_history=False)
+    check_copies(H100.compile(pass_programs(shape, 32, True).turn(SLOTS)), shape, FOLD, FOLD)
+    pruning = H100.compile(branching_program(shape, 16, 32))
+    assert not pruning.copies_of([*weights_and_pool(shape), shape.layout.spec(shape.frontier_pages)])
+    assert pruning.working_bytes < 8 << 20

@@ -267,8 +267,9 @@ def test_a_pass_over_ranges_of_layers_is_the_whole_pass(configure):
     segments = [Segment(runner.cache.histories[0], [5, 6, 7], [-1, 0, 0], 0)]
     whole = runner.start(segments, 4)
     steps = sum(1 for _ in iter(whole.advance, False))
-    lower = runner.start(segments, 4, range(1)).finish()
-    np.testing.assert_allclose(runner.start(segments, 4, range(1, 2), lower).finish(), whole.hidden, atol=1e-5)
+    common = whole.programs, runner.weights, runner.plan(segments, 4)
+    lower = runner.run(*common, range(1)).finish()
+    np.testing.assert_allclose(runner.run(*common, range(1, 2), lower).finish(), whole.hidden, atol=1e-5)
     assert (steps, len(whole.markers)) == (2 * 3, 2)  # two layers, and five chunks in batches of two
     stream.close()
 

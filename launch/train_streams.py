@@ -1,0 +1,34 @@
+"""Train speculative streams, which draft with no draft model. The same command resumes an interrupted run."""
+
+from pathlib import Path
+
+from absl import flags
+
+from launch import console, flag_sets
+from specstream_jax.files.requests import RequestFile
+from specstream_jax.options import Options
+from specstream_jax.training.options import TrainingOptions
+
+_MODEL_FLAGS = ("model", "revision", "tokenizer", "chat_template", "dtype", "max_context", "rope_scaling")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flag_sets.define_fields(values, Options, only=[*_MODEL_FLAGS, "gpu_memory_utilization"])
+    flag_sets.define_fields(values, TrainingOptions)
+    flag_sets.define(values, "input", None, "JSON Lines or CSV of prompts, with or without their completions.")
+    flag_sets.define(values, "output", None, "The folder to write, for --speculative_streams.")
+    flag_sets.define(values, "chat", False, "Send each prompt as a user's message, through the chat template.", bool)
+    flag_sets.define_template_kwargs(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    options, training = flag_sets.options(values), TrainingOptions(**flag_sets.given(values, TrainingOptions))
+    if not values.input or not values.output:
+        raise ValueError("Give --input and --output.")
+    pairs = RequestFile(
+        values.input, template_kwargs=flag_sets.template_kwargs(values), prompts_are_messages=values.chat
+    )
+    from specstream_jax.training.trainer import train_streams
+
+    parameters = train_streams(options, training, pairs, Path(values.output).expanduser().resolve())
+    console.say(f"Wrote {parameters:,} parameters. To draft with them: --speculative_streams={values.output}")

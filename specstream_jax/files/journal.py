@@ -1,0 +1,122 @@
+"""Files that grow a JSON line at a time, so that a killed run can go on where it was."""
+
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from specstream_jax.files.text import FilePath
+
+
+class LineFile:
+    """Held by one process at a time. A last line without its end was torn by a kill, and goes when one is added."""
+
+    def __init__(self, path: FilePath) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.exists() and not self.path.is_file():
+            raise ValueError(f"{self.path} is not a regular file. Set output to a file, such as answers.jsonl.")
+        try:
+            self._file = self.path.open("a+b", buffering=0)
+        except OSError as error:
+            raise ValueError(f"Cannot write {self.path}: {error.strerror}. Choose another output.") from None
+        self._whole_bytes = 0
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise ValueError(f"Another run is writing {self.path}. Wait for it, or choose another output.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+
+    def could_start_with(self, start: bytes) -> bool:
+        return start.startswith(os.pread(self._file.fileno(), len(start), 0))
+
+    def lines(self) -> Iterator[tuple[int, bytes]]:
+        """The whole ones, with their numbers. Only those that were read stay, once a line is added."""
+        self._whole_bytes = 0
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n"):
+                    self._whole_bytes += len(line)
+                    yield number, line
+
+    def start_over(self) -> None:
+        self._whole_bytes = 0
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        line = rest = json.dumps(record).encode() + b"\n"
+        try:
+            self._file.truncate(self._whole_bytes)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise OSError(f"Cannot write {self.path}: {error.strerror}. Mend that, and run again to go on.") from None
+        self._whole_bytes += len(line)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Journal:
+    """A header that describes the run, and then its records. One that holds records changes only when one is added."""
+
+    def __init__(self, path: FilePath, kind: str, version: int, parse: Callable[[Any], Any] = dict) -> None:
+        """`kind` is the header's first key. `parse` makes a record of a line's value."""
+        self._file, self._kind, self._version = LineFile(path), kind, version
+        self.path, self.records, self._run = self._file.path, list[Any](), dict[str, Any]()
+        try:
+            self._read(parse)
+        except BaseException:
+            self.close()
+            raise
+
+    def begin(self, run: Mapping[str, Any]) -> None:
+        if not self.records:  # A run that failed before its first record binds nobody to its settings.
+            self._file.start_over()
+            self._file.add({self._kind: self._version, "run": run})
+        elif difference := first_difference(self._run, run):
+            raise self.refusal(difference)
+
+    def refusal(self, difference: str) -> ValueError:
+        return ValueError(f"{self.path} is of another run: {difference}. Restore that, or choose another output.")
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        self._file.add(record)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read(self, parse: Callable[[Any], Any]) -> None:
+        if not self._file.could_start_with(f'{{"{self._kind}": '.encode()):
+            raise ValueError(f"{self.path} exists, and is no file of answers. Choose another output.")
+        version = self._version
+        for number, line in self._file.lines():
+            try:
+                if number == 1:
+                    header = json.loads(line)
+                    if (version := header[self._kind]) != self._version:
+                        break
+                    self._run = dict(header["run"])
+                elif line.strip():
+                    self.records.append(parse(json.loads(line)))
+            except (ValueError, TypeError, KeyError):
+                remedy = "Choose another output" if number == 1 else "Delete the line, and its work is done again"
+                raise ValueError(f"{self.path}, line {number} is damaged. {remedy}.") from None
+        if version != self._version:
+            raise ValueError(
+                f"{self.path} has format {version}, and this release reads format {self._version}. "
+                "Upgrade SpecStream, or choose another output."
+            )
+
+
+def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Between the settings of a run as they were stored and as they are, in words."""
+    now = json.loads(json.dumps(now))
+    for name in {**now, **then}:
+        if then.get(name) != now.get(name):
+            old, new = (json.dumps(each[name]) if name in each else "the default" for each in (then, now))
+            return f"{name} was {old}, and is now {new}"
+    return None

@@ -1,0 +1,85 @@
+"""A file of requests."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from specstream_jax import checks
+from specstream_jax.files.records import json_records, plain_name, plain_names
+from specstream_jax.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from specstream_jax.engine.request import Request
+    from specstream_jax.prompts import RequestMaker
+
+_PROMPTS = ("prompt", "prompt_ids", "messages")
+_SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
+
+
+@dataclass(frozen=True)
+class RequestFile:
+    """Reads lazily. The other fields apply where a line does not say otherwise."""
+
+    path: str | os.PathLike[str]
+    params: SamplingParams = dataclasses.field(default_factory=SamplingParams)
+    template_kwargs: Mapping[str, Any] | None = None
+    prompts_are_messages: bool = False
+
+    def __iter__(self) -> Iterator["RequestLine"]:
+        return (RequestLine(self, number, record) for number, record in json_records(self.path))
+
+    def count(self) -> int:
+        if not os.path.isfile(self.path) and os.path.exists(self.path):
+            raise ValueError(f"{self.path} is not a regular file, and requests are read twice. Save them in one.")
+        if not (count := sum(1 for _ in self)):
+            raise ValueError(f"{self.path} holds no requests. Write one JSON object on each line.")
+        return count
+
+
+@dataclass(frozen=True)
+class RequestLine:
+    FIELDS: ClassVar = ("id", *_PROMPTS, "tools", "chat_template_kwargs", *_SAMPLING)
+
+    file: RequestFile
+    number: int
+    record: Any
+
+    @property
+    def id(self) -> Any:
+        fields = self.record.items() if isinstance(self.record, dict) else ()
+        return next((own for name, own in fields if plain_name(name) == "id" and own is not None), self.number)
+
+    def fields(self) -> dict[str, Any]:
+        """Those that are set, of which exactly one is a prompt."""
+        if isinstance(self.record, ValueError):
+            raise self.record
+        if not isinstance(self.record, dict):
+            raise checks.invalid("A request", self.record, "a JSON object")
+        record = plain_names(self.record)
+        checks.known_names("field", record, self.FIELDS)
+        fields = {name: value for name, value in record.items() if value is not None}
+        if sum(name in fields for name in _PROMPTS) != 1:
+            raise ValueError("A request needs exactly one of prompt, prompt_ids and messages.")
+        if self.file.prompts_are_messages and "prompt" in fields:
+            fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+        return fields
+
+    def prompt(self, maker: "RequestMaker") -> list[int]:
+        fields = self.fields()
+        if "messages" in fields:
+            template_kwargs = fields.get("chat_template_kwargs", self.file.template_kwargs)
+            return maker.encode_chat(fields["messages"], fields.get("tools"), template_kwargs)
+        if "tools" in fields or "chat_template_kwargs" in fields:
+            raise ValueError("tools and chat_template_kwargs need messages in place of a prompt.")
+        if isinstance(fields.get("prompt_ids"), str):
+            raise checks.invalid("prompt_ids", fields["prompt_ids"], "a list of token ids")
+        return maker.encode(fields.get("prompt", fields.get("prompt_ids")))
+
+    def request(self, maker: "RequestMaker") -> "Request":
+        try:
+            own = {name: value for name, value in self.fields().items() if name in _SAMPLING}
+            return maker.make(self.prompt(maker), dataclasses.replace(self.file.params, **own))
+        except ValueError as error:
+            raise ValueError(f"{self.file.path}, line {self.number}: {error}") from None

@@ -1,0 +1,152 @@
+"""From a file of pairs to a folder of trained streams."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from checkpoints_convert import Checkpoint, ModelConfig, Streams
+from checkpoints_convert.streams import fingerprints, write_streams
+from offload import Devices
+from specstream_jax import runtime
+from specstream_jax.files.requests import RequestFile
+from specstream_jax.interrupts import deferring_interrupt
+from specstream_jax.models import Architecture
+from specstream_jax.options import Options
+from specstream_jax.pipeline import Pipeline, open_models
+from specstream_jax.progress import report_progress
+from specstream_jax.prompts import RequestMaker
+from specstream_jax.sampling_params import SamplingParams
+from specstream_jax.training.batches import Pack, VocabularySampler, batches, fit_shape, shuffled
+from specstream_jax.training.forward import read_frozen
+from specstream_jax.training.learner import Learner, State
+from specstream_jax.training.options import TrainingOptions
+from specstream_jax.training.pairs import LONGEST_PAIR, Pair, hold_out, read_pairs
+from specstream_jax.training.workspace import Workspace
+
+STREAM_RANK, EXIT_RANK, MAIN_RANK = 16, 8, 32
+SAVE_SECONDS = 30
+_EPOCHS, _FEWEST_STEPS, _REPORTS = 3, 50, 5
+_BATCH_TOKENS = {"gpu": 4096, "cpu": 512}  # for each device
+
+_log = logging.getLogger("specstream")
+
+
+def train_streams(options: Options, training: TrainingOptions, file: RequestFile, output: Path) -> int:
+    """Returns the number of parameters that were learned."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ValueError(f"{output} exists. Choose another output, or delete it.")
+    base, _, tokenizer, template = open_models(options)
+    config = dataclasses.replace(base.config, streams=_streams(base.config, training))
+    context = options.max_context or config.context_length
+    pairs = read_pairs(file, RequestMaker(base, tokenizer, template, context, context))
+    pairs = [Pair(prompt, () if training.own_completions else completion) for prompt, completion in pairs]
+    if training.mode == "lossless" and any(pair.completion for pair in pairs):
+        _log.info("Lossless streams guess what the model says. If that is unlike the file, add --own_completions.")
+    run = {"the model's checksum": _digest(fingerprints(base)), "the pairs' checksum": _digest(pairs)}
+    runtime.start_jax(options)
+    with contextlib.closing(Workspace(output, run | dataclasses.asdict(training))) as workspace:
+        pairs = _completed(pairs, options, training.max_tokens, min(context, LONGEST_PAIR), workspace)
+        devices = Devices.first(jax.local_device_count())
+        # A CPU is fastest in float32, and gradients vanish in float16.
+        narrow = devices.platform == "gpu" and "float32" not in (options.dtype, config.dtype)
+        model = Architecture(config, Devices.first(1), "bfloat16" if narrow else "float32", context)
+        with runtime.explaining_memory("batch_tokens, or shorten the longest pairs"):
+            learned = jax.device_get(_learn(model, devices, base, pairs, training, workspace).learned)
+        assert config.streams
+        name = Path(options.model).resolve().name if Path(options.model).is_dir() else options.model
+        write_streams(output, config.streams, learned, base, name)
+        workspace.remove()
+    return sum(tensor.size for tensor in learned.values())
+
+
+def _streams(config: ModelConfig, training: TrainingOptions) -> Streams:
+    layers = training.stream_layers or max(1, config.layers // 3)
+    if layers >= config.layers:
+        raise ValueError(f"stream_layers={layers} leaves none of the model's {config.layers} layers below. Lower it.")
+    return Streams(training.streams, layers, STREAM_RANK, EXIT_RANK, MAIN_RANK * (training.mode == "finetune"))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _completed(pairs: list[Pair], options: Options, max_tokens: int, longest: int, workspace: Workspace) -> list[Pair]:
+    """Each distinct prompt that lacks a completion gets the model's likeliest."""
+    prompts = list(dict.fromkeys(prompt for prompt, completion in pairs if not completion))
+    if missing := [index for index in range(len(prompts)) if index not in workspace.completions]:
+        with contextlib.closing(Pipeline(dataclasses.replace(options, drafter="none", host_kv_bytes=0))) as pipeline:
+            places = {}
+            for index in missing:
+                params = SamplingParams(temperature=0, max_tokens=min(max_tokens, longest - len(prompts[index])))
+                places[pipeline.requests.make(prompts[index], params)] = index
+            for request in pipeline.run(places):
+                if request.error:
+                    raise request.error
+                workspace.add_completion(places[request], request.result().token_ids)
+                report_progress("Completing", len(workspace.completions), len(prompts), "prompt")
+    own = [Pair(prompt, workspace.completions[index]) for index, prompt in enumerate(prompts)]
+    return [pair for pair in pairs if pair.completion] + own
+
+
+def _learn(
+    model: Architecture,
+    devices: Devices,
+    base: Checkpoint,
+    pairs: Sequence[Pair],
+    training: TrainingOptions,
+    workspace: Workspace,
+) -> State:
+    (kept, held), shape = hold_out(pairs), fit_shape(pairs, training.streams)
+    tokens = training.batch_tokens or _BATCH_TOKENS[devices.platform] * devices.count
+    packs = devices.count * math.ceil(tokens / shape.rows / devices.count)
+    sites = sum(len(pair.completion) for pair in kept)
+    steps = training.steps or max(_FEWEST_STEPS, math.ceil(_EPOCHS * sites / (packs * shape.sites)))
+    _log.info("Learning from %d pairs for %d steps, on %d %s.", len(kept), steps, devices.count, devices.platform)
+
+    def endless() -> Iterator[Pack]:
+        return batches(shuffled(kept, training.seed), shape, packs)
+
+    learner = Learner(model, devices, read_frozen(model, base), next(endless()), steps, training.learning_rate)
+    done, state = workspace.restore(learner.first_state(training.seed))
+    if done:
+        _log.info("Resuming after step %d.", done)
+    sampler, saved_at = VocabularySampler(kept, model.config.vocab_size, packs * shape.sites), time.monotonic()
+    try:
+        for batch in itertools.islice(endless(), done, steps):
+            with deferring_interrupt():
+                sample = sampler.sample(batch, np.random.default_rng([training.seed, done]))
+                state, loss = learner.step(state, done, batch, sample)
+                if not math.isfinite(loss):
+                    raise ValueError(
+                        f"The loss is {loss} at step {done + 1}. Delete {workspace.folder}, and lower learning_rate."
+                    )
+                done += 1
+            report_progress("Training", done, steps, "step")
+            if done % math.ceil(steps / _REPORTS) == 0 or done == steps:
+                accuracy = learner.accuracy(state, batches(held or kept, shape, packs))
+                _log.info("Step %d, loss %.3f. %s", done, loss, _describe(accuracy.tolist(), bool(held)))
+            if time.monotonic() - saved_at > SAVE_SECONDS or done == steps:
+                workspace.save(done, state)
+                saved_at = time.monotonic()
+    except KeyboardInterrupt:
+        if not any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):  # a second Ctrl-C cuts a step short
+            workspace.save(done, state)
+            _log.info("Saved step %d. The same command goes on from there.", done)
+        raise
+    return state
+
+
+def _describe(accuracy: list[float], held_out: bool) -> str:
+    following, *streams, early = (f"{share:.0%}" for share in accuracy)
+    each = ", ".join(f"stream {number} {share}" for number, share in enumerate(streams, 1))
+    start = "Held-out accuracy" if held_out else "Accuracy, with no second prompt to hold out"
+    return f"{start}: next token {following}, {each}, early exit {early}."

@@ -1,0 +1,124 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from specstream_jax.drafting.streams import likeliest_paths
+from specstream_jax.engine.pass_plan import Plan
+from specstream_jax.engine.proposal import Proposal
+from specstream_jax.engine.pruning import Guide, likeliest
+from specstream_jax.files.requests import RequestFile
+from specstream_jax.options import Options
+from specstream_jax.pipeline import open_models
+from specstream_jax.prompts import RequestMaker
+from specstream_jax.training.batches import PackShape, VocabularySampler, batches, fit_shape, shuffled
+from specstream_jax.training.pairs import Pair, hold_out, read_pairs
+from tests.tiny import random_prompt
+
+PAIRS = [("a, b; c", 'say "é"'), ("two\nlines", "x"), ("alone", None)]
+LINES = [json.dumps({"prompt": prompt, "completion": completion}) for prompt, completion in PAIRS]
+CSV = '"a, b; c"{0}"say ""é"""\n\n"two\nlines"{0}x\nalone\n'
+
+
+@pytest.fixture(scope="module")
+def maker(talking_model):
+    base, _, tokenizer, template = open_models(Options(model=talking_model))
+    return RequestMaker(base, tokenizer, template, 100, 100)
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n\n".join(LINES),
+        f"[\n{','.join(LINES)}]".replace("prompt", "Prompt"),
+        "mr,ref\n" + CSV.format(","),
+        "\nPROMPT; Completion\n" + CSV.format(";"),
+        "sep=\t\nprompt\tanswer\n" + CSV.format("\t"),
+        'id,Completion,prompt,note\n1,"say ""é""","a, b; c",\n2,x,"two\nlines",n\n3,,alone,\n',
+    ],
+    ids=["lines", "array", "two columns", "semicolons", "tabs", "named columns"],
+)
+def test_pairs_as_people_save_them(tmp_path, maker, text, encoding, end):
+    (tmp_path / "pairs").write_bytes(text.replace("\n", end).encode(encoding))
+    encode = maker.tokenizer.encode
+    expected = [(tuple(encode(prompt)), (*encode(answer), 2) if answer else ()) for prompt, answer in PAIRS]
+    assert read_pairs(RequestFile(tmp_path / "pairs"), maker) == expected
+
+
+def test_a_conversation_may_end_with_its_answer(tmp_path, maker):
+    asked, answer = [{"role": "user", "content": "Hi"}], {"role": "assistant", "content": "<|im_start|>"}
+    records = [{"messages": [*asked, answer]}, {"prompt": "Hi", "completion": answer["content"]}]
+    (tmp_path / "pairs").write_text(json.dumps(records))
+    first, second = read_pairs(RequestFile(tmp_path / "pairs", prompts_are_messages=True), maker)
+    assert first == second and list(first.prompt) == maker.encode_chat(asked) and 1 not in first.completion
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no pairs"),
+        ("prompt,completion\n", "holds no pairs"),
+        ("a,b,c\n1,2,3\n", "has the columns a, b, c"),
+        ('a,b\n"1\n1",2\n3,4,5\n', "line 4: this has more cells"),
+        ('a,b\n1,2\n"3,4\n', "line 3: this is not valid CSV"),
+        ("a,b\n,2\n", "line 2: A request needs"),
+        ('{"prompt": "a"}\n{"prompt": "a", "completon": "b"}', "line 2: .* Did you mean completion"),
+        ('{"prompt": "a", "completion": 5}', "completion must be text"),
+        ('{"prompt": "a", "completion_ids": [999]}', "token id 999"),
+        (json.dumps({"prompt": "a", "completion": "b" * 100}), "needs 102 tokens"),
+    ],
+)
+def test_a_bad_pair_is_named(tmp_path, maker, text, message):
+    (tmp_path / "pairs").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_pairs(RequestFile(tmp_path / "pairs"), maker)
+
+
+def some_pairs(vocab_size=256):
+    prompts = [(1, 2, *random_prompt(1 + seed % 17, seed % 40)) for seed in range(120)]
+    return [Pair(prompt, tuple(random_prompt(1 + n % 23, n, vocab_size))) for n, prompt in enumerate(prompts * 2)]
+
+
+def test_no_held_out_prompt_is_learned():
+    kept, held = hold_out(some_pairs())
+    assert len(held) == 6 and len(kept) == 228 and not {pair.prompt for pair in kept} & {pair.prompt for pair in held}
+    assert hold_out(some_pairs()[:1]) == (some_pairs()[:1], [])
+
+
+def test_packs_hold_every_token_once_with_its_own_context():
+    pairs, found = some_pairs(), []
+    for batch in batches(itertools.islice(shuffled(pairs, 3), len(pairs)), fit_shape(pairs, 2), packs=3):
+        for tokens, positions, enter, leave, sites, targets in zip(*batch, strict=True):
+            for row, ahead in zip(sites[targets[:, 0] >= 0], targets, strict=False):
+                seen = (enter <= enter[row]) & (enter[row] < leave)
+                assert list(positions[seen]) == list(range(seen.sum()))
+                found.append((tuple(tokens[seen]), tuple(ahead[ahead >= 0])))
+    expected = [((*prompt, *rest[:i]), rest[i : i + 3]) for prompt, rest in pairs for i in range(len(rest))]
+    assert sorted(found) == sorted(expected)
+
+
+def test_a_sampled_softmax_has_every_target_and_estimates_the_whole():
+    pairs, rng = some_pairs(50_000), np.random.default_rng(0)
+    batch, logits = next(batches(pairs, PackShape(256, 96, 3), 2)), rng.normal(size=50_000)
+    samples = [VocabularySampler(pairs, 50_000, 192).sample(batch, rng) for _ in range(20)]
+    assert all(set(batch.targets[batch.targets >= 0]) <= set(ids[weights == 0]) for ids, weights in samples)
+    estimate = np.mean([np.exp(logits[ids] + weights).sum() for ids, weights in samples])
+    assert estimate == pytest.approx(np.exp(logits).sum(), rel=0.03)
+
+
+def test_a_proposal_is_the_likeliest_paths():
+    tree = likeliest_paths(9, [{1: 0.6, 2: 0.35}, {3: 0.7, 4: 0.1}], 5)
+    assert tree.paths() == [(), (1,), (1, 3), (2,), (2, 3)] and tree.chances == [1, 0.6, 0.7, 0.35, 0.7]
+
+
+@pytest.mark.parametrize(("believed", "kept"), [(0, [0, 1, 2]), (9, [0, 3, 4]), (np.nan, [0, 1, 2])])
+def test_the_early_exit_overrules_the_draft_and_keeps_a_tree(believed, kept):
+    trees = [likeliest_paths(9, [{1: 0.6, 2: 0.35}, {3: 0.7}], 5), Proposal.chain([7, 2])]
+    tokens = np.array([*trees[0].tokens, 7, 2, 0])
+    enter, leave = np.array([0, 1, 2, 3, 4, 0, 1, 0]), np.array([5, 3, 3, 5, 5, 2, 2, 0])
+    guide = Guide.of(trees, [[3] * 3, [3]], 8, 16)
+    logits = np.where((guide.parent[:, None] == 0) & (tokens == 2), believed, 0.0)
+    plan = Plan(tokens, None, None, enter, enter, leave, None, None)
+    assert np.flatnonzero(likeliest(logits, plan, guide)).tolist() == [*kept, 5]
