@@ -123,6 +123,7 @@ py_library(
         "pyproject.toml",
         "requirements.in",
         "requirements_lock.txt",
+        "setup.cfg",
     ],
     deps = [
         ":checkpoints_convert",

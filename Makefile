@@ -4,7 +4,10 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| awk -F. 'NR == 1 && $$1 + 0 > 0 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
 
-.PHONY: install demo test test-cluster lint gpu-check
+# JAX=0.11.2 installs that version of jax. By default it is the newest that is allowed.
+PINNED := $(if $(JAX),jax==$(JAX))
+
+.PHONY: install demo test test-cluster test-notebook soak lint gpu-check
 
 install: .venv/installed
 
@@ -17,6 +20,12 @@ test: .venv/installed-dev
 test-cluster: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable ".[ray]"
 	$(BIN)/python -m pytest -q tests/specstream_jax/serving/cluster_check.py
+
+test-notebook: .venv/installed-dev
+	$(BIN)/python scripts/run_notebook.py examples/long_document.ipynb
+
+soak: .venv/installed-dev
+	$(BIN)/python scripts/soak.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,12 +40,12 @@ gpu-check:
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
+	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])" $(PINNED)
 	touch $@
 
 # The tests compile for absent GPUs with the CUDA plugin, which must be of jaxlib's own version.
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PINNED)
 ifeq ($(CUDA)$(shell uname -s),Linux)
 	$(BIN)/pip install --quiet nvidia-cuda-nvcc-cu12 \
 		"jax-cuda12-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"

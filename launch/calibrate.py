@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 from pathlib import Path
 
 from absl import flags
@@ -33,12 +32,11 @@ def run(values: flags.FlagValues) -> None:
         raise ValueError(
             f"{output} and {picture} must be two new files in a folder that exists. Choose another --output."
         )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError('The plot needs matplotlib. Install the bench extra: pip install ".[bench]"')
+    checks.need_extra("bench", "The plot", "matplotlib")
     parts = values.tpcs.split(",") if values.tpcs else []
     sweep = [checks.integer("Each of tpcs", int(part) if part.strip().isdecimal() else part, 1) for part in parts]
-    requests = RequestFile(values.input, SamplingParams(max_tokens=128, seed=0))
-    requests.count()
+    if not (requests := list(RequestFile(values.input, SamplingParams(max_tokens=128, seed=0)))):
+        raise ValueError(f"{values.input} holds no requests. Write one JSON object on each line.")
     from specstream_jax.bench.calibration import calibrate, plot_profile, summary
     from specstream_jax.pipeline import Pipeline
 

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from specstream_jax.progress import Progress
-from specstream_jax.results import Result, Stats
+from specstream_jax.results import Result, Stats, summary
 from specstream_jax.sizes import format_bytes
+
+_JOB_UNITS = ("request", "question", "prompt", "step")  # their bars say how long is left, and must outlast the others
 
 
 class _Console(logging.Handler):
@@ -17,7 +19,7 @@ class _Console(logging.Handler):
         super().__init__()
         self.quiet = False  # while text streams to the same terminal
         self._bar: Any = None
-        self._label: str | None = None
+        self._shown: Progress | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.quiet and record.levelno < logging.WARNING:
@@ -25,34 +27,54 @@ class _Console(logging.Handler):
         if progress := getattr(record, "progress", None):
             self._advance(progress)
         elif record.name != "specstream.compile":
-            self.clear()
-            print(record.getMessage(), file=sys.stderr)
-        elif self._label != "Compiling" or not self._bar.total:
-            self._advance(Progress("Compiling", self._bar.n + 1 if self._label == "Compiling" else 1, 0, "program"))
+            self._print(record.getMessage())
+        elif not (self._shown and self._shown.label == "Compiling"):
+            self._advance(Progress("Compiling", 1, 0, "program"))
+        elif not self._shown.total:
+            self._advance(self._shown._replace(done=self._bar.n + 1))
 
     def clear(self) -> None:
-        if self._label:
+        if self._shown:
             self._bar.close()
-        self._label = None
+        self._shown = None
+
+    @property
+    def _shows_job(self) -> bool:
+        return self._shown is not None and self._shown.unit in _JOB_UNITS
+
+    def _print(self, message: str) -> None:
+        if not self._shows_job:
+            self.clear()
+        elif sys.stderr.isatty():
+            self._bar.clear()
+        else:
+            message = f"\n{message}"
+        print(message, file=sys.stderr)
 
     def _advance(self, progress: Progress) -> None:
         from tqdm import tqdm
 
-        if progress.label != self._label or (progress.total or None) != self._bar.total:
+        label, done, total, unit = progress
+        if self._shows_job and unit not in _JOB_UNITS:
+            self._bar.set_postfix_str(label.lower() + f" {done}/{total}" * bool(total), refresh=False)
+            self._bar.update(0)
+            return
+        if not self._shown or (label, total) != (self._shown.label, self._shown.total):
             self.clear()
-            terminal = sys.stderr.isatty()
-            self._label = progress.label
+            terminal, self._shown = sys.stderr.isatty(), progress
             self._bar = tqdm(
-                desc=progress.label,
-                total=progress.total or None,
-                initial=progress.done,
-                unit=f" {progress.unit}s",
+                desc=label,
+                total=total or None,
+                initial=done,
+                unit=f" {unit}s",
                 leave=not terminal,
                 mininterval=0.1 if terminal else 10,
-                miniters=1,
+                miniters=0,
+                smoothing=0,  # results come in bursts
             )
-        self._bar.update(progress.done - self._bar.n)
-        if progress.done == progress.total:
+        self._bar.set_postfix_str("", refresh=False)
+        self._bar.update(done - self._bar.n)
+        if done == total > 0:
             self.clear()
 
 
@@ -93,12 +115,7 @@ def say(message: str) -> None:
 
 
 def say_speed(result: Result, stats: Stats) -> None:
-    decoding = result.total_seconds - result.first_token_seconds
-    speed = f", then {(len(result.token_ids) - 1) / decoding:.1f} tokens/s" if decoding else ""
-    say(
-        f"[{result.prompt_tokens} tokens in, {len(result.token_ids)} out; "
-        f"first after {result.first_token_seconds:.1f} s{speed}; {describe_rounds(stats)}; seed {result.seed}]"
-    )
+    say(f"[{summary(result)}; {describe_rounds(stats)}; seed {result.seed}]")
 
 
 def describe_rounds(stats: Stats) -> str:

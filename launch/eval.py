@@ -19,7 +19,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(
         values, "prompt_template", None, "A file with the prompt's wording, such as LongBench's 0shot.txt."
     )
-    flag_sets.define_template_kwargs(values)
+    flag_sets.define(values, "chat_template_kwargs", None, 'JSON for the template: {"enable_thinking": true}.')
 
 
 def run(values: flags.FlagValues) -> None:

@@ -1,7 +1,8 @@
 """Expands --flagfile, from files as people write and save them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from specstream_jax.files.text import read_text
 
@@ -9,26 +10,32 @@ _FLAG = re.compile(r"(--?[\w-]+)(?:\s*=\s*|\s+)(.*)")
 _DEEPEST = 8
 
 
-def expand_flag_files(arguments: Sequence[str], depth: int = 0) -> Iterator[str]:
+class Argument(NamedTuple):
+    text: str
+    origin: str = ""  # the file and line, as the start of a message
+
+
+def expand_flag_files(arguments: Iterable[Argument], depth: int = 0) -> Iterator[Argument]:
     remaining = iter(arguments)
     for argument in remaining:
-        name, equals, path = argument.partition("=")
+        name, equals, path = argument.text.partition("=")
         if name != "--flagfile":
             yield argument
-        elif not (path := path if equals else next(remaining, "")):
-            raise ValueError("--flagfile needs a path.")
+        elif not (path := path if equals else next(remaining, Argument("")).text):
+            raise ValueError(f"{argument.origin}--flagfile needs a path.")
         elif depth == _DEEPEST:
             raise ValueError(f"The flagfile {path} includes itself. Take that line out.")
         else:
-            yield from expand_flag_files(list(_read(path)), depth + 1)
+            yield from expand_flag_files(_read(path), depth + 1)
 
 
-def _read(path: str) -> Iterator[str]:
-    for line in map(str.strip, read_text(path).split("\n")):
+def _read(path: str) -> Iterator[Argument]:
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        line = re.sub(r"\s\\$", "", line.strip()).strip()  # as pasted from a shell script
         if not line or line.startswith(("#", "//")):
             continue
         if match := _FLAG.fullmatch(line):
             name, value = match.groups()
             quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
             line = f"{name}={value[1:-1] if quoted else value}"
-        yield line
+        yield Argument(line, f"{path}, line {number}: ")

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import re
 import typing
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
-from launch.flag_files import expand_flag_files
+from launch.flag_files import Argument, expand_flag_files
 from specstream_jax import checks
 from specstream_jax.options import Options
 from specstream_jax.sampling_params import SamplingParams
@@ -115,20 +116,18 @@ def template_kwargs(values: flags.FlagValues) -> Mapping[str, Any] | None:
 
 
 def parse_flags(values: flags.FlagValues, arguments: list[str]) -> None:
-    """Dashes in a name stand for underscores, and a bare argument is the model."""
+    """Dashes in a name stand for underscores, its letter case does not count, and a bare argument is the model."""
     spelled, is_value = [], False
-    for argument in expand_flag_files(arguments):
-        name, equals, value = argument[2:].partition("=")
-        name, is_flag = name.replace("-", "_"), argument.startswith("--") and not is_value
+    for argument, origin in expand_flag_files(map(Argument, arguments)):
+        name, equals, value = argument.removeprefix("--").partition("=")
+        name, is_flag = name.replace("-", "_").lower(), argument.startswith("--") and not is_value
+        if is_flag and name:
+            _check_name(values, name, origin)
+        elif origin and not is_value and re.match(r"\w[\w-]*\s*[=:]", argument):
+            raise ValueError(f"{origin}{argument!r} is no flag. Write --name=value.")
         spelled.append(f"--{name}{equals}{value}" if is_flag else argument)
         is_value = is_flag and not equals and name in values and not values[name].boolean
-    try:
-        _, *bare = values(["specstream", *spelled])
-    except flags.UnrecognizedFlagError as error:
-        if ours := _VLLM_FLAGS.get(error.flagname):
-            raise ValueError(f"--{error.flagname} is vLLM's flag. SpecStream has {ours}.") from None
-        checks.known_names("flag", [f"--{error.flagname}"], [f"--{name}" for name in values])
-        raise
+    _, *bare = values(["specstream", *spelled])
     if "dtype" in values and values["dtype"].value in _VLLM_DTYPES:
         values["dtype"].value = _VLLM_DTYPES[values["dtype"].value]
     if bare and "model" in values and not values["model"].present:
@@ -137,3 +136,14 @@ def parse_flags(values: flags.FlagValues, arguments: list[str]) -> None:
         raise ValueError(f"{bare[0]!r} belongs to no flag. For several names, repeat --served_model_name before each.")
     if bare:
         raise ValueError(f"{bare[0]!r} belongs to no flag. Write --name=value, and quote a value that has spaces.")
+
+
+def _check_name(values: flags.FlagValues, name: str, origin: str) -> None:
+    if name in values or name.removeprefix("no") in values:
+        return
+    if ours := _VLLM_FLAGS.get(name):
+        raise ValueError(f"{origin}--{name} is vLLM's flag. SpecStream has {ours}.")
+    try:
+        checks.known_names("flag", [f"--{name}"], [f"--{known}" for known in values])
+    except ValueError as error:
+        raise ValueError(f"{origin}{error}") from None

@@ -1,24 +1,16 @@
 """Continue a prompt, or answer a file of requests."""
 
 import contextlib
-import json
-import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from launch import console, flag_sets
 from specstream_jax.files.requests import RequestFile
+from specstream_jax.files.results import open_results
 from specstream_jax.files.text import read_text
 from specstream_jax.options import Options
-from specstream_jax.progress import report_progress
 from specstream_jax.sampling_params import SamplingParams
-
-if TYPE_CHECKING:
-    from specstream_jax.engine.request import Request
-    from specstream_jax.pipeline import Pipeline
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -29,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(values, "chat", False, "Send the prompt as a user's message, through the chat template.", bool)
     flag_sets.define_template_kwargs(values)
     flag_sets.define(values, "input", None, "JSON Lines of prompt, prompt_ids or messages, id and sampling fields.")
-    flag_sets.define(values, "output", None, "A new file for the results of --input, one JSON line each.")
+    flag_sets.define(values, "output", None, "For the results of --input, one JSON line each. A run resumes there.")
 
 
 def run(values: flags.FlagValues) -> int:
@@ -40,9 +32,8 @@ def run(values: flags.FlagValues) -> int:
     if (values.input is None) != (values.output is None):
         raise ValueError("--input and --output go together. A single prompt's text goes to stdout.")
     if values.input is not None:
-        return _answer_file(
-            options, RequestFile(values.input, params, template_kwargs, values.chat), Path(values.output)
-        )
+        requests = RequestFile(Path(values.input).expanduser(), params, template_kwargs, values.chat)
+        return _answer_file(options, requests, Path(values.output).expanduser())
     if params.logprobs is not None:
         raise ValueError("--logprobs has nowhere to go beside streamed text. Use --input and --output.")
     if template_kwargs and not values.chat:
@@ -51,7 +42,9 @@ def run(values: flags.FlagValues) -> int:
     if not prompt:
         raise ValueError("The prompt is empty. Give at least one token.")
 
-    with contextlib.closing(_load(options)) as pipeline:
+    from specstream_jax.pipeline import Pipeline
+
+    with contextlib.closing(Pipeline(options)) as pipeline:
         maker, message = pipeline.requests, [{"role": "user", "content": prompt}]
         ids = maker.encode_chat(message, None, template_kwargs) if values.chat else maker.encode(prompt)
         request = maker.make(ids, params)
@@ -60,51 +53,15 @@ def run(values: flags.FlagValues) -> int:
     return 0
 
 
-def _load(options: Options) -> "Pipeline":
-    from specstream_jax.pipeline import Pipeline
+def _answer_file(options: Options, requests: RequestFile, output: Path) -> int:
+    with contextlib.closing(open_results(output, requests)) as results:
+        from specstream_jax.batch import answer_file
 
-    return Pipeline(options)
-
-
-def _answer_file(options: Options, lines: RequestFile, output: Path) -> int:
-    """Writes each result as it ends, and goes on past a bad line."""
-    if output.is_dir() or (output.is_file() and output.stat().st_size):
-        raise ValueError(f"{output} exists. Choose another --output, or delete it.")
-    total, ids, failures = lines.count(), {}, []  # type: ignore[var-annotated]
-    with output.open("w", encoding="utf-8") as results, contextlib.closing(_load(options)) as pipeline:
-        written, start = 0, time.perf_counter()
-
-        def write(line_id: Any, fields: dict[str, Any]) -> None:
-            nonlocal written
-            if "error" in fields:
-                failures.append(fields["error"])
-            print(json.dumps({"id": line_id} | fields), file=results, flush=True)
-            written += 1
-            report_progress("Answering", written, total, "request")
-
-        def requests() -> Iterator["Request"]:
-            for line in lines:
-                try:
-                    request = line.request(pipeline.requests)
-                except ValueError as error:
-                    write(line.id, {"error": str(error)})
-                else:
-                    ids[request] = line.id
-                    yield request
-
-        for request in pipeline.run(requests()):
-            write(ids.pop(request), _fields(request))
-        stats = pipeline.engine.stats()
-    speed = stats.output_tokens / (time.perf_counter() - start)
-    console.say(f"[{written - len(failures)} answered; {speed:.1f} tokens/s; {console.describe_rounds(stats)}]")
-    if failures:
-        console.say(f"specstream: {len(failures)} of {total} requests failed; see {output}. The first: {failures[0]}")
-    return int(bool(failures))
-
-
-def _fields(request: "Request") -> dict[str, Any]:
-    if request.error:
-        return {"error": str(request.error)}
-    result = vars(request.result())
-    names = ("text", "token_ids", "finish_reason", "seed", "logprobs", "top_logprobs")
-    return {name: result[name] for name in names if result[name] is not None}
+        if work := answer_file(options, requests, results):
+            stats, seconds = work
+            speed = f"{stats.output_tokens / seconds:.1f} tokens/s; {console.describe_rounds(stats)}"
+            console.say(f"[{results.written - results.failed} answered; {speed}]")
+    if results.failed:
+        count = f"{results.failed} of {results.written}"
+        console.say(f"specstream: {count} requests failed; see {output}. The first: {results.first_error}")
+    return int(bool(results.failed))

@@ -3,8 +3,9 @@
 from absl import flags
 
 from launch import flag_sets
+from specstream_jax import checks
 from specstream_jax.options import Options
-from specstream_jax.serving.options import ServerOptions, need_extra
+from specstream_jax.serving.options import ServerOptions
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -14,7 +15,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> int:
     options, server_options = flag_sets.options(values), ServerOptions(**flag_sets.given(values, ServerOptions))
-    need_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    checks.need_extra("serve", "Serving", "fastapi", "uvicorn", "prometheus_client")
     from specstream_jax.serving.server import serve
 
     serve(options, server_options)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from offload.compile_cache import compile_mending_cache
+
 AXIS = "tensor"
 
 Spec = jax.ShapeDtypeStruct
@@ -106,7 +108,7 @@ class Program:
     def compile(self) -> jax.stages.Compiled:
         if self._compiled is None:
             _log.info("Compiling %s", self.name)
-            self._compiled = self.jitted.lower(*self.arguments).compile()
+            self._compiled = compile_mending_cache(self.jitted.lower(*self.arguments))
             Program.compiled += 1
         return self._compiled
 

@@ -23,8 +23,9 @@ from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.engine.request import Request
 from specstream_jax.engine.width import WidthController
+from specstream_jax.opening import open_models
 from specstream_jax.options import Options
-from specstream_jax.pipeline import Pipeline, open_models
+from specstream_jax.pipeline import Pipeline
 from specstream_jax.prompts import RequestMaker
 
 DYNAMIC = "dynamic"

@@ -2,12 +2,15 @@
 
 import dataclasses
 import difflib
+import importlib.util
 import json
 import math
 import numbers
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+
+MAX_NESTING = 100
 
 
 def field(default: Any, description: str, check: Callable[[str, Any], Any]) -> Any:
@@ -71,3 +74,20 @@ def known_names(kind: str, names: Iterable[str], known: Collection[str]) -> None
             close = difflib.get_close_matches(str(name), known, 1)
             remedy = f"Did you mean {close[0]}?" if close else f"These exist: {', '.join(known)}."
             raise ValueError(f"There is no {kind} {name!r}. {remedy}")
+
+
+def shallow(name: str, value: Any) -> Any:
+    """Of JSON's types. Whatever walks them recurses, and so would crash on a depth that no real use has."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = {id(each): each for each in level if isinstance(each, Mapping | list | tuple)}.values()
+        if not containers:
+            return value
+        level = [item for each in containers for item in (each.values() if isinstance(each, Mapping) else each)]
+    raise ValueError(f"{name} is nested more than {MAX_NESTING} levels deep. Flatten it.")
+
+
+def need_extra(extra: str, purpose: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ValueError(f"{purpose} needs {module}. In a clone, run: pip install '.[{extra}]'")

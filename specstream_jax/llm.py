@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,13 +23,17 @@ class LLM:
 
     `model` is a hub name, a Hugging Face folder or a converted checkpoint. The options are those that
     `specstream generate --help` lists. Bad input raises ValueError, and leaves the engine usable.
+    Its memory returns when it is closed or no longer referred to, and while it is idle if another LLM needs the room.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         checked = Options.from_keywords(model=model, **options)
         from specstream_jax.pipeline import Pipeline  # imports JAX, which takes seconds
+        from specstream_jax.tenancy import tenants
 
         self._pipeline = Pipeline(checked)
+        tenants.add(self._pipeline)
+        weakref.finalize(self, self._pipeline.close).atexit = False
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Result]:
         """Continues each prompt, text or token ids, and returns the results in the same order."""
@@ -70,7 +75,7 @@ class LLM:
             raise ValueError("chat_template_kwargs and tools need a conversation. Pass a list of messages.")
         else:
             ids = requests.encode(prompt)
-        return self._pipeline.stream(requests.make(ids, sampling_params, _rule(tools, tool_choice)))
+        return self._stream(requests.make(ids, sampling_params, _rule(tools, tool_choice)))
 
     def warm_up(self) -> None:
         """Compiles every program now, rather than each when it is first needed."""
@@ -98,6 +103,10 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self._pipeline.options.model}. {self._pipeline.plan.describe()}>"
 
+    def _stream(self, request: Any) -> Iterator[Delta]:
+        """A method, so that this LLM lives for as long as the stream does."""
+        yield from self._pipeline.stream(request)
+
     def _run(
         self, prompts: list[Any], params: Params, encode: Callable[[Any], list[int]], tools: ToolRule | None = None
     ) -> list[Result]:
@@ -113,10 +122,16 @@ class LLM:
                     raise
                 raise ValueError(f"Prompt {index}: {error}") from None
         with contextlib.closing(self._pipeline.run(requests)) as ended:
-            for request in ended:
-                if request.error:
-                    raise request.error
-        return [request.result() for request in requests]
+            failed = [request for request in ended if request.error]
+        results: list[Any] = [None if request.error else request.result() for request in requests]
+        if failed:
+            cause, where = failed[0].error, f"Prompt {requests.index(failed[0])}: " * (len(requests) > 1)
+            error: Any = (MemoryError if isinstance(cause, MemoryError) else ValueError)(f"{where}{cause}")
+            error.results = results
+            if any(results):
+                error.add_note("The other prompts were answered: see this exception's `results`.")
+            raise error
+        return results
 
 
 def _rule(tools: Any, tool_choice: Any) -> ToolRule | None:

@@ -95,7 +95,8 @@ class Options:
     )
     prune_ratio: float = checks.field(
         2.0,
-        "Tokens that speculative streams draft for each that is verified. An early exit drops the rest.",
+        "Tokens that speculative streams draft for each that is verified, at most their number plus 1. An early exit "
+        "drops the rest.",
         partial(checks.number, low=1, high=8),
     )
     widths: Sequence[int] | None = checks.field(
@@ -150,7 +151,7 @@ class Options:
         if self.drafter == "streams" and self.speculative_streams is None:
             raise ValueError("drafter=streams needs trained streams. Set speculative_streams, or leave drafter out.")
         if self.uses_streams and (self.draft_model or self.draft_address):
-            raise ValueError("Speculative streams take the place of a draft. Leave out one of them, or set drafter.")
+            raise ValueError("Speculative streams draft in place of a draft model. Leave out one of them.")
         if self.uses_streams and self.proposal_shape == "chain":
             raise ValueError("Speculative streams propose trees. Leave out proposal_shape.")
         if callable(self.drafter) and self.draft_model is not None:
@@ -185,6 +186,9 @@ class Options:
     def uses_draft_model(self) -> bool:
         """On this machine."""
         return self.draft_model is not None and self.drafter != "none" and self.placement != "remote"
+
+    def dtype_for(self, stored: str) -> str:
+        return stored if self.dtype == "auto" else self.dtype
 
     def idle_draft_options(self) -> list[str]:
         """Those that are set, but belong to another placement."""

@@ -1,58 +1,24 @@
 """A loaded model, from prompts to results. The Python API and the commands drive this."""
 
-import dataclasses
+import gc
 import logging
 import threading
-from collections.abc import Callable, Generator, Iterable
-from pathlib import Path
-from typing import NamedTuple
+import traceback
+from collections.abc import Generator, Iterable
 
-from checkpoints_convert import Checkpoint, ModelConfig, add_streams, find_folder, open_checkpoint, read_config
-from checkpoints_convert.streams import read_streams_config
 from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine
 from specstream_jax.engine.engine import Engine
+from specstream_jax.engine.memory import held_bytes
 from specstream_jax.engine.request import Request
 from specstream_jax.interrupts import deferring_interrupt
+from specstream_jax.opening import open_models
 from specstream_jax.options import Options
 from specstream_jax.prompts import RequestMaker
 from specstream_jax.results import Delta
 from specstream_jax.runtime import explaining_memory
-from specstream_jax.text import ChatTemplate, Tokenizer, check_draft_tokenizer, load_chat_template, load_tokenizer
-
-Opener = Callable[..., Checkpoint]
+from specstream_jax.tenancy import plan_with_room
 
 _log = logging.getLogger("specstream")
-
-
-class Models(NamedTuple):
-    """Opened and checked, with no weights read yet."""
-
-    target: Checkpoint
-    draft: Checkpoint | None
-    tokenizer: Tokenizer | None
-    template: ChatTemplate | None
-
-
-def open_models(options: Options, opener: Opener = open_checkpoint) -> Models:
-    target, draft = opener(options.model, revision=options.revision, rope_scaling=options.rope_scaling), None
-    tokenizer, template = load_text(options, target.folder)
-    if options.speculative_streams:
-        target = add_streams(target, options.speculative_streams, drafts=options.uses_streams)
-    if options.uses_draft_model:
-        draft = opener(options.draft_model, rope_scaling=options.rope_scaling)
-        if tokenizer and (draft_tokenizer := load_tokenizer(draft.folder)):
-            check_draft_tokenizer(tokenizer, draft_tokenizer)
-    return Models(target, draft, tokenizer, template)
-
-
-def read_configs(options: Options) -> tuple[ModelConfig, ModelConfig | None]:
-    """The target's and the draft's, as `open_models` would find them, with no weights downloaded."""
-    target, draft = read_config(find_folder(options.model, options.revision, weights=False), options.rope_scaling), None
-    if options.speculative_streams and options.uses_streams:
-        target = dataclasses.replace(target, streams=read_streams_config(options.speculative_streams))
-    if options.draft_model and options.uses_draft_model:
-        draft = read_config(find_folder(options.draft_model, weights=False), options.rope_scaling)
-    return target, draft
 
 
 class Pipeline:
@@ -61,29 +27,24 @@ class Pipeline:
 
         With `lends_drafts`, the plan's `draft` is room in which this model can draft for remote targets.
         """
-        target, draft, tokenizer, template = models = open_models(options)
-        self.options, self.placement, parts = options, None, Parts()
+        self.options, self.placement, self._models = options, None, open_models(options)
         for name in options.idle_draft_options():
             _log.warning("%s has no effect while the draft's placement is %s.", name, options.placement)
         if options.placement != "inline":
             from specstream_jax.coexec.placement import place_draft
 
-            self.placement = place_draft(options, models)
-            options, draft, parts = self.placement.target_options, None, Parts(outside_drafter=self.placement.drafter)
-        self.plan = plan_for_this_machine(
-            options, target.config, target.config if lends_drafts else draft.config if draft else None
-        )
-        max_context = self.plan.target.model.max_context
-        self.requests = RequestMaker(target, tokenizer, template, max_context, self.plan.longest_request)
-        with explaining_memory():
-            self._engine: Engine | None = build_engine(options, self.plan, target, draft, parts)
+            self.placement = place_draft(options, self._models)
         self.lock = threading.RLock()  # callers on several threads take turns at running rounds for all
         self._abandoned: list[Request] = []
+        self._lends_drafts, self._closed = lends_drafts, False
+        self._engine: Engine | None = self._load()
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
+        if self._closed:
             raise ValueError("This LLM is closed. Make a new one.")
+        if self._engine is None:
+            self._engine = self._load()
         return self._engine
 
     def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
@@ -119,18 +80,52 @@ class Pipeline:
         finally:
             self._abandon([request])
 
+    def idle_bytes(self) -> int:
+        engine = self._engine
+        return held_bytes(self.plan) if engine and not engine.busy else 0
+
+    def unload(self) -> None:
+        """Gives back all memory until the next use, unless it is in use now."""
+        if self.lock.acquire(blocking=False):
+            try:
+                if self.idle_bytes():
+                    self._release()
+            finally:
+                self.lock.release()
+
     def close(self) -> None:
         with self.lock:
-            if self._engine:
-                self._engine.close()
-            self._engine = None
+            self._closed = True
+            self._release()
+
+    def _load(self) -> Engine:
+        options, parts, (target, draft, tokenizer, template) = self.options, Parts(), self._models
+        if self.placement:
+            options, draft, parts = self.placement.target_options, None, Parts(outside_drafter=self.placement.drafter)
+        configs = target.config, target.config if self._lends_drafts else draft.config if draft else None
+        self.plan = plan_with_room(lambda more: plan_for_this_machine(options, *configs, reserve=-more))
+        max_context = self.plan.target.model.max_context
+        self.requests = RequestMaker(target, tokenizer, template, max_context, self.plan.longest_request)
+        with explaining_memory():
+            try:
+                return build_engine(options, self.plan, target, draft, parts)
+            except BaseException as error:
+                # A notebook keeps the traceback, and with it whatever was loaded so far.
+                traceback.clear_frames(error.__traceback__)
+                gc.collect()
+                raise
+
+    def _release(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
 
     def _add(self, request: Request) -> None:
         with self.lock:
             self.engine.add(request)
 
     def _step(self) -> None:
-        with self.lock, deferring_interrupt(), explaining_memory():
+        with self.lock, deferring_interrupt():
             self.engine.step()
             self._abandon([])
 
@@ -140,11 +135,3 @@ class Pipeline:
         with self.lock:
             while self._abandoned and self._engine and not self._engine.stepping:
                 self._engine.remove(self._abandoned.pop())
-
-
-def load_text(options: Options, model_folder: Path) -> tuple[Tokenizer | None, ChatTemplate | None]:
-    folder = find_folder(options.tokenizer, weights=False) if options.tokenizer else model_folder
-    tokenizer = load_tokenizer(folder)
-    if tokenizer is None and (options.tokenizer or options.chat_template):
-        raise ValueError(f"{folder} holds no tokenizer. Set tokenizer to a hub name or a folder that has one.")
-    return tokenizer, load_chat_template(folder, tokenizer, options.chat_template) if tokenizer else None

@@ -41,7 +41,7 @@ class RequestMaker:
     def encode(self, prompt: Any) -> list[int]:
         """Of text, or of token ids."""
         if isinstance(prompt, str):
-            return self.need_tokenizer("A text prompt").encode(prompt) if prompt else []
+            return self.encode_text(prompt)
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(ids, list | tuple | range):
             raise checks.invalid("A prompt", prompt, "text or a list of token ids")
@@ -49,17 +49,18 @@ class RequestMaker:
             raise ValueError(f"The prompt {reprlib.repr(prompt)} is a conversation. Pass it to chat(), or as messages.")
         return [token if type(token) is int else checks.integer("A token id", token, 0) for token in ids]
 
+    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        tokenizer = self.need_tokenizer("A text prompt")
+        tokenizer.check_length(text, self.max_model_len)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
+
     def encode_chat(
-        self,
-        messages: Any,
-        tools: Sequence[Any] | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-        limit: int | None = None,
+        self, messages: Any, tools: Sequence[Any] | None = None, template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         self.need_tokenizer("A conversation")
         if self.template is None:
             raise ValueError("The model has no chat template. Set chat_template, or give a plain prompt.")
-        return self.template.encode(messages, tools=tools, template_kwargs=template_kwargs, limit=limit)
+        return self.template.encode(messages, tools=tools, template_kwargs=template_kwargs, limit=self.max_model_len)
 
     def make(self, prompt: Sequence[int], params: SamplingParams | None, tools: ToolRule | None = None) -> Request:
         if not prompt:

@@ -1,6 +1,11 @@
 """What the engine gives back."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from specstream_jax.sizes import format_bytes
+
+_SHOWN = 4  # items of a long list in a repr
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,29 @@ class Result:
     total_seconds: float
     logprobs: list[float] | None = None  # from the model's raw logits
     top_logprobs: list[list[tuple[int, float]]] | None = None
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={_short(value)}" for name, value in vars(self).items() if value is not None)
+        return f"Result({', '.join(shown)})"
+
+    def __str__(self) -> str:
+        return f"{self.text or _short(self.token_ids)}\n[{summary(self)}; seed {self.seed}]"
+
+
+def summary(result: Result) -> str:
+    decoding, tokens = result.total_seconds - result.first_token_seconds, len(result.token_ids)
+    cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
+    cut = ", cut off" if result.finish_reason == "length" else ""
+    speed = f", then {(tokens - 1) / decoding:.1f} tokens/s" if decoding else ""
+    counts = f"{result.prompt_tokens} tokens in{cached}, {tokens} out{cut}"
+    return f"{counts}; first after {result.first_token_seconds:.1f} s{speed}"
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, list):
+        more = [f"... {len(value)} in all"] * (len(value) > 2 * _SHOWN)
+        return f"[{', '.join([*map(_short, value[:_SHOWN] if more else value), *more])}]"
+    return repr(round(value, 3) if isinstance(value, float) else value)
 
 
 @dataclass(frozen=True)
@@ -49,3 +77,14 @@ class Stats:
     host_kv_used_bytes: int  # by running requests
     host_kv_cached_bytes: int  # kept for later requests, until the room is needed
     draft_copy_bytes: int = 0  # of device_kv_used_bytes: the 4-bit copies from which the target drafts for itself
+
+    def __str__(self) -> str:
+        lines = []
+        for name, value in vars(self).items():
+            shown = format_bytes(value) if name.endswith("_bytes") else f"{round(value, 2):,}"
+            lines.append(f"{name:<24}{shown:>12}")
+        return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For IPython."""
+        printer.text(str(self))

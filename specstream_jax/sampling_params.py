@@ -8,6 +8,7 @@ from typing import Any
 from specstream_jax import checks
 
 MAX_LOGPROBS = 20
+MAX_STOP_STRINGS, MAX_STOP_CHARACTERS = 256, 4096  # every token of output is searched for each of them
 
 
 def _field(description: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:
@@ -24,6 +25,10 @@ def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     strings = (value,) if isinstance(value, str) else _list(name, value, "a string or a list of strings")
     if not all(isinstance(string, str) and string for string in strings):
         raise checks.invalid(name, value, "strings that are not empty")
+    if len(strings) > MAX_STOP_STRINGS or max(map(len, strings), default=0) > MAX_STOP_CHARACTERS:
+        raise checks.invalid(
+            name, value, f"at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_CHARACTERS} characters"
+        )
     return strings
 
 
@@ -51,7 +56,7 @@ def _response_format(name: str, value: Any) -> dict[str, Any] | None:
         case {"type": "text"}:
             return None
         case {"type": "json_object"} | {"type": "json_schema", "json_schema": {"schema": Mapping()}}:
-            return dict(value)
+            return dict(checks.shallow(name, value))
     wanted = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": {...}}}'
     raise checks.invalid(name, value, wanted)
 

@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,15 +18,28 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-# The suite leaves the user's cache alone, and counts real compilations.
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+# A new compilation cache for each run, which its workers and their child processes share.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="specstream-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-LONGEST_FILES = ("real_model", "exactness", "families", "combinations", "processes", "bench_engine", "fold", "programs")
+LONGEST_FILES = (
+    "real_model",
+    "exactness",
+    "families",
+    "streams",
+    "combinations",
+    "processes",
+    "bench_engine",
+    "fold",
+    "programs",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import ml_dtypes  # noqa: F401 (lets NumPy read bfloat16)
 import numpy as np
 
 TINY = Path(__file__).parent / "data" / "tiny"
@@ -42,7 +43,6 @@ def random_prompt(length, seed=0, vocab_size=256):
 
 def variant(folder, *, of="qwen3", change=None, **config):
     """A copy of a tiny checkpoint, with other config fields, and with `change(name, tensor)` for each tensor."""
-    import ml_dtypes  # noqa: F401 (lets NumPy read bfloat16)
     from safetensors.numpy import load_file, save_file
 
     shutil.copytree(TINY / of, folder, dirs_exist_ok=True)

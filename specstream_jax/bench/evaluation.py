@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import logging
 import math
 import os
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from checkpoints_convert import find_folder, open_checkpoint
+from checkpoints_convert import find_folder
 from specstream_jax import checks
 from specstream_jax.bench import eval_files
 from specstream_jax.bench.eval_answers import Answer, AnswerFile
@@ -22,8 +21,9 @@ from specstream_jax.bench.eval_scoring import without_thinking
 from specstream_jax.engine.assembly import plan_for_this_machine
 from specstream_jax.engine.request import Request
 from specstream_jax.files.text import checksum
+from specstream_jax.opening import load_text, model_checksum, read_configs
 from specstream_jax.options import Options
-from specstream_jax.pipeline import Pipeline, load_text, read_configs
+from specstream_jax.pipeline import Pipeline
 from specstream_jax.progress import report_progress
 from specstream_jax.sampling_params import SamplingParams
 from specstream_jax.text.reply import Thinking
@@ -89,7 +89,7 @@ def evaluate(
                 f"No question fits in the {maker.room} tokens that max_context leaves beside max_tokens={max_tokens}. "
                 "Raise max_context, or lower max_tokens."
             )
-        record.begin(run | {"model_checksum": _model_checksum(options)})
+        record.begin(run | {"model_checksum": model_checksum(options)})
         missing = _missing(prompts, record)
         if missing:
             if (needed := max(len(prompt.ids) for prompt in missing) + max_tokens) > longest_request:
@@ -123,16 +123,6 @@ def _chosen(options: Options) -> dict[str, Any]:
     """Defaults are left out, so that a later release with more options can resume the file."""
     values = ((field, getattr(options, field.name)) for field in dataclasses.fields(options))
     return {field.name: value for field, value in values if value != field.default}
-
-
-def _model_checksum(options: Options) -> str:
-    """A name may come to mean other weights. A sample of them tells, and costs little."""
-    checkpoint = open_checkpoint(options.model, options.revision, options.rope_scaling)
-    digest = hashlib.sha256(str(sorted(checkpoint.stop_token_ids)).encode())
-    for layer in (0, checkpoint.config.layers - 1):
-        for _, array in sorted(checkpoint.read_layer(layer).items()):
-            digest.update(array.flat[:65536].tobytes())
-    return digest.hexdigest()[:16]
 
 
 def _missing(prompts: Sequence[Prompt], record: AnswerFile) -> list[Prompt]:

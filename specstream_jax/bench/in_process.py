@@ -25,12 +25,12 @@ from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.slow_link import memory_bandwidth, slow_down
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.engine.assembly import Parts, architectures, build_engine, plan_for_this_machine
-from specstream_jax.engine.memory import MemoryPlan
+from specstream_jax.engine.memory import MemoryPlan, packs_over_a_link
 from specstream_jax.engine.request import Request
 from specstream_jax.engine.width import width_choices
 from specstream_jax.models import Architecture, Weights, load_weights
+from specstream_jax.opening import open_models
 from specstream_jax.options import Options
-from specstream_jax.pipeline import open_models
 from specstream_jax.prompts import RequestMaker
 
 if TYPE_CHECKING:
@@ -52,9 +52,9 @@ class InProcessBenchmark:
         drafter = "model" if drafts else "streams" if streams else "none"
         local = dataclasses.replace(options, drafter=drafter, draft_placement="inline")
         self._models = open_models(local, opener)
-        dtype = self._models.target.config.dtype if options.dtype == "auto" else options.dtype
-        if settings.link_slowdown and options.pack_history is None:  # the default of a machine that has a link
-            self._options = dataclasses.replace(options, pack_history=dtype == "bfloat16")
+        if settings.link_slowdown and options.pack_history is None:
+            packs = packs_over_a_link(options.dtype_for(self._models.target.config.dtype))
+            self._options = dataclasses.replace(options, pack_history=packs)
         self._placements = self._place_drafts()
         placed = (placement.target_options for placement in self._placements.values())
         self._devices = runtime.start_jax(min([options, *placed], key=lambda each: each.gpu_memory_utilization))

@@ -13,8 +13,8 @@ from specstream_jax.bench.plan_hardware import Gpu
 from specstream_jax.engine.assembly import architectures
 from specstream_jax.engine.memory import MemoryPlan, plan_memory
 from specstream_jax.engine.shapes import RunnerShape
+from specstream_jax.opening import read_configs
 from specstream_jax.options import Options
-from specstream_jax.pipeline import read_configs
 
 # Assumed where the user says nothing. The report names each assumption.
 HOST_KV_BYTES, REQUEST_TOKENS, DRAFT_ACCEPT_LENGTH, STREAM_ACCEPT_LENGTH = 64 << 30, 32768, 3.0, 2.0

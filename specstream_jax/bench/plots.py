@@ -1,12 +1,12 @@
 """A report as a figure: bars by mode, or lines over concurrency where there are several limits."""
 
-import importlib.util
 import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specstream_jax import checks
 from specstream_jax.bench.report import Report
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -23,8 +23,7 @@ _PANELS = {  # each field's title and unit
 def check_plot(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"A plot cannot be saved as {path.name}. End its name in one of {', '.join(_FORMATS)}.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("A plot needs matplotlib. In a clone, run: pip install '.[bench]'")
+    checks.need_extra("bench", "A plot", "matplotlib")
 
 
 def save_plot(report: Report, path: Path) -> None:

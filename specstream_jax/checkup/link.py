@@ -8,11 +8,12 @@ import numpy as np
 from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
-from offload import Chunk, KVLayout, KVStore, Program, Staging
+from offload import Chunk, KVLayout, KVStore, Staging
 from specstream_jax.checkup.findings import Finding
 from specstream_jax.checkup.machine import first_device
 from specstream_jax.checkup.timing import seconds_per_call
 from specstream_jax.engine.memory import GPU_SLOTS
+from specstream_jax.engine.programs import fetch_program
 
 SLOW_LINK = 10e9  # bytes a second; 16 lanes of PCIe 3 deliver about 12e9
 _BATCHES = 8  # of distinct chunks, which together outgrow a processor's cache
@@ -72,10 +73,7 @@ def _compare_copies(layout: KVLayout) -> Finding:
     chunks, staging = RandomChunks(layout, _BATCHES * GPU_SLOTS), Staging(layout, GPU_SLOTS)
     batches = [chunks.layers[first : first + GPU_SLOTS] for first in range(0, len(chunks.layers), GPU_SLOTS)]
     records = [[Chunk(b"", host=(layer,)) for layer in batch] for batch in batches]
-    host, slots = [layout.host_spec()] * GPU_SLOTS, [layout.spec(layout.chunk_pages)] * GPU_SLOTS
-    fetch = Program(
-        "transfer", layout.devices, lambda batch, _: list(map(layout.to_device, batch)), (host, slots), slots, (1,)
-    )
+    fetch = fetch_program(layout, GPU_SLOTS, False)
 
     def stream() -> list[Array]:
         for batch in records:
@@ -83,7 +81,7 @@ def _compare_copies(layout: KVLayout) -> Finding:
         return staging.current
 
     in_program = len(chunks.layers) * layout.chunk_bytes / seconds_per_call(stream, jax.block_until_ready)
-    eager = _eager_bandwidth(batches, slots[0].sharding)
+    eager = _eager_bandwidth(batches, staging.current[0].sharding)
     name, figures = "chunk copies", {"in_program_bytes_per_s": in_program, "eager_bytes_per_s": eager}
     if not chunks.arrived(staging.current):
         remedy = "Do not offload on this machine (host_kv_bytes=0). Look for errors in `nvidia-smi -q` and dmesg."

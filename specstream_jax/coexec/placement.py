@@ -26,7 +26,7 @@ from specstream_jax.sizes import format_bytes
 from specstream_jax.text import check_draft_tokens
 
 if TYPE_CHECKING:
-    from specstream_jax.pipeline import Models
+    from specstream_jax.opening import Models
 
 _CONTEXT_BYTES = 640 << 20  # what a second CUDA context takes on a GPU, outside JAX's share
 _SLACK_BYTES = 64 << 20  # XLA rounds a share down

@@ -53,7 +53,7 @@ def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None
     from specstream_jax.coexec.hosting import draft_worker
     from specstream_jax.engine.assembly import plan_for_this_machine
     from specstream_jax.models import load_weights
-    from specstream_jax.pipeline import open_models
+    from specstream_jax.opening import open_models
 
     models = open_models(options)
     shape = plan_for_this_machine(options, models.target.config, None).target

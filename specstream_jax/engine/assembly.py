@@ -57,8 +57,7 @@ def architectures(
         )
 
     def architecture(config: ModelConfig) -> Architecture:
-        dtype = config.dtype if options.dtype == "auto" else options.dtype
-        return Architecture(config, devices, dtype, min(max_context, config.longest_context))
+        return Architecture(config, devices, options.dtype_for(config.dtype), min(max_context, config.longest_context))
 
     return architecture(target), architecture(draft) if draft else None
 

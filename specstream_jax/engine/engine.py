@@ -18,6 +18,7 @@ from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, bucket, buckets
 from specstream_jax.engine.width import Load, Measurement, WidthController
 from specstream_jax.progress import report_progress
 from specstream_jax.results import Stats
+from specstream_jax.runtime import explaining_memory
 
 
 class Engine:
@@ -46,14 +47,25 @@ class Engine:
             self.drafter.close(request)
 
     def step(self) -> list[Request]:
-        """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens."""
-        self.stepping = True
+        """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens.
+
+        If memory runs out, the youngest fails and the others go on.
+        """
+        self.stepping, before = True, []
         try:
             self.scheduler.admit()
-            work = self._prefill_round() if self.scheduler.prefill_is_next() else self._decoding_round()
-        except BaseException:
-            self._recover()
-            raise
+            before = list(self.scheduler.running)
+            with explaining_memory():
+                work = self._prefill_round() if self.scheduler.prefill_is_next() else self._decoding_round()
+        except BaseException as error:
+            unfinished = [request for request in self.scheduler.running if not request.done]
+            if sheds := isinstance(error, MemoryError) and bool(unfinished):
+                unfinished[-1].error = MemoryError(str(error))  # a new one, whose traceback holds no arrays
+            with explaining_memory():
+                self._recover()
+            if not sheds:
+                raise
+            return [request for request in before if request.done]
         finally:
             self.stepping = False
         return [item.request for item in work]

@@ -129,11 +129,16 @@ def _plan(
     return MemoryPlan(target_shape, draft_shape[0] if draft else None, tiering, limits, widths)
 
 
+def packs_over_a_link(dtype: str) -> bool:
+    """By default. The other types have too many bits of mantissa to gain much."""
+    return dtype == "bfloat16"
+
+
 def _packs(options: Options, model: Architecture) -> bool:
     """A GPU unpacks many times faster than its link delivers. A CPU has no link, and would only spend the time."""
     if options.pack_history and model.dtype not in PACKABLE:
         raise ValueError(f"pack_history cannot make {model.dtype} smaller. Use dtype=bfloat16, or leave it out.")
-    default = model.devices.platform == "gpu" and model.dtype == "bfloat16"
+    default = model.devices.platform == "gpu" and packs_over_a_link(model.dtype)
     return default if options.pack_history is None else options.pack_history
 
 
@@ -144,6 +149,11 @@ def kv_bytes(shape: RunnerShape) -> int:
 def device_bytes(shape: RunnerShape) -> int:
     """All that a model takes on each GPU, in a process of its own."""
     return weight_bytes(shape.model) + working_bytes(shape.model, shape.max_rows) + _GPU_RESERVE + kv_bytes(shape)
+
+
+def held_bytes(plan: MemoryPlan) -> int:
+    """What a loaded engine holds on each device between rounds."""
+    return plan.device_kv_bytes + sum(weight_bytes(shape.model) for shape in (plan.target, plan.draft) if shape)
 
 
 def _device_budget(options: Options, target: Architecture, draft: Architecture | None, free: int, rows: int) -> int:

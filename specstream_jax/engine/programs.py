@@ -98,7 +98,7 @@ class PassPrograms:
 
     def fetch(self, slots: int, raw: bool = False) -> Program:
         """Fills a staging buffer, with nothing to overlap."""
-        return _fetch_program(self._shape.layout, slots, raw)
+        return fetch_program(self._shape.layout, slots, raw)
 
     def step(self, slots: int, raw: bool = False) -> Program:
         """Folds the current buffer while the next transfer batch fills the spare one."""
@@ -201,7 +201,7 @@ def _to_device(layout: KVLayout, host: list[Array], spare: list[Array]) -> list[
 
 
 @functools.cache
-def _fetch_program(layout: KVLayout, slots: int, raw: bool) -> Program:
+def fetch_program(layout: KVLayout, slots: int, raw: bool) -> Program:
     host, spare = [layout.host_spec(raw)] * slots, [layout.spec(layout.chunk_pages)] * slots
     fetch = functools.partial(_to_device, layout)
     return Program(f"transfer of {slots} chunks", layout.devices, fetch, (host, spare), spare, donate=(1,))

@@ -97,7 +97,9 @@ def branching_program(shape: RunnerShape, lower: int, upper: int) -> Program:
         nodes = jnp.flatnonzero(kept, size=lower)[guide.node]
         new, marks = with_streams(old, new, nodes, guide.stream, shape.model.rows_per_node), guide.stream > 0
         places = jnp.where(marks, -1, new.places)
-        moved = [write_tokens(frontier, places, read_tokens(frontier, nodes)) for frontier in frontiers]
+        # Fused with the write, the read would make XLA copy each whole frontier first.
+        read = jax.lax.optimization_barrier([read_tokens(frontier, nodes) for frontier in frontiers])
+        moved = [write_tokens(frontier, places, kv) for frontier, kv in zip(frontiers, read, strict=True)]
         plan = jnp.concatenate([part.ravel() for part in new])
         return kept, ends.start(hidden[nodes], guide.stream), plan, marks, moved
 

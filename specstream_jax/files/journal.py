@@ -13,8 +13,9 @@ from specstream_jax.files.text import FilePath
 class LineFile:
     """Held by one process at a time. A last line without its end was torn by a kill, and goes when one is added."""
 
-    def __init__(self, path: FilePath) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: FilePath, durable: bool = True) -> None:
+        """A line survives a kill at once, and if `durable` also a power cut, for which it waits on the disk."""
+        self.path, self._durable = Path(path).expanduser(), durable
         if self.path.exists() and not self.path.is_file():
             raise ValueError(f"{self.path} is not a regular file. Set output to a file, such as answers.jsonl.")
         try:
@@ -51,7 +52,8 @@ class LineFile:
             self._file.truncate(self._whole_bytes)
             while rest:
                 rest = rest[self._file.write(rest) :]
-            os.fsync(self._file.fileno())
+            if self._durable:
+                os.fsync(self._file.fileno())
         except OSError as error:
             raise OSError(f"Cannot write {self.path}: {error.strerror}. Mend that, and run again to go on.") from None
         self._whole_bytes += len(line)

@@ -8,56 +8,70 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from specstream_jax.files.text import NOT_TEXT, FilePath, checked_lines, is_text, read_text, text_lines
+from specstream_jax.files.text import NOT_TEXT, FilePath, is_text, text_lines
 
 Records = Iterator[tuple[int, Any]]
+Lines = Iterator[tuple[int, str]]
 
 _SEPARATORS = ",\t;|"
 
 
 def json_records(path: FilePath) -> Records:
+    return _json(path, _numbered(path))
+
+
+def json_or_csv_records(path: FilePath, columns: Callable[[list[str]], Mapping[str, str]]) -> Records:
+    """By the first line. `columns` is given the names in a CSV header, and says which column each field comes from."""
+    lines = _numbered(path)
+    if first := next((each for each in lines if each[1].strip()), None):
+        lines = itertools.chain([first], lines)
+        yield from _json(path, lines) if first[1].lstrip().startswith(("{", "[")) else _csv(path, lines, columns)
+
+
+def _numbered(path: FilePath) -> Lines:
     # Joining files that each have a byte-order mark leaves marks in the middle.
-    lines = ((number, line.lstrip("\ufeff")) for number, line in enumerate(text_lines(path), 1))
-    for index, (number, line) in enumerate((number, line) for number, line in lines if line.strip()):
+    return ((number, line.lstrip("\ufeff")) for number, line in enumerate(text_lines(path), 1))
+
+
+def _json(path: FilePath, lines: Lines) -> Records:
+    for index, (number, line) in enumerate(each for each in lines if each[1].strip()):
         if index == 0 and line.lstrip().startswith("["):
-            array = _parse(read_text(path))
+            array = _parse("".join(["\n" * (number - 1), line, *(rest for _, rest in lines)]))
             if isinstance(array, ValueError):
                 raise ValueError(f"{path} starts as a JSON array, but {array}")
             yield from enumerate(array, 1)
             return
-        yield number, _parse(line) if is_text(line) else ValueError(NOT_TEXT)
+        yield number, _parse(line)
 
 
-def csv_records(path: FilePath) -> Records:
-    """Rows by the names in the header line, which also shows the separator. Empty cells are left out."""
-    lines = enumerate(checked_lines(path))
-    skipped, header = next(((index, line) for index, line in lines if line.strip()), (0, ""))
-    # With a single column, a cell may hold any separator but the usual one.
-    separator = header[4] if re.fullmatch(r"sep=.\s*", header) else max(_SEPARATORS, key=header.count)
-    skipped, start = (skipped + 1, []) if header.startswith("sep=") else (skipped, [header])
+def _csv(path: FilePath, lines: Lines, columns: Callable[[list[str]], Mapping[str, str]]) -> Records:
+    """The header shows the separator, and whether a space follows it. An empty cell gives None."""
+    first, header = next(lines)
+    separator = max(_SEPARATORS, key=header.count)
+    if re.fullmatch(r"sep=.\s*", header):  # Excel's own hint
+        separator, (first, header) = header[4], next(lines, (first, ""))
     csv.field_size_limit(2**31 - 1)
-    rest = (line for _, line in lines)
-    rows = csv.reader(itertools.chain(start, rest), delimiter=separator, skipinitialspace=True, strict=True)
-    number = skipped + 1
+    text, spaced = itertools.chain([header], (line for _, line in lines)), f"{separator} " in header
+    rows, number = csv.reader(text, delimiter=separator, skipinitialspace=spaced, strict=True), first
     try:
         names = [plain_name(name) for name in next(rows, [])]
-        number = skipped + rows.line_num + 1
+        while names and not names[-1]:
+            names.pop()
+        places, number = {field: names.index(name) for field, name in columns(names).items()}, first + rows.line_num
         for row in rows:
-            if any(cell.strip() for cell in row[len(names) :]):
+            cells = {place: cell for place, cell in enumerate(row) if cell.strip()}
+            if not all(map(is_text, row)):
+                yield number, ValueError(NOT_TEXT)
+            elif max(cells, default=0) >= len(names):
                 yield number, ValueError(f"this has more cells than the header. Quote a cell that holds {separator!r}.")
-            elif any(cell.strip() for cell in row):
-                cells = itertools.zip_longest(names, row[: len(names)], fillvalue="")
-                yield number, {name: cell if cell.strip() else None for name, cell in cells if name}
-            number = skipped + rows.line_num + 1
+            elif cells:
+                yield number, {field: cells.get(place) for field, place in places.items()}
+            number = first + rows.line_num
     except csv.Error as error:
         raise ValueError(f"{path}, line {number}: this is not valid CSV ({error}). Check its quotes.") from None
-
-
-def is_json(path: FilePath) -> bool:
-    return next((line.strip() for line in text_lines(path) if line.strip()), "{").startswith(("{", "["))
 
 
 def plain_name(name: str) -> str:
@@ -75,6 +89,8 @@ def plain_names(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
+    if not is_text(text):
+        return ValueError(NOT_TEXT)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -30,13 +30,6 @@ class RequestFile:
     def __iter__(self) -> Iterator["RequestLine"]:
         return (RequestLine(self, number, record) for number, record in json_records(self.path))
 
-    def count(self) -> int:
-        if not os.path.isfile(self.path) and os.path.exists(self.path):
-            raise ValueError(f"{self.path} is not a regular file, and requests are read twice. Save them in one.")
-        if not (count := sum(1 for _ in self)):
-            raise ValueError(f"{self.path} holds no requests. Write one JSON object on each line.")
-        return count
-
 
 @dataclass(frozen=True)
 class RequestLine:

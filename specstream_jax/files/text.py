@@ -30,15 +30,12 @@ def text_lines(path: FilePath) -> Iterator[str]:
         raise ValueError(f"{path} is not text in a known encoding ({error}). Save it as UTF-8.") from None
 
 
-def checked_lines(path: FilePath) -> Iterator[str]:
-    for number, line in enumerate(text_lines(path), 1):
+def read_text(path: FilePath) -> str:
+    lines = list(text_lines(path))
+    for number, line in enumerate(lines, 1):
         if not is_text(line):
             raise ValueError(f"{path}, line {number}: {NOT_TEXT}")
-        yield line
-
-
-def read_text(path: FilePath) -> str:
-    return "".join(checked_lines(path))
+    return "".join(lines)
 
 
 def is_text(line: str) -> bool:

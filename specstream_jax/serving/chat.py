@@ -38,9 +38,7 @@ class Chat(Exchange):
     def prepare(self) -> None:
         given, params = self._given, self._params()
         tools = tool_rule(given.get("tools"), given.get("tool_choice"), self._parallel)
-        prompt = self._maker.encode_chat(
-            given["messages"], given.get("tools"), given.get("chat_template_kwargs"), self._maker.max_model_len
-        )
+        prompt = self._maker.encode_chat(given["messages"], given.get("tools"), given.get("chat_template_kwargs"))
         if tools and not tools.required and CALL.encode() not in b"".join(map(self._spelling, prompt)):
             raise ValueError(
                 f"tools cannot be left to this model's choice: its chat template does not ask for calls in {CALL} "

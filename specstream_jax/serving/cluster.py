@@ -11,7 +11,7 @@ from typing import Any
 
 from specstream_jax import checks
 from specstream_jax.options import Options
-from specstream_jax.serving.options import ServerOptions, api_key, need_extra
+from specstream_jax.serving.options import ServerOptions, api_key
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _OF_THE_CLUSTER = ("replicas", "gpus_per_replica")
@@ -20,7 +20,7 @@ _OF_RAY = ("host", "port", "draft_listen")  # only its proxy listens, as its htt
 
 def build(arguments: Mapping[str, Any]) -> Any:
     """Ray Serve's application builder. It takes the flags of `specstream serve`, replicas and gpus_per_replica."""
-    need_extra("ray", "ray", "fastapi", "prometheus_client")
+    checks.need_extra("ray", "Serving", "ray", "fastapi", "prometheus_client")
     from ray import serve
 
     from specstream_jax.serving.gateway import Gateway

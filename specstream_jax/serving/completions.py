@@ -26,11 +26,8 @@ class Completion(Exchange):
     def prepare(self) -> None:
         params, special = fields.sampling_params(self._given), fields.flag(self._given, "add_special_tokens", True)
         for prompt in self._prompts:
-            if isinstance(prompt, str):
-                self._maker.need_tokenizer("A text prompt").check_length(prompt, self._maker.max_model_len)
-            if isinstance(prompt, str) and not special:
-                prompt = self._maker.need_tokenizer("A text prompt").encode(prompt, add_special_tokens=False)
-            self._add_requests(self._maker.encode(prompt), params)
+            ids = self._maker.encode_text(prompt, special) if isinstance(prompt, str) else self._maker.encode(prompt)
+            self._add_requests(ids, params)
 
     def _choice(self, index: int, delta: Delta) -> Json:
         return {"text": delta.text, "logprobs": self._logprobs(index, delta), "finish_reason": delta.finish_reason}

@@ -1,6 +1,5 @@
 """The server's own options, beside those of the engine."""
 
-import importlib.util
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,9 +45,3 @@ class ServerOptions:
 def api_key() -> str | None:
     """vLLM's variable counts too, or a deployment that moves here would lose its lock in silence."""
     return os.environ.get("SPECSTREAM_API_KEY") or os.environ.get("VLLM_API_KEY") or None
-
-
-def need_extra(extra: str, *modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise ValueError(f"Serving needs {module}. In a clone, run: pip install '.[{extra}]'")

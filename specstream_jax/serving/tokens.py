@@ -20,7 +20,7 @@ def tokenize(body: Json, maker: RequestMaker) -> Json:
     else:
         variables = {"add_generation_prompt": fields.flag(given, "add_generation_prompt", True)}
         variables |= checks.json_object("chat_template_kwargs", given.get("chat_template_kwargs", {}))
-        ids = maker.encode_chat(given["messages"], given.get("tools"), variables, maker.max_model_len)
+        ids = maker.encode_chat(given["messages"], given.get("tools"), variables)
     spelled = fields.flag(given, "return_token_strs")
     strings = [tokenizer.token_bytes(token).decode(errors="replace") for token in ids] if spelled else None
     return {"count": len(ids), "max_model_len": maker.max_model_len, "tokens": ids, "token_strs": strings}

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from specstream_jax.engine.request import Request
 from specstream_jax.results import Delta
-from specstream_jax.runtime import explaining_memory
 from specstream_jax.serving.errors import ApiError, queue_is_full
 from specstream_jax.serving.metrics import Metrics, Timeline
 
@@ -149,8 +148,7 @@ class Worker:
 
     def _round(self) -> None:
         start = time.perf_counter()
-        with explaining_memory():
-            requests = self._engine.step() if self._engine.busy and not self._end else []
+        requests = self._engine.step() if self._engine.busy and not self._end else []
         self._metrics.record(start, [(request, self._open[request].timeline) for request in requests])
         mail: list[tuple[_Open, Delta | ApiError]] = []
         for request in requests:

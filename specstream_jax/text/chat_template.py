@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from specstream_jax import checks
 from specstream_jax.text.config import CONFIG_FILE
 from specstream_jax.text.files import damaged, read_json, read_text, reading
 from specstream_jax.text.messages import Message, normalize_messages, normalize_tools, with_parsed_arguments
@@ -80,6 +81,8 @@ class ChatTemplate:
 
         One that is plainly past `limit` tokens is refused before it is tokenised.
         """
+        for name, value in (("messages", messages), ("tools", tools), ("chat_template_kwargs", template_kwargs)):
+            checks.shallow(name, value)
         conversation, offered = normalize_messages(messages), normalize_tools(tools)
         self._check_roles(conversation)
         variables = {**self._variables, "add_generation_prompt": True, **_checked_kwargs(template_kwargs)}
@@ -88,6 +91,7 @@ class ChatTemplate:
         calls = any("tool_calls" in message for message in conversation)
         if calls and not template.takes_text_arguments({**variables, "tools": offered}):
             conversation = list(map(with_parsed_arguments, conversation))  # before hiding: JSON may escape a token
+            checks.shallow("messages", conversation)
         text = template.render(escapes.hide(conversation), {**variables, "tools": escapes.hide(offered)})
         if limit is not None:
             self._tokenizer.check_length(escapes.restore(text), limit)
@@ -127,15 +131,13 @@ class _Escapes:
     def __bool__(self) -> bool:
         return bool(self._hidden)
 
-    def hide(self, value: Any, depth: int = 0) -> Any:
-        if depth > 100:
-            raise ValueError("The messages or tools are nested more than 100 levels deep. Flatten them.")
+    def hide(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._control_token.sub(self._stand_in, value)
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item, depth + 1) for key, item in value.items()}
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide(item, depth + 1) for item in value]
+            return [self.hide(item) for item in value]
         return value
 
     def restore(self, text: str) -> str:

@@ -17,7 +17,8 @@ class ToolRule(NamedTuple):
 
 def tool_rule(tools: Any, tool_choice: Any, parallel: bool = True) -> ToolRule | None:
     """None where the reply may call nothing."""
-    functions = dict(_function(tool, f"tools[{index}]") for index, tool in enumerate(normalize_tools(tools) or ()))
+    offered = normalize_tools(checks.shallow("tools", tools)) or ()
+    functions = dict(_function(tool, f"tools[{index}]") for index, tool in enumerate(offered))
     if tool_choice == "none" or (tool_choice in (None, "auto") and not functions):
         return None
     if not functions:

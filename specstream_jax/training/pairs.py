@@ -2,18 +2,27 @@
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+import re
+import reprlib
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from specstream_jax import checks
-from specstream_jax.files.records import csv_records, is_json, json_records, plain_names
+from specstream_jax.files.records import json_or_csv_records, plain_names
 from specstream_jax.files.requests import RequestFile, RequestLine
 from specstream_jax.prompts import RequestMaker
+from specstream_jax.text.messages import normalize_messages
 
 Tokens = tuple[int, ...]
 
 LONGEST_PAIR = 4096  # tokens; attention in training takes memory in its square
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 64  # of the distinct prompts
+_COLUMNS = {
+    "prompt": ("question", "instruction", "input", "query", "source", "mr"),
+    "completion": ("answer", "response", "output", "target", "reference", "ref"),
+}
+_NOT_IN_CSV = {"prompt_ids", "completion_ids", "messages", "system"}
 
 _log = logging.getLogger("specstream")
 
@@ -23,12 +32,12 @@ class Pair(NamedTuple):
     completion: Tokens  # empty until the model has given its own
 
 
-def read_pairs(file: RequestFile, maker: RequestMaker) -> list[Pair]:
+def read_pairs(file: RequestFile, maker: RequestMaker, own_completions: bool = False) -> list[Pair]:
     """A bad line stops it, since training would take long and then be of less use."""
     pairs = []
-    for number, record in json_records(file.path) if is_json(file.path) else _csv_pairs(file):
+    for number, record in json_or_csv_records(file.path, partial(_columns, file)):
         try:
-            pairs.append(_pair(file, number, record, maker))
+            pairs.append(_pair(file, number, record, maker, own_completions))
         except ValueError as error:
             raise ValueError(f"{file.path}, line {number}: {error}") from None
     if not pairs:
@@ -44,41 +53,40 @@ def hold_out(pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair]]:
     return [pair for pair in pairs if pair.prompt not in held], [by_prompt[prompt] for prompt in held]
 
 
-def _csv_pairs(file: RequestFile) -> Iterator[tuple[int, Any]]:
-    """Columns named prompt and completion, or else at most two of any name, in that order."""
-    columns: dict[str, str] = {}
-    for number, record in csv_records(file.path):
-        if isinstance(record, dict):
-            columns = columns or _columns(file, list(record))
-            record = {role: record[name] for role, name in columns.items()}
-        yield number, record
-
-
 def _columns(file: RequestFile, names: list[str]) -> dict[str, str]:
-    others = [name for name in names if name not in ("prompt", "completion", "id")]
-    roles = [role for role in ("prompt", "completion") if role not in names]
-    if (roles and not ("prompt" in names or others)) or (roles and len(others) > len(roles)):
+    """By their names, or else by their order. Whatever could be misread is refused."""
+    columns, others = {}, [name for name in names if name not in ("id", "")]
+    for role, usual in _COLUMNS.items():
+        found = [name for name in names if name == role] or [name for name in names if name in usual]
+        columns |= {role: found[0]} if len(found) == 1 else {}
+    is_header = all(re.fullmatch(r"[^\W\d]\w{0,15}", name) for name in others)
+    if not columns and is_header and len(set(others)) == len(others) <= 2:
+        columns = dict(zip(_COLUMNS, others, strict=False))
+    unsure = "completion" not in columns and len(others) > 1
+    if "prompt" not in columns or unsure or _NOT_IN_CSV.intersection(names):
         raise ValueError(
-            f"{file.path} has the columns {', '.join(names)}. Name one of them prompt, and another completion."
+            f"{file.path} starts as CSV with the columns {reprlib.repr(names)}. Start it with the header "
+            "prompt,completion or prompt. For token ids, messages or a system prompt, use JSON Lines."
         )
-    guessed = dict(zip(roles, others, strict=False))
-    if guessed:
-        _log.info("Reading %s.", " and ".join(f"the column {name!r} as the {role}" for role, name in guessed.items()))
-    return {name: name for name in ("prompt", "completion") if name in names} | guessed
+    if list(columns) != names:
+        _log.info("Reading %s.", " and ".join(f"the column {name!r} as the {role}" for role, name in columns.items()))
+    return columns
 
 
-def _pair(file: RequestFile, number: int, record: Any, maker: RequestMaker) -> Pair:
+def _pair(file: RequestFile, number: int, record: Any, maker: RequestMaker, own_completions: bool) -> Pair:
     text = ids = None
     if isinstance(record, dict):
         record = plain_names(record)
         checks.known_names("field", record, (*RequestLine.FIELDS, "completion", "completion_ids"))
         text, ids = record.pop("completion", None), record.pop("completion_ids", None)
         match record.get("messages"):  # the usual form of chat data has the answer as its last message
-            case [*asked, {"role": "assistant", "content": str(answer)}] if asked and text is None and ids is None:
-                record["messages"], text = asked, answer
+            case [*asked, {"role": "assistant"} as answer] if asked and text is None and ids is None:
+                record["messages"], text = asked, None if own_completions else _answer(answer)
     line = RequestLine(file, number, record)
     prompt = line.prompt(maker)
     maker.make(prompt, None)
+    if own_completions:
+        text = ids = None
     if text is not None and ids is not None:
         raise ValueError("A pair takes completion or completion_ids, not both.")
     if text is not None and not isinstance(text, str):
@@ -90,6 +98,12 @@ def _pair(file: RequestFile, number: int, record: Any, maker: RequestMaker) -> P
     if (length := len(prompt) + max(len(completion), 2)) > (most := min(LONGEST_PAIR, maker.max_context)):
         raise ValueError(f"The pair needs {length} tokens, and training takes at most {most}. Shorten it.")
     return Pair(tuple(prompt), tuple(completion))
+
+
+def _answer(message: dict[str, Any]) -> str | None:
+    if any(message.get(name) for name in ("tool_calls", "reasoning", "reasoning_content")):
+        raise ValueError("The last message has calls or thoughts. Give it as completion, as the model would write it.")
+    return normalize_messages([message])[0]["content"]
 
 
 def _encode(text: str, maker: RequestMaker, is_turn: bool) -> list[int]:

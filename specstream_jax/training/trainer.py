@@ -20,8 +20,9 @@ from specstream_jax import runtime
 from specstream_jax.files.requests import RequestFile
 from specstream_jax.interrupts import deferring_interrupt
 from specstream_jax.models import Architecture
+from specstream_jax.opening import open_models
 from specstream_jax.options import Options
-from specstream_jax.pipeline import Pipeline, open_models
+from specstream_jax.pipeline import Pipeline
 from specstream_jax.progress import report_progress
 from specstream_jax.prompts import RequestMaker
 from specstream_jax.sampling_params import SamplingParams
@@ -30,7 +31,7 @@ from specstream_jax.training.forward import read_frozen
 from specstream_jax.training.learner import Learner, State
 from specstream_jax.training.options import TrainingOptions
 from specstream_jax.training.pairs import LONGEST_PAIR, Pair, hold_out, read_pairs
-from specstream_jax.training.workspace import Workspace
+from specstream_jax.training.workspace import Progress, Workspace
 
 STREAM_RANK, EXIT_RANK, MAIN_RANK = 16, 8, 32
 SAVE_SECONDS = 30
@@ -47,19 +48,19 @@ def train_streams(options: Options, training: TrainingOptions, file: RequestFile
     base, _, tokenizer, template = open_models(options)
     config = dataclasses.replace(base.config, streams=_streams(base.config, training))
     context = options.max_context or config.context_length
-    pairs = read_pairs(file, RequestMaker(base, tokenizer, template, context, context))
-    pairs = [Pair(prompt, () if training.own_completions else completion) for prompt, completion in pairs]
+    pairs = read_pairs(file, RequestMaker(base, tokenizer, template, context, context), training.own_completions)
     if training.mode == "lossless" and any(pair.completion for pair in pairs):
         _log.info("Lossless streams guess what the model says. If that is unlike the file, add --own_completions.")
     run = {"the model's checksum": _digest(fingerprints(base)), "the pairs' checksum": _digest(pairs)}
+    run |= {"max_tokens": training.max_tokens, "rope_scaling": options.rope_scaling}
     runtime.start_jax(options)
-    with contextlib.closing(Workspace(output, run | dataclasses.asdict(training))) as workspace:
+    with contextlib.closing(Workspace(output, run)) as workspace:
         pairs = _completed(pairs, options, training.max_tokens, min(context, LONGEST_PAIR), workspace)
         devices = Devices.first(jax.local_device_count())
         # A CPU is fastest in float32, and gradients vanish in float16.
-        narrow = devices.platform == "gpu" and "float32" not in (options.dtype, config.dtype)
+        narrow = devices.platform == "gpu" and options.dtype_for(config.dtype) != "float32"
         model = Architecture(config, Devices.first(1), "bfloat16" if narrow else "float32", context)
-        with runtime.explaining_memory("batch_tokens, or shorten the longest pairs"):
+        with runtime.explaining_memory("batch_tokens or dtype: each device holds the whole model"):
             learned = jax.device_get(_learn(model, devices, base, pairs, training, workspace).learned)
         assert config.streams
         name = Path(options.model).resolve().name if Path(options.model).is_dir() else options.model
@@ -110,14 +111,18 @@ def _learn(
     packs = devices.count * math.ceil(tokens / shape.rows / devices.count)
     sites = sum(len(pair.completion) for pair in kept)
     steps = training.steps or max(_FEWEST_STEPS, math.ceil(_EPOCHS * sites / (packs * shape.sites)))
+    # The size of a step may change, as it must after memory has run out. Their number may not.
+    settings = dataclasses.asdict(dataclasses.replace(training, batch_tokens=None))
+    (done, steps, _), leaves = workspace.saved(settings) or (Progress(0, steps, settings), [])
     _log.info("Learning from %d pairs for %d steps, on %d %s.", len(kept), steps, devices.count, devices.platform)
 
     def endless() -> Iterator[Pack]:
         return batches(shuffled(kept, training.seed), shape, packs)
 
     learner = Learner(model, devices, read_frozen(model, base), next(endless()), steps, training.learning_rate)
-    done, state = workspace.restore(learner.first_state(training.seed))
-    if done:
+    state = learner.first_state(training.seed)
+    if leaves:
+        state = devices.upload(jax.tree.unflatten(jax.tree.structure(state), leaves))
         _log.info("Resuming after step %d.", done)
     sampler, saved_at = VocabularySampler(kept, model.config.vocab_size, packs * shape.sites), time.monotonic()
     try:
@@ -126,20 +131,18 @@ def _learn(
                 sample = sampler.sample(batch, np.random.default_rng([training.seed, done]))
                 state, loss = learner.step(state, done, batch, sample)
                 if not math.isfinite(loss):
-                    raise ValueError(
-                        f"The loss is {loss} at step {done + 1}. Delete {workspace.folder}, and lower learning_rate."
-                    )
+                    raise ValueError(f"The loss is {loss} at step {done + 1}. Lower learning_rate.")
                 done += 1
             report_progress("Training", done, steps, "step")
             if done % math.ceil(steps / _REPORTS) == 0 or done == steps:
                 accuracy = learner.accuracy(state, batches(held or kept, shape, packs))
                 _log.info("Step %d, loss %.3f. %s", done, loss, _describe(accuracy.tolist(), bool(held)))
             if time.monotonic() - saved_at > SAVE_SECONDS or done == steps:
-                workspace.save(done, state)
+                workspace.save(Progress(done, steps, settings), state)
                 saved_at = time.monotonic()
     except KeyboardInterrupt:
         if not any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):  # a second Ctrl-C cuts a step short
-            workspace.save(done, state)
+            workspace.save(Progress(done, steps, settings), state)
             _log.info("Saved step %d. The same command goes on from there.", done)
         raise
     return state

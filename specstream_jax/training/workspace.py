@@ -1,22 +1,29 @@
 """What an unfinished training keeps beside its output, so that the same command goes on from there."""
 
+import json
 import os
 import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from specstream_jax.files.journal import Journal
+from specstream_jax.files.journal import Journal, first_difference
 
 VERSION = 1
 
 
+class Progress(NamedTuple):
+    done: int
+    steps: int
+    settings: Mapping[str, Any]
+
+
 class Workspace:
-    """A journal of the settings and the model's own completions, and the latest state."""
+    """A journal of the model's own completions, and the latest state."""
 
     def __init__(self, output: Path, run: Mapping[str, Any]) -> None:
         self.folder = output.with_name(f"{output.name}.unfinished")
@@ -42,12 +49,12 @@ class Workspace:
         self._journal.add({"prompt": prompt, "completion": completion})
         self.completions[prompt] = tuple(completion)
 
-    def save(self, steps_done: int, state: Any) -> None:
-        self._journal.add({"saving": steps_done})
+    def save(self, progress: Progress, state: Any) -> None:
+        self._journal.add({"saving": progress.done})  # which binds the journal to its run
         partial = self._state.with_suffix(".partial")
         try:
             with partial.open("wb") as file:
-                np.savez(file, steps_done, *jax.device_get(jax.tree.leaves(state)))
+                np.savez(file, json.dumps(progress._asdict()), *jax.device_get(jax.tree.leaves(state)))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self._state)
@@ -55,17 +62,20 @@ class Workspace:
             partial.unlink(missing_ok=True)
             raise OSError(f"Cannot write {partial}: {error.strerror}. Mend that, and run again to go on.") from None
 
-    def restore(self, fresh: Any) -> tuple[int, Any]:
-        """The steps done and the state after them, laid out like `fresh`."""
+    def saved(self, settings: Mapping[str, Any]) -> tuple[Progress, list[np.ndarray]] | None:
+        """With the state's arrays. It must have been learned under these settings."""
         if not self._state.exists():
-            return 0, fresh
+            return None
+        remedy = "delete it to train from the first step, with the completions kept"
         try:
             with np.load(self._state) as saved:
-                steps_done, *leaves = saved.values()
-            state = jax.tree.unflatten(jax.tree.structure(fresh), leaves)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise ValueError(f"{self._state} is damaged ({error}). Delete it to train from the first step.") from None
-        return int(steps_done), jax.device_put(state, jax.tree.map(lambda leaf: leaf.sharding, fresh))
+                note, *leaves = saved.values()
+            progress = Progress(**json.loads(str(note)))
+        except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{self._state} is damaged ({error}): {remedy}.") from None
+        if difference := first_difference(progress.settings, settings):
+            raise ValueError(f"{self._state} is of another run: {difference}. Restore that, or {remedy}.")
+        return progress, leaves
 
     def close(self) -> None:
         self._journal.close()

@@ -1,4 +1,6 @@
 import errno
+import json
+import math
 import re
 import shutil
 import signal
@@ -166,3 +168,36 @@ def test_damage_is_named_on_opening(kept, damage, message):
     damage(kept)
     with pytest.raises(CheckpointError, match=re.escape(message)):
         open_checkpoint(kept)
+
+
+def test_memory_does_not_grow_with_the_model_which_stays_bfloat16(tmp_path):
+    """With the layers of SmolLM2-1.7B, of 128 MiB each, from a sparse file of zeros."""
+    widths = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 32}
+    shapes = {f"self_attn.{name}_proj": [2048, 2048] for name in "qkvo"} | {"mlp.down_proj": [2048, 8192]}
+    shapes |= {f"mlp.{name}_proj": [8192, 2048] for name in ("gate", "up")}
+    shapes |= {f"{name}_layernorm": [2048] for name in ("input", "post_attention")}
+    for layers in (2, 7):
+        config = widths | {"head_dim": 64, "num_hidden_layers": layers, "vocab_size": 256, "tie_word_embeddings": True}
+        folder, header, end = copy_tiny("llama", tmp_path / str(layers), **config, dtype="bfloat16"), {}, 0
+        named = {f"layers.{index}.{name}": shape for index in range(layers) for name, shape in shapes.items()}
+        for name, shape in (named | {"embed_tokens": [256, 2048], "norm": [2048]}).items():
+            start, end = end, end + 2 * math.prod(shape)
+            header[f"model.{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        with open(folder / "model.safetensors", "wb") as file:
+            file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+            file.truncate(file.tell() + end)
+    # Linux lets a child's ru_maxrss start from its parent's, so the child reads its own peak.
+    script = """
+import re, sys
+from checkpoints_convert import convert
+for folder in sys.argv[1:]:
+    convert(folder, folder + "-out")
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    if sys.platform != "linux":
+        pytest.skip("The peak of memory is read from /proc")
+    command = [sys.executable, "-c", script, tmp_path / "2", tmp_path / "7"]
+    small, large = map(int, subprocess.run(command, capture_output=True, check=True).stdout.split())
+    assert (large - small) / 1024 < 2 * 128  # of the five more layers
+    assert open_checkpoint(tmp_path / "7-out").read_layer(6)["down"].dtype.name == "bfloat16"
+    shutil.rmtree(tmp_path)

@@ -6,6 +6,7 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -56,7 +57,8 @@ class Card:
         lowered._lowering.compile_args["backend"] = devices[0].client  # nothing public keeps it from the CPU's client
         # The suite turns optimisation off for its CPU programs. These are to be what a user gets.
         options = {"xla_backend_optimization_level": 3, **xla_options}
-        return Schedule(lowered.compile(options, device_assignment=devices))
+        with mock.patch("jax._src.compilation_cache.is_cache_used", return_value=False):  # it cannot store these
+            return Schedule(lowered.compile(options, device_assignment=devices))
 
     def compile_with_launches(self, program, **xla_options):
         """Also the kinds of things that the host launches for it, of which a CommandBuffer is one CUDA graph."""

@@ -196,7 +196,7 @@ def test_both_ends_of_the_model_and_the_sampler_compile():
 
 
 def test_speculative_streams_keep_the_overlap_and_prune_in_place():
-    shape = shape_on(H100, 2, dataclasses.replace(QWEN3_32B, streams=Streams(3, 21, 16, 8)), pack_history=False)
+    shape = shape_on(H100, 2, dataclasses.replace(QWEN3_32B, streams=Streams(3, 60, 16, 8)), pack_history=False)
     check_copies(H100.compile(pass_programs(shape, 32, True).turn(SLOTS)), shape, FOLD, FOLD)
     pruning = H100.compile(branching_program(shape, 16, 32))
     assert not pruning.copies_of([*weights_and_pool(shape), shape.layout.spec(shape.frontier_pages)])

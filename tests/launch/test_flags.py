@@ -29,3 +29,18 @@ def test_a_flagfile_that_includes_itself(tmp_path):
     (tmp_path / "flags").write_text(f"--flagfile={tmp_path / 'flags'}")
     with pytest.raises(ValueError, match="includes itself"):
         parse(f"--flagfile={tmp_path / 'flags'}")
+
+
+def test_a_flagfile_pasted_from_a_shell_script(tmp_path):
+    (tmp_path / "flags").write_text("  --Model=m \\\n  --MAX-TOKENS 8 \\\n  --prompt\n  a=b")
+    values = parse(f"--flagfile={tmp_path / 'flags'}")
+    assert (values.model, values.max_tokens, values.prompt) == ("m", 8, "a=b")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("--max_token=3", "Did you mean"), ("--tp=2", "vLLM's flag"), ("seed: 3", "is no flag")]
+)
+def test_a_bad_line_of_a_flagfile_is_named(tmp_path, line, message):
+    (tmp_path / "flags").write_text(f"--model=m\n\n{line}")
+    with pytest.raises(ValueError, match=f"flags, line 3: .*{message}"):
+        parse(f"--flagfile={tmp_path / 'flags'}")

@@ -2,19 +2,30 @@
 
 import gc
 import os
+import re
 import subprocess
 import sys
+import weakref
 
 import jax
 import numpy as np
 import pytest
 
 from specstream_jax import LLM, SamplingParams
+from specstream_jax.engine.memory import working_bytes
 from specstream_jax.options import Options
 from tests import tiny
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
 HELLO = [{"role": "user", "content": "Hi"}]
+
+
+def live_bytes():
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +73,13 @@ def test_without_max_tokens_a_request_runs_to_the_end_of_the_context(llm):
         (lambda llm: llm.generate("a", {"max_tokens": 1}), "must be a SamplingParams"),
         (lambda llm: llm.generate("a", SamplingParams(logit_bias={999: 1})), "logit_bias holds the token id 999"),
         (lambda llm: llm.chat([[{"content": "Hi"}]]), "role"),
+        (lambda llm: llm.generate("word " * 10**6), "5000000 characters make at least"),
+        (lambda llm: llm.chat([{"role": "user", "content": "word " * 10**6}]), "characters make at least"),
+        (lambda llm: llm.chat(HELLO, chat_template_kwargs=nested(101)), "nested more than 100"),
+        (lambda llm: llm.chat(HELLO, tools=[nested(500)], tool_choice="required"), "nested more than 100"),
+        (lambda _: SamplingParams(response_format={"type": "json_object", "a": nested(500)}), "nested more than 100"),
+        (lambda _: SamplingParams(stop=["a"] * 257), "at most 256 strings"),
+        (lambda _: SamplingParams(stop="a" * 4097), "up to 4096 characters"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(llm, call, message):
@@ -164,16 +182,64 @@ def test_logits_that_are_not_finite_are_an_error(tmp_path):
         llm.generate([5], SHORT)
 
 
-def test_closing_frees_every_array(talking_model):
+@pytest.mark.parametrize("closes", [True, False], ids=["closed", "forgotten"])
+def test_an_llm_that_has_ended_frees_every_array(talking_model, closes):
     gc.collect()
     before = len(jax.live_arrays())
     llm = tiny.load(talking_model, draft_model=talking_model, widths=2, **tiny.ALONE)
-    llm.generate("a", SHORT)
-    assert len(jax.live_arrays()) > before + 20
-    llm.close()
+    stream = llm.stream("a", SHORT)
+    next(stream)
+    if closes:
+        llm.close()
+        with pytest.raises(ValueError, match="closed"):
+            llm.generate("a", SHORT)
+    else:
+        del llm
+        assert len(jax.live_arrays()) > before + 20 and list(stream)[-1].finish_reason
     assert len(jax.live_arrays()) == before
-    with pytest.raises(ValueError, match="closed"):
-        llm.generate("a", SHORT)
+
+
+def test_an_idle_llm_gives_way_to_a_new_one_and_comes_back(talking_model, monkeypatch, caplog):
+    """On a device that one LLM fills, as on a GPU."""
+    monkeypatch.setattr("specstream_jax.tenancy.tenants", weakref.WeakSet())
+    options = tiny.ALONE | {"device_kv_bytes": "1MiB"}
+    gc.collect()
+    others = live_bytes()
+    with tiny.load(talking_model, **options) as first:
+        one = live_bytes() - others
+        size = one + working_bytes(first._pipeline.plan.target.model, 256) + 200_000
+        monkeypatch.setattr("specstream_jax.runtime.free_device_bytes", lambda _: size + others - live_bytes())
+        expected, stream = first.generate("a", SHORT)[0].token_ids, first.stream("a", SHORT)
+        next(stream)
+        with pytest.raises(ValueError, match="no room for KV"):
+            tiny.load(talking_model, **options)
+        stream.close()
+        with tiny.load(talking_model, **options) as second:
+            assert "Unloading an earlier LLM" in caplog.text and live_bytes() - others == one
+            assert [llm.generate("a", SHORT)[0].token_ids for llm in (second, first, second)] == [expected] * 3
+            assert live_bytes() - others == one
+
+
+def test_an_interrupted_load_holds_no_memory_though_its_traceback_is_kept(talking_model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    gc.collect()
+    before = live_bytes()
+    monkeypatch.setattr("specstream_jax.engine.assembly.Scheduler", interrupt)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        tiny.load(talking_model, **tiny.ALONE)
+    assert live_bytes() == before and kept.tb
+
+
+def test_results_and_stats_print_briefly(llm):
+    llm.reset_stats()
+    [result] = llm.generate("ab", SamplingParams(max_tokens=40, ignore_eos=True, seed=7, logprobs=2))
+    assert "... 40 in all], finish_reason='length'" in repr(result) and len(repr(result)) < 800
+    assert str(result).startswith(f"{result.text}\n[2 tokens in, 40 out, cut off; first after")
+    assert re.search(r"^output_tokens +40$", str(llm.stats()), re.M) and re.search(
+        r"used_bytes .* KiB", str(llm.stats())
+    )
 
 
 @pytest.mark.parametrize(("preset", "share"), [({}, "0.5"), ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}, "None")])
@@ -188,7 +254,7 @@ jax.jit(lambda x: x + 1)(1)
 print(os.environ.get("XLA_CLIENT_MEM_FRACTION"), os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"])
 """
     env = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")} | preset
-    env |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "true"}
+    env |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": ""}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
     assert done.stdout.split() == [share, "102"]
     assert list((tmp_path / "specstream" / "xla").iterdir())

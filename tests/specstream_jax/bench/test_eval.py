@@ -17,7 +17,7 @@ from specstream_jax.bench import evaluation
 from specstream_jax.bench.eval_answers import AnswerFile
 from specstream_jax.bench.eval_datasets import DATASETS
 from specstream_jax.engine.request import Pick
-from specstream_jax.pipeline import load_text
+from specstream_jax.opening import load_text
 from specstream_jax.prompts import RequestMaker
 
 SUMS = [{"question": f"What is {n} + 4?", "answer": f"Add them.\n#### {n + 4}"} for n in range(1, 5)]

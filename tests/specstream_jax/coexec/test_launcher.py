@@ -46,7 +46,7 @@ from specstream_jax import runtime
 from specstream_jax.coexec import placement
 from specstream_jax.coexec.keeper import Keeper
 from specstream_jax.options import Options
-from specstream_jax.pipeline import open_models
+from specstream_jax.opening import open_models
 
 logging.basicConfig(level="INFO")
 runtime.may_use_gpu = lambda: True

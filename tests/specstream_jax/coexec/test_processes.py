@@ -33,14 +33,6 @@ PARAMS = [
 PATIENT = {"widths": 4, "draft_timeout": 60, **tiny.OFFLOADED}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def workers_share_compiled_programs(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @contextlib.contextmanager
 def target(model, **options):
     with tiny.load(model, **PATIENT | options) as llm:

@@ -380,17 +380,38 @@ def test_ctrl_c_waits_for_the_round_and_keeps_what_is_cached(configure, monkeypa
     assert llm.generate(prompt, GREEDY)[0].cached_tokens == 3 * 32
 
 
-def test_running_out_of_memory_names_the_options_and_frees_the_old_pool(configure, monkeypatch):
-    def exhaust(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+@pytest.mark.parametrize(
+    ("owner", "method"), [("runner", "start"), ("store", "copy_to_host")], ids=["device", "pinned"]
+)
+def test_running_out_of_memory_fails_the_youngest_request_alone(configure, plain, monkeypatch, owner, method):
+    llm, prompts = configure(), [random_prompt(length, len(method)) for length in (40, 30)]
+    runner, baseline = engine_of(llm).runner, held(llm)
+    owner, pool, calls = runner if owner == "runner" else runner.store, list(runner.store.pool), iter(range(999))
+    working = getattr(owner, method)
 
-    llm = configure()
-    pool = list(engine_of(llm).runner.store.pool)
-    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="gpu_memory_utilization"):
-        patch.setattr(engine_of(llm).runner, "start", exhaust)
-        llm.generate("a", GREEDY)
-    assert all(array.is_deleted() for array in pool)
-    assert len(llm.generate("a", GREEDY)[0].token_ids) == 24
+    def exhausted_once(*arguments):
+        if next(calls) == 1:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+        return working(*arguments)
+
+    monkeypatch.setattr(owner, method, exhausted_once)
+    with pytest.raises(MemoryError, match=r"Prompt 1: Out of memory.*host_kv_bytes or gpu_memory_util") as caught:
+        llm.generate(prompts, GREEDY)
+    assert outputs(caught.value.results[:1]) == outputs(plain.generate(prompts[0], GREEDY))
+    assert all(array.is_deleted() for array in pool) and held(llm) == baseline
+
+
+def test_nan_in_one_request_of_a_batch_spares_the_others_and_those_after_it(configure, plain, monkeypatch):
+    llm, prompts = configure(), [random_prompt(length, 21) for length in (50, 20, 7)]
+    shared, poison = engine_of(llm).runner.weights.shared, 270
+    table = np.array(shared["embedding"])
+    table[poison] = np.nan
+    monkeypatch.setitem(shared, "embedding", jax.device_put(table, shared["embedding"].sharding))
+    with pytest.raises(ValueError, match=r"Prompt 1: The logits .* not finite") as caught:
+        llm.generate([prompts[0], [poison, *prompts[1] * 3], prompts[2]], but(logit_bias={poison: -100}))
+    expected = outputs(plain.generate(prompts, but(logit_bias={poison: -100})))
+    assert outputs(caught.value.results[::2]) == expected[::2] and caught.value.results[1] is None
+    assert outputs(llm.generate(prompts, but(logit_bias={poison: -100}))) == expected
 
 
 def test_calls_from_several_threads(configure, plain):

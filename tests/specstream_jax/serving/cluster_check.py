@@ -26,8 +26,6 @@ def cluster(talking_model, tmp_path_factory):
         "RAY_USAGE_STATS_ENABLED": "0",
         "SPECSTREAM_API_KEY": KEY,
         "PYTHONPATH": str(ROOT),
-        "JAX_ENABLE_COMPILATION_CACHE": "true",  # for the replica that replaces the killed one
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
     }
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

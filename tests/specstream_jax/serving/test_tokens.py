@@ -3,8 +3,8 @@
 import pytest
 
 from checkpoints_convert import open_checkpoint
+from specstream_jax.opening import load_text
 from specstream_jax.options import Options
-from specstream_jax.pipeline import load_text
 from specstream_jax.prompts import RequestMaker
 from specstream_jax.serving.chat import Chat
 from specstream_jax.serving.completions import Completion

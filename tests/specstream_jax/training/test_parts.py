@@ -9,8 +9,8 @@ from specstream_jax.engine.pass_plan import Plan
 from specstream_jax.engine.proposal import Proposal
 from specstream_jax.engine.pruning import Guide, likeliest
 from specstream_jax.files.requests import RequestFile
+from specstream_jax.opening import open_models
 from specstream_jax.options import Options
-from specstream_jax.pipeline import open_models
 from specstream_jax.prompts import RequestMaker
 from specstream_jax.training.batches import PackShape, VocabularySampler, batches, fit_shape, shuffled
 from specstream_jax.training.pairs import Pair, hold_out, read_pairs
@@ -36,7 +36,7 @@ def maker(talking_model):
         "mr,ref\n" + CSV.format(","),
         "\nPROMPT; Completion\n" + CSV.format(";"),
         "sep=\t\nprompt\tanswer\n" + CSV.format("\t"),
-        'id,Completion,prompt,note\n1,"say ""é""","a, b; c",\n2,x,"two\nlines",n\n3,,alone,\n',
+        'id,Answer,Question,note\n1,"say ""é""","a, b; c",\n2,x,"two\nlines",n\n3,,alone,\n',
     ],
     ids=["lines", "array", "two columns", "semicolons", "tabs", "named columns"],
 )
@@ -48,8 +48,11 @@ def test_pairs_as_people_save_them(tmp_path, maker, text, encoding, end):
 
 
 def test_a_conversation_may_end_with_its_answer(tmp_path, maker):
-    asked, answer = [{"role": "user", "content": "Hi"}], {"role": "assistant", "content": "<|im_start|>"}
-    records = [{"messages": [*asked, answer]}, {"prompt": "Hi", "completion": answer["content"]}]
+    asked, answer = [{"role": "user", "content": "Hi"}], [{"type": "text", "text": "<|im_start|>"}]
+    records = [
+        {"messages": [*asked, {"role": "assistant", "content": answer}]},
+        {"prompt": "Hi", "completion": "<|im_start|>"},
+    ]
     (tmp_path / "pairs").write_text(json.dumps(records))
     first, second = read_pairs(RequestFile(tmp_path / "pairs", prompts_are_messages=True), maker)
     assert first == second and list(first.prompt) == maker.encode_chat(asked) and 1 not in first.completion
@@ -60,7 +63,12 @@ def test_a_conversation_may_end_with_its_answer(tmp_path, maker):
     [
         ("", "holds no pairs"),
         ("prompt,completion\n", "holds no pairs"),
-        ("a,b,c\n1,2,3\n", "has the columns a, b, c"),
+        ("a,b,c\n1,2,3\n", "columns .'a', 'b', 'c'"),
+        ("In Paris, what should I see?\nHi\n", "Start it with the header"),
+        ("prompt,category\n1,2\n", "Start it with the header"),
+        ("text,text\n1,2\n", "Start it with the header"),
+        ("system,prompt,completion\n1,2,3\n", "use JSON Lines"),
+        ('{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [1]}]}', "has calls"),
         ('a,b\n"1\n1",2\n3,4,5\n', "line 4: this has more cells"),
         ('a,b\n1,2\n"3,4\n', "line 3: this is not valid CSV"),
         ("a,b\n,2\n", "line 2: A request needs"),
@@ -113,7 +121,7 @@ def test_a_proposal_is_the_likeliest_paths():
     assert tree.paths() == [(), (1,), (1, 3), (2,), (2, 3)] and tree.chances == [1, 0.6, 0.7, 0.35, 0.7]
 
 
-@pytest.mark.parametrize(("believed", "kept"), [(0, [0, 1, 2]), (9, [0, 3, 4]), (np.nan, [0, 1, 2])])
+@pytest.mark.parametrize(("believed", "kept"), [(-9, [0, 1, 2]), (9, [0, 3, 4]), (np.nan, [0, 1, 3])])
 def test_the_early_exit_overrules_the_draft_and_keeps_a_tree(believed, kept):
     trees = [likeliest_paths(9, [{1: 0.6, 2: 0.35}, {3: 0.7}], 5), Proposal.chain([7, 2])]
     tokens = np.array([*trees[0].tokens, 7, 2, 0])

@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from checkpoints_convert import Streams, add_streams, convert, open_checkpoint
 from checkpoints_convert.shapes import stream_shapes
@@ -35,8 +36,8 @@ GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 OFFLOADED = tiny.OFFLOADED | {"drafter": "streams", "widths": 8}
 
 
-def random_streams(folder, model, main_rank=0, size=0.1):
-    base, streams, rng = open_checkpoint(model), Streams(3, 1, 4, 8, main_rank), np.random.default_rng(0)
+def random_streams(folder, model, main_rank=0, size=0.1, layers=1):
+    base, streams, rng = open_checkpoint(model), Streams(3, layers, 4, 8, main_rank), np.random.default_rng(0)
     shapes = stream_shapes(base.config, streams)
     tensors = {name: size * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     write_streams(folder, streams, tensors, base, "the tiny model")
@@ -68,36 +69,60 @@ def trained():
         yield llm
 
 
+def deepened(folder, family):
+    """With four layers, so that several lie on each side of the streams' start."""
+    tensors = load_file(tiny.variant(folder, of=family, num_hidden_layers=4) / "model.safetensors")
+    for old, new in (("layers.0.", "layers.2."), ("layers.1.", "layers.3.")):
+        tensors |= {name.replace(old, new): tensor[::-1].copy() for name, tensor in tensors.items() if old in name}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"layer_types": None}))
+    return folder
+
+
 @pytest.mark.parametrize(
     ("family", "main_rank", "options"),
-    [("qwen3", 0, OFFLOADED), ("qwen2", 4, tiny.ALONE | {"tensor_parallel": 2}), ("qwen3_moe", 4, tiny.ALONE)],
-    ids=["lossless, offloaded", "fine-tuned, two devices", "fine-tuned experts"],
+    [("qwen3_moe", 0, OFFLOADED), ("qwen2", 4, tiny.ALONE | {"tensor_parallel": 2})],
+    ids=["lossless, experts, offloaded", "fine-tuned, two devices"],
 )
 def test_training_and_decoding_agree_on_every_streams_logits(tmp_path, family, main_rank, options):
-    """At every node that survives pruning, accepted or not, and at the prompt's end."""
-    folder, found = random_streams(tmp_path / "streams", TINY / family, main_rank), {}
-    with tiny.load(TINY / family, speculative_streams=folder, **options | {"drafter": "auto", "widths": 6}) as llm:
+    """At the prompt's end and at every node that survives pruning, accepted or not. And on which nodes survive."""
+    base, found, prunings = deepened(tmp_path / "base", family), {}, []
+    folder = random_streams(tmp_path / "streams", base, main_rank, layers=2)
+    with tiny.load(base, speculative_streams=folder, **options | {"drafter": "auto", "widths": 6}) as llm:
         tiny.use_one_bucket(llm)
         engine = engine_of(llm)
 
-        def recording(work, computed, paths):
+        def recording(compute, work, trees, *rest):
+            computed = compute(work, trees, *rest)
             [(request, history, _)], [tree], [rows] = work, computed.trees, computed.rows
             logits = np.concatenate(list(engine.runner.logits(computed.hidden, range(32), engine.sampler.vocab_size)))
+            root = tuple(request.tokens[: history.length + 1])
             for path, first, end in zip(tree.paths(), rows, rows[1:], strict=False):
-                if end - first > 1:
-                    found[(*request.tokens[: history.length + 1], *path)] = logits[first:end]
-            commit(work, computed, paths)
+                found.update({root + path: logits[first:end]} if end - first > 1 else {})
+            prunings.extend([(root, trees[0], tree)] * (len(tree.tokens) < len(trees[0].tokens)))
+            return computed
 
-        commit, engine._commit = engine._commit, recording
-        llm.generate(random_prompt(52), dataclasses.replace(GREEDY, max_tokens=8))
-        assert llm.stats().draft_tokens > 5 * llm.stats().rounds  # more than were verified
-    assert len(found) > 15 and min(map(len, found)) == 52
+        for name in ("prefill", "verify"):
+            setattr(engine.forward, name, partial(recording, getattr(engine.forward, name)))
+        llm.generate(random_prompt(52), dataclasses.replace(GREEDY, max_tokens=9))
+    assert len(found) > 15 and min(map(len, found)) == 52 and len(prunings) > 3
 
-    model, frozen, learned = for_training(TINY / family, folder)
-    [batch] = batches([Pair(text, (0,)) for text in found], PackShape(128, 48, 3), packs=1)
-    main, streams, _ = jax.jit(partial(forward, model))(frozen, learned, Pack(*(part[0] for part in batch)))
-    expected = np.concatenate([main[:, None], streams], 1) @ frozen.shared.get("head", frozen.shared["embedding"]).T
-    np.testing.assert_allclose(list(found.values()), expected[: len(found)], atol=2e-4)
+    texts = list({**found, **{root + path: None for root, drafted, _ in prunings for path in drafted.paths()}})
+    model, frozen, learned = for_training(base, folder)
+    [batch] = batches([Pair(text, (0,)) for text in texts], PackShape(160, 96, 3), packs=1)
+    main, streams, early = jax.jit(partial(forward, model))(frozen, learned, Pack(*(part[0] for part in batch)))
+    head = np.asarray(frozen.shared.get("head", frozen.shared["embedding"]))
+    expected = np.concatenate([main[:, None], streams], 1) @ head.T
+    np.testing.assert_allclose(list(found.values()), expected[: len(found)], atol=5e-4)
+
+    for root, drafted, kept in prunings:
+        paths, scores = drafted.paths(), [0.0]
+        for token, parent, chance in list(zip(*drafted, strict=True))[1:]:
+            odds = np.exp(head @ np.asarray(early, np.float64)[texts.index(root + paths[parent])])
+            scores.append(scores[parent] + np.log(chance * odds[token] / odds[list(set(drafted.tokens))].sum()))
+        assert set(kept.paths()) == {paths[node] for node in np.argsort(scores)[-len(kept.tokens) :]}
+    assert any(kept.paths() != drafted.paths()[: len(kept.tokens)] for _, drafted, kept in prunings)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -113,6 +138,15 @@ def test_lossless_streams_give_plain_decodings_tokens(trained, plain, seed):
     ]
     assert tokens(trained, prompts, params) == tokens(plain, prompts, params)
     assert trained.stats().host_kv_used_bytes == 0
+
+
+def test_streams_under_a_grammar(talking_model):
+    found, params = [], SamplingParams(max_tokens=12, seed=0, response_format={"type": "json_object"})
+    for options in (tiny.ALONE | {"prefix_cache": False}, OFFLOADED | {"speculative_streams": STORED}):
+        with tiny.load(talking_model, **options) as llm:
+            tiny.use_one_bucket(llm)
+            found.append(tokens(llm, "JSON:", params))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3])

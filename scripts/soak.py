@@ -1,0 +1,118 @@
+"""Serves a tiny model to mixed traffic that often hangs up, and keeps killing its draft's process.
+
+Exits with 1 if a request fails, an answer changes, the draft stays away, or anything leaks.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+from typing import Any
+
+import loopback
+import psutil
+from serve_load import MOST_GROWTH_MIB, OPTIONS, POOLS, QUEUES
+
+DRAFTED = "vllm:spec_decode_num_accepted_tokens_total"
+KILLS, SAMPLES = 8, 40
+SAMPLING: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"temperature": 0.8, "top_k": 20},
+    {"temperature": 1, "top_p": 0.9, "logprobs": 3},
+    {"temperature": 0, "presence_penalty": 1, "logit_bias": {"5": 2}},
+    {"temperature": 0.7, "n": 2},
+]
+
+
+class Traffic:
+    """Questions on a few documents, of which a tenth are asked again and again, and must get the same answer."""
+
+    def __init__(self, port: int) -> None:
+        self.port, self.outcomes, self._answers = port, Counter[str](), dict[int, list[int]]()
+
+    async def client(self, seed: int, end: float) -> None:
+        draw = random.Random(seed)
+        while time.monotonic() < end:
+            try:
+                self.outcomes.update([await self._send(draw)])
+            except (OSError, IndexError):
+                self.outcomes.update(["lost"])
+            await asyncio.sleep(draw.uniform(0, 2))
+
+    async def _send(self, draw: random.Random) -> str:
+        kind = draw.choices(["new", "repeated", "disconnected", "refused"], [13, 2, 4, 1])[0]
+        number = draw.randrange(20) if kind == "repeated" else draw.getrandbits(32)
+        body, patience = _request(number) | {"stream": draw.random() < 0.5}, 300.0
+        if kind == "disconnected":
+            body, patience = body | {"max_tokens": 700}, draw.uniform(0, 1)
+        if kind == "refused":
+            body["prompt"] = [5] * 2000
+        status, tokens = await loopback.complete(self.port, body, patience)
+        if (kind, status) in (("disconnected", None), ("refused", 400)):
+            return kind
+        if status != 200 or len(tokens) != body["max_tokens"] * body.get("n", 1):
+            return f"failed with {status}"
+        return "changed" if kind == "repeated" and self._answers.setdefault(number, tokens) != tokens else "completed"
+
+
+def _request(number: int) -> dict[str, Any]:
+    draw = random.Random(number)
+    document = random.Random(draw.randrange(12)).choices(range(3, 256), k=draw.choice([0, 0, 60, 250]))
+    prompt = document + draw.choices(range(3, 256), k=draw.randint(1, 40))
+    return {"prompt": prompt, "max_tokens": draw.randint(1, 24), "ignore_eos": True, "seed": number} | draw.choice(
+        SAMPLING
+    )
+
+
+def kill_draft() -> bool:
+    """Among this script's own descendants, the one that a keeper started."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.cmdline()[1:3] == ["-m", "specstream_jax.coexec.worker_process"]:
+                process.kill()
+                return True
+    return False
+
+
+async def soak(port: int, clients: int, seconds: float) -> dict[str, Any]:
+    traffic, end, memory, drafted_at_kills = Traffic(port), time.monotonic() + seconds, [], []
+    running = asyncio.gather(*(traffic.client(seed, end) for seed in range(clients)))
+    for sample in range(SAMPLES):
+        await asyncio.sleep(seconds / SAMPLES)
+        now = await asyncio.to_thread(loopback.metrics, port)
+        memory.append(int(now["process_resident_memory_bytes"]) >> 20)
+        if sample % (SAMPLES // KILLS) == 0 and kill_draft():
+            drafted_at_kills.append(now[DRAFTED])
+    await running
+    return {"outcomes": traffic.outcomes, "memory_mib": memory, "drafted_at_kills": drafted_at_kills}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--clients", type=int, default=8)
+    arguments = parser.parse_args()
+    with loopback.serving(OPTIONS | {"draft_placement": "process", "widths": 4, "draft_timeout": 1}) as port:
+        before = loopback.metrics(port)
+        found = asyncio.run(soak(port, arguments.clients, 60 * arguments.minutes))
+        time.sleep(1)  # for the last cancellations
+        after = loopback.metrics(port)
+    memory, quarter, drafted = found["memory_mib"], SAMPLES // 4, [*found["drafted_at_kills"], after[DRAFTED]]
+    verdicts = {
+        "no_error_or_change": set(found["outcomes"]) == {"completed", "disconnected", "refused"},
+        "the_draft_came_back_each_time": len(set(drafted)) == KILLS + 1,
+        "history_was_streamed": after["specstream:streamed_bytes_total"] > 0,
+        "pools_at_baseline": all(after[name] == before[name] for name in POOLS + QUEUES),
+        "flat_memory": max(memory[-quarter:]) - statistics.median(memory[quarter : 2 * quarter]) <= MOST_GROWTH_MIB,
+    }
+    print(json.dumps(found | verdicts))
+    return int(not all(verdicts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
