@@ -35,7 +35,7 @@ def run(values: flags.FlagValues) -> None:
                 request = maker.make(maker.encode_chat(turn, None, template_kwargs), params)
                 with contextlib.closing(pipeline.stream(request)) as deltas:
                     console.write_stream(delta.text for delta in deltas)
-            except ValueError as error:
+            except (ValueError, MemoryError) as error:
                 console.say(f"specstream: {error}")
             except KeyboardInterrupt:
                 console.say("\n[stopped; this turn is left out of the conversation]")

@@ -32,10 +32,13 @@ def expand_flag_files(arguments: Iterable[Argument], depth: int = 0) -> Iterator
 def _read(path: str) -> Iterator[Argument]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         line = re.sub(r"\s\\$", "", line.strip()).strip()  # as pasted from a shell script
+        origin = f"{path}, line {number}: "
         if not line or line.startswith(("#", "//")):
             continue
         if match := _FLAG.fullmatch(line):
             name, value = match.groups()
             quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+            if not quoted and not value.startswith("{") and re.search(r"\s(#|--\w)", value):
+                raise ValueError(f"{origin}put each flag and comment on a line of its own, or quote the value.")
             line = f"{name}={value[1:-1] if quoted else value}"
-        yield Argument(line, f"{path}, line {number}: ")
+        yield Argument(line, origin)

@@ -1,10 +1,12 @@
 """Derives flags from the library's dataclasses, so that each name, default and help text is written once."""
 
+import contextlib
 import dataclasses
 import json
+import os
 import re
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -58,7 +60,7 @@ class _Parser(flags.ArgumentParser):
             return argument
         try:
             return self._kind(argument)
-        except ValueError:
+        except (ValueError, RecursionError):
             return argument
 
 
@@ -115,15 +117,21 @@ def template_kwargs(values: flags.FlagValues) -> Mapping[str, Any] | None:
     return None if text is None else checks.json_object("--chat_template_kwargs", text)
 
 
-def parse_flags(values: flags.FlagValues, arguments: list[str]) -> None:
-    """Dashes in a name stand for underscores, its letter case does not count, and a bare argument is the model."""
-    spelled, is_value = [], False
+def parse_flags(values: flags.FlagValues, arguments: list[str], origins: dict[str, str] | None = None) -> None:
+    """Dashes in a name stand for underscores, its letter case does not count, and a bare argument is the model.
+
+    `origins` is filled with the file and line that each flag came from.
+    """
+    spelled, is_value, origins = list[str](), False, {} if origins is None else origins
     for argument, origin in expand_flag_files(map(Argument, arguments)):
         name, equals, value = argument.removeprefix("--").partition("=")
         name, is_flag = name.replace("-", "_").lower(), argument.startswith("--") and not is_value
         if is_flag and name:
             _check_name(values, name, origin)
-        elif origin and not is_value and re.match(r"\w[\w-]*\s*[=:]", argument):
+            origins[name] = origin
+        elif origin and is_value and re.match(r"--\w", argument):
+            raise ValueError(f"{origin}{spelled[-1]}, before this line, lacks its value. Write --name=value.")
+        elif origin and not is_value and re.match(r"\w[\w-]*[\s=:]", argument) and not os.path.isdir(argument):
             raise ValueError(f"{origin}{argument!r} is no flag. Write --name=value.")
         spelled.append(f"--{name}{equals}{value}" if is_flag else argument)
         is_value = is_flag and not equals and name in values and not values[name].boolean
@@ -136,6 +144,19 @@ def parse_flags(values: flags.FlagValues, arguments: list[str]) -> None:
         raise ValueError(f"{bare[0]!r} belongs to no flag. For several names, repeat --served_model_name before each.")
     if bare:
         raise ValueError(f"{bare[0]!r} belongs to no flag. Write --name=value, and quote a value that has spaces.")
+
+
+@contextlib.contextmanager
+def blaming_lines() -> Iterator[dict[str, str]]:
+    """Gives `origins` for `parse_flags`. An error about the value of a flag from a file then starts with its line."""
+    origins: dict[str, str] = {}
+    try:
+        yield origins
+    except (ValueError, flags.Error) as error:
+        named = re.match(r"(?:flag --|--|Each of )?(\w+)(?:=.*: | must be )", str(error))
+        if named and origins.get(named[1]):
+            raise ValueError(f"{origins[named[1]]}{error}") from None
+        raise
 
 
 def _check_name(values: flags.FlagValues, name: str, origin: str) -> None:

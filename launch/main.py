@@ -7,7 +7,7 @@ import sys
 from absl import flags
 
 from launch import console
-from launch.flag_sets import parse_flags
+from launch.flag_sets import blaming_lines, parse_flags
 from specstream_jax import checks
 
 COMMANDS = {
@@ -45,8 +45,8 @@ def run(arguments: list[str]) -> int:
             print(f"specstream {name}: {command.__doc__}\n{values.get_help(include_special_flags=False)}\n")
             print("  --flagfile: Read more flags from this file, one on each line.")
             return 0
-        parse_flags(values, rest)
-        with console.showing_progress():
+        with blaming_lines() as origins, console.showing_progress():
+            parse_flags(values, rest, origins)
             return command.run(values) or 0
     except (ValueError, flags.Error) as error:
         return _fail(error, 2)

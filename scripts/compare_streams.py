@@ -26,14 +26,15 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=100, help="prompts, from the first column of a CSV file")
     parser.add_argument("--max_tokens", type=int, default=64)
     parser.add_argument("--timed", action="store_true", help="one request at a time, after an untimed one")
-    parser.add_argument("--settings", nargs="+", default=["8,2", "8,1"], help="width,prune_ratio; 0 lets it choose")
+    parser.add_argument("--settings", nargs="+", default=["plain", "8,2", "8,1"], help="plain, or width,prune_ratio")
+    # A width of 0 lets the controller choose.
     given = parser.parse_args()
-    prompts, plain, plain_speed = read_prompts(given.input, given.count), list[Result](), 0.0
+    prompts, first, first_speed = read_prompts(given.input, given.count), list[Result](), 0.0
     common: dict[str, Any] = {"speculative_streams": given.speculative_streams, "max_context": 512, "host_kv_bytes": 0}
-    for setting in ["plain", *given.settings]:
+    for setting in given.settings:
         width, _, ratio = setting.partition(",")
         options = {"widths": int(width) or None, "prune_ratio": float(ratio)} if ratio else {"drafter": "none"}
-        with LLM(given.model, max_num_seqs=1 if given.timed else 32, **common, **options) as llm:
+        with LLM(given.model, max_num_seqs=1 if given.timed else 8, **common, **options) as llm:
             if given.timed:
                 llm.warm_up()
                 answer(llm, ["Hi"], 8)
@@ -41,12 +42,12 @@ def main() -> None:
             results, passes = answer(llm, prompts, given.max_tokens), llm.stats().accept_length
         seconds = sum(result.total_seconds - result.first_token_seconds for result in results)
         speed = sum(len(result.token_ids) - 1 for result in results) / seconds
-        plain, plain_speed = plain or results, plain_speed or speed
-        same = sum(ours.token_ids == theirs.token_ids for ours, theirs in zip(results, plain, strict=True))
-        timing = f", {speed:.1f} tokens/s, {speed / plain_speed:.2f} of plain" * given.timed
-        print(f"{setting}: {passes:.2f} tokens a pass{timing}, {same} of {len(plain)} outputs as plain", flush=True)
+        first, first_speed = first or results, first_speed or speed
+        same = sum(ours.token_ids == theirs.token_ids for ours, theirs in zip(results, first, strict=True))
+        timing = f", {speed:.1f} tokens/s, {speed / first_speed:.2f} of the first" * given.timed
+        print(f"{setting}: {passes:.2f} tokens a pass{timing}, {same} of {len(first)} as the first", flush=True)
     print(
-        *(f"{prompt}\n  {result.text!r}" for prompt, result in list(zip(prompts, plain, strict=True))[::25]), sep="\n"
+        *(f"{prompt}\n  {result.text!r}" for prompt, result in list(zip(prompts, first, strict=True))[::25]), sep="\n"
     )
 
 

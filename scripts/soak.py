@@ -25,6 +25,7 @@ SAMPLING: list[dict[str, Any]] = [
     {"temperature": 0.8, "top_k": 20},
     {"temperature": 1, "top_p": 0.9, "logprobs": 3},
     {"temperature": 0, "presence_penalty": 1, "logit_bias": {"5": 2}},
+    {"temperature": 1, "min_p": 0.1, "repetition_penalty": 1.2, "frequency_penalty": 0.5},
     {"temperature": 0.7, "n": 2},
 ]
 

@@ -17,7 +17,7 @@ from specstream_jax.pipeline import Pipeline
 from specstream_jax.progress import report_progress
 from specstream_jax.results import Stats
 
-# The others change only speed and memory, and a run that ran out of either must be able to go on with new values.
+# The others are of speed and memory, and a run that ran out of either must be able to go on with new values.
 _DECIDING = ("tokenizer", "chat_template", "dtype", "max_context", "rope_scaling")
 _REPORTED = ("text", "token_ids", "finish_reason", "seed", "logprobs", "top_logprobs")
 
@@ -43,7 +43,8 @@ def answer_file(options: Options, requests: RequestFile, results: Results) -> tu
             try:
                 lines[request := line.request(pipeline.requests)] = line
             except ValueError as error:
-                write(line, {"error": str(error)})
+                again = " Then delete this result, to have it made again." * ("KV budgets" in str(error))
+                write(line, {"error": f"{error}{again}"})
             else:
                 yield request
 

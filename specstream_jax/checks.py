@@ -61,7 +61,7 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
 def json_object(name: str, value: Any) -> dict[str, Any]:
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, Mapping):
         raise invalid(name, value, 'a JSON object, with its keys in double quotes: {"key": 1}')

@@ -2,12 +2,15 @@
 
 import dataclasses
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from checkpoints_convert import Checkpoint, ModelConfig, add_streams, find_folder, open_checkpoint, read_config
+from checkpoints_convert.hub import SIDE_FILES
 from checkpoints_convert.streams import read_streams_config
+from specstream_jax.files.text import checksum
 from specstream_jax.options import Options
 from specstream_jax.text import ChatTemplate, Tokenizer, check_draft_tokenizer, load_chat_template, load_tokenizer
 
@@ -54,12 +57,15 @@ def load_text(options: Options, model_folder: Path) -> tuple[Tokenizer | None, C
 
 
 def model_checksum(options: Options) -> str:
-    """A name may come to mean other weights. A sample of them tells, and costs little."""
+    """A name may come to mean another model. Its small files and a sample of its weights tell, and cost little."""
     checkpoint = open_checkpoint(options.model, options.revision, options.rope_scaling)
     if options.speculative_streams and read_streams_config(options.speculative_streams).main_rank:
         checkpoint = add_streams(checkpoint, options.speculative_streams)
-    digest = hashlib.sha256(str(sorted(checkpoint.stop_token_ids)).encode())
-    for layer in (0, checkpoint.config.layers - 1):
-        for _, array in sorted(checkpoint.read_layer(layer).items()):
+    folders = [checkpoint.folder, *([find_folder(options.tokenizer, weights=False)] if options.tokenizer else [])]
+    files = [str(file) for folder in folders for pattern in SIDE_FILES for file in sorted(folder.glob(pattern))]
+    files += filter(os.path.isfile, [os.path.expanduser(options.chat_template or "")])
+    digest = hashlib.sha256(checksum(files).encode())
+    for part in (checkpoint.read_shared(), *map(checkpoint.read_layer, (0, checkpoint.config.layers - 1))):
+        for _, array in sorted(part.items()):
             digest.update(array.flat[:65536].tobytes())
     return digest.hexdigest()[:16]

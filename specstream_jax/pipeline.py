@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 
 from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine
 from specstream_jax.engine.engine import Engine
-from specstream_jax.engine.memory import held_bytes
+from specstream_jax.engine.memory import Room, held_bytes
 from specstream_jax.engine.request import Request
 from specstream_jax.interrupts import deferring_interrupt
 from specstream_jax.opening import open_models
@@ -47,6 +47,14 @@ class Pipeline:
             self._engine = self._load()
         return self._engine
 
+    @property
+    def requests(self) -> RequestMaker:
+        """Its limits are those of the engine, which may have less room after it was unloaded."""
+        if self._engine is None:
+            with self.lock:
+                _ = self.engine
+        return self._maker
+
     def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
         """Yields each request as it ends, and draws new ones only as they are needed."""
         source, open_requests = iter(requests), list[Request]()
@@ -80,15 +88,15 @@ class Pipeline:
         finally:
             self._abandon([request])
 
-    def idle_bytes(self) -> int:
+    def idle_room(self) -> Room | None:
         engine = self._engine
-        return held_bytes(self.plan) if engine and not engine.busy else 0
+        return Room(held_bytes(self.plan), engine.stats().host_kv_cached_bytes) if engine and not engine.busy else None
 
     def unload(self) -> None:
         """Gives back all memory until the next use, unless it is in use now."""
         if self.lock.acquire(blocking=False):
             try:
-                if self.idle_bytes():
+                if self.idle_room():
                     self._release()
             finally:
                 self.lock.release()
@@ -103,9 +111,9 @@ class Pipeline:
         if self.placement:
             options, draft, parts = self.placement.target_options, None, Parts(outside_drafter=self.placement.drafter)
         configs = target.config, target.config if self._lends_drafts else draft.config if draft else None
-        self.plan = plan_with_room(lambda more: plan_for_this_machine(options, *configs, reserve=-more))
+        self.plan = plan_with_room(lambda more: plan_for_this_machine(options, *configs, more=more))
         max_context = self.plan.target.model.max_context
-        self.requests = RequestMaker(target, tokenizer, template, max_context, self.plan.longest_request)
+        self._maker = RequestMaker(target, tokenizer, template, max_context, self.plan.longest_request)
         with explaining_memory():
             try:
                 return build_engine(options, self.plan, target, draft, parts)
@@ -122,7 +130,10 @@ class Pipeline:
 
     def _add(self, request: Request) -> None:
         with self.lock:
-            self.engine.add(request)
+            engine = self.engine
+            if request.max_length > self._maker.max_model_len:
+                raise ValueError("This LLM was unloaded, and now has too little room for the request. Close the other.")
+            engine.add(request)
 
     def _step(self) -> None:
         with self.lock, deferring_interrupt():

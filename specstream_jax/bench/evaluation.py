@@ -120,7 +120,11 @@ def _prompt_maker(options: Options, max_tokens: int, template_kwargs: Mapping[st
 
 
 def _chosen(options: Options) -> dict[str, Any]:
-    """Defaults are left out, so that a later release with more options can resume the file."""
+    """Defaults are left out, so that a later release with more options can resume the file.
+
+    So are the budgets, which must change after memory has run out.
+    """
+    options = dataclasses.replace(options, device_kv_bytes=None, host_kv_bytes=None, gpu_memory_utilization=None)  # type: ignore[arg-type]
     values = ((field, getattr(options, field.name)) for field in dataclasses.fields(options))
     return {field.name: value for field, value in values if value != field.default}
 
@@ -148,6 +152,8 @@ def _ask(pipeline: Pipeline, dataset: Dataset, prompts: Sequence[Prompt], max_to
     start = time.perf_counter()
     for request in pipeline.run(requests()):
         seconds, prompt = time.perf_counter() - start, asked.pop(request)
+        if isinstance(request.error, MemoryError):
+            raise request.error
         if request.error:
             raise ValueError(f"Question {prompt.number} failed: {request.error}") from request.error
         result = request.result()

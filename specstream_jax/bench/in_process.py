@@ -25,7 +25,7 @@ from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.slow_link import memory_bandwidth, slow_down
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.engine.assembly import Parts, architectures, build_engine, plan_for_this_machine
-from specstream_jax.engine.memory import MemoryPlan, packs_over_a_link
+from specstream_jax.engine.memory import MemoryPlan, Room, packs_over_a_link
 from specstream_jax.engine.request import Request
 from specstream_jax.engine.width import width_choices
 from specstream_jax.models import Architecture, Weights, load_weights
@@ -156,7 +156,7 @@ class InProcessBenchmark:
         draft = self._models.draft.config if self._models.draft and inline else None
         target = self._models.target.config
         target = target if options.uses_streams else dataclasses.replace(target, streams=None)
-        return plan_for_this_machine(options, target, draft, batch_chunks, reserve)
+        return plan_for_this_machine(options, target, draft, batch_chunks, Room(device=-reserve))
 
     def _restore_slots(self, limit: int | None) -> int:
         """Enough for one layer of the longest requests that can run together, and a transfer batch in flight."""

@@ -19,7 +19,7 @@ from specstream_jax.drafting import (
 )
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.forward import Forward
-from specstream_jax.engine.memory import MemoryPlan, plan_memory
+from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, plan_memory
 from specstream_jax.engine.runner import Runner
 from specstream_jax.engine.sampler import Sampler
 from specstream_jax.engine.scheduler import Scheduler
@@ -63,15 +63,20 @@ def architectures(
 
 
 def plan_for_this_machine(
-    options: Options, target: ModelConfig, draft: ModelConfig | None, batch_chunks: int | None = None, reserve: int = 0
+    options: Options,
+    target: ModelConfig,
+    draft: ModelConfig | None,
+    batch_chunks: int | None = None,
+    more: Room = NO_ROOM,
 ) -> MemoryPlan:
-    """Leaves `reserve` bytes of each device to the caller."""
+    """Counts on `more` than the memory that is free, or on less if that is negative."""
     devices = runtime.start_jax(options)
-    models, free_host = architectures(options, target, draft, devices), runtime.free_host_bytes()
-    free_device = runtime.free_device_bytes(devices) - reserve
+    models, free_host = architectures(options, target, draft, devices), runtime.free_host_bytes() + more.host
+    free_device = runtime.free_device_bytes(devices) + more.device
     if devices.platform == "cpu":
         kv = plan_memory(options, *models, free_device, 0, batch_chunks).device_kv_bytes
-        free_host = max(0, free_host - devices.count * (kv + sum(weight_bytes(model) for model in models if model)))
+        taken = kv + sum(weight_bytes(model) for model in models if model) - max(more.device, 0)
+        free_host = max(0, free_host - devices.count * taken)
     return plan_memory(options, *models, free_device, runtime.host_kv_budget(options, devices, free_host), batch_chunks)
 
 

@@ -49,7 +49,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens.
 
-        If memory runs out, the youngest fails and the others go on.
+        If memory runs out, the longest, which needs the most, fails and the others go on.
         """
         self.stepping, before = True, []
         try:
@@ -60,7 +60,8 @@ class Engine:
         except BaseException as error:
             unfinished = [request for request in self.scheduler.running if not request.done]
             if sheds := isinstance(error, MemoryError) and bool(unfinished):
-                unfinished[-1].error = MemoryError(str(error))  # a new one, whose traceback holds no arrays
+                longest = max(reversed(unfinished), key=lambda request: len(request.tokens))
+                longest.error = MemoryError(str(error))  # a new one, whose traceback holds no arrays
             with explaining_memory():
                 self._recover()
             if not sheds:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from offload import PACKABLE, Tiering
 from pallas_kernels import choose_backend
@@ -20,6 +21,16 @@ GPU_ROWS, CPU_ROWS = 2048, 256
 GPU_SLOTS, CPU_SLOTS = 4, 1  # chunks in a transfer batch; a CPU gains nothing from more, and compiles each size
 _GPU_RESERVE = 512 << 20  # for the autotuner, library workspaces and fragmentation
 _CPU_POOL = 1 << 30
+
+
+class Room(NamedTuple):
+    """In bytes."""
+
+    device: int = 0  # on each
+    host: int = 0
+
+
+NO_ROOM = Room()
 
 
 @dataclass(frozen=True)

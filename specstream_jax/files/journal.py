@@ -1,6 +1,8 @@
 """Files that grow a JSON line at a time, so that a killed run can go on where it was."""
 
+import contextlib
 import fcntl
+import io
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from specstream_jax.files.text import FilePath
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """For writes, whose errors do not say which file."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror}. Mend that, and run the same command again.") from None
+
+
+def write_line(file: io.FileIO, record: Mapping[str, Any]) -> int:
+    """Unbuffered, so that no error waits for the file's closing. Returns its size."""
+    line = rest = json.dumps(record).encode() + b"\n"
+    while rest:
+        rest = rest[file.write(rest) :]
+    return len(line)
+
+
+def another_run(path: Path, difference: str, remedy: str = "choose another output") -> ValueError:
+    return ValueError(f"{path} is of another run: {difference}. Restore that, or {remedy}.")
 
 
 class LineFile:
@@ -47,16 +72,12 @@ class LineFile:
         self._whole_bytes = 0
 
     def add(self, record: Mapping[str, Any]) -> None:
-        line = rest = json.dumps(record).encode() + b"\n"
-        try:
+        with naming(self.path):
             self._file.truncate(self._whole_bytes)
-            while rest:
-                rest = rest[self._file.write(rest) :]
+            size = write_line(self._file, record)
             if self._durable:
                 os.fsync(self._file.fileno())
-        except OSError as error:
-            raise OSError(f"Cannot write {self.path}: {error.strerror}. Mend that, and run again to go on.") from None
-        self._whole_bytes += len(line)
+        self._whole_bytes += size
 
     def close(self) -> None:
         self._file.close()
@@ -83,7 +104,7 @@ class Journal:
             raise self.refusal(difference)
 
     def refusal(self, difference: str) -> ValueError:
-        return ValueError(f"{self.path} is of another run: {difference}. Restore that, or choose another output.")
+        return another_run(self.path, difference)
 
     def add(self, record: Mapping[str, Any]) -> None:
         self._file.add(record)

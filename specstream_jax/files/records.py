@@ -37,14 +37,17 @@ def _numbered(path: FilePath) -> Lines:
 
 
 def _json(path: FilePath, lines: Lines) -> Records:
-    for index, (number, line) in enumerate(each for each in lines if each[1].strip()):
-        if index == 0 and line.lstrip().startswith("["):
-            array = _parse("".join(["\n" * (number - 1), line, *(rest for _, rest in lines)]))
-            if isinstance(array, ValueError):
-                raise ValueError(f"{path} starts as a JSON array, but {array}")
-            yield from enumerate(array, 1)
-            return
-        yield number, _parse(line)
+    filled = (each for each in lines if each[1].strip())
+    first = list(itertools.islice(filled, 2))
+    # An array that ends on the first line, with more to follow, is only a bad line.
+    if first and first[0][1].lstrip().startswith("[") and not (first[1:] and isinstance(_parse(first[0][1]), list)):
+        text = dict(itertools.chain(first, filled))
+        array = _parse("".join(text.get(number + 1, "\n") for number in range(max(text))))
+        if isinstance(array, ValueError):
+            raise ValueError(f"{path} starts as a JSON array, but {array}")
+        yield from enumerate(array, 1)
+    else:
+        yield from ((number, _parse(line)) for number, line in itertools.chain(first, filled))
 
 
 def _csv(path: FilePath, lines: Lines, columns: Callable[[list[str]], Mapping[str, str]]) -> Records:

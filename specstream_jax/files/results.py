@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from specstream_jax.files.journal import LineFile, first_difference
+from specstream_jax.files.journal import LineFile, another_run, first_difference, naming, write_line
 from specstream_jax.files.requests import RequestFile, RequestLine
 
 VERSION = 1
@@ -48,9 +48,8 @@ class Results:
         self._stream = self.path.open("ab", buffering=0)
 
     def _write(self, record: Mapping[str, Any]) -> None:
-        rest = json.dumps(record).encode() + b"\n"
-        while rest:
-            rest = rest[self._stream.write(rest) :]
+        with naming(self.path):
+            write_line(self._stream, record)
 
     def _label(self, line: RequestLine) -> dict[str, Any]:
         return {"id": line.id} | ({"line": line.number} if json.dumps(line.id) in self._repeated else {})
@@ -65,9 +64,10 @@ class ResumableResults(Results):
 
     def begin(self, run: Mapping[str, Any]) -> None:
         if not self.written:
-            self._note.write_text(json.dumps({_KIND: VERSION, "run": run}, indent=1) + "\n")
+            with naming(self._note):
+                self._note.write_text(json.dumps({_KIND: VERSION, "run": run}, indent=1) + "\n")
         elif difference := first_difference(self._run, run):
-            raise ValueError(f"{self.path} is of another run: {difference}. Restore that, or choose another output.")
+            raise another_run(self.path, difference)
 
     def close(self) -> None:
         self._file.close()
@@ -112,6 +112,8 @@ def open_results(path: Path, requests: RequestFile) -> Results:
     """Only files can be resumed. /dev/stdout is none, even where it leads to one."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Set output to a file, such as results.jsonl.")
+    if path.is_file() and os.path.isfile(requests.path) and path.samefile(requests.path):
+        raise ValueError(f"{path} is the input. Set output to another file.")
     if path.absolute().parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file()):
         return Results(path, requests)
     if os.path.isfile(requests.path):

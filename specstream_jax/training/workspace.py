@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specstream_jax.files.journal import Journal, first_difference
+from specstream_jax.files.journal import Journal, another_run, first_difference, naming
 
 VERSION = 1
 
@@ -53,14 +53,13 @@ class Workspace:
         self._journal.add({"saving": progress.done})  # which binds the journal to its run
         partial = self._state.with_suffix(".partial")
         try:
-            with partial.open("wb") as file:
+            with naming(partial), partial.open("wb") as file:
                 np.savez(file, json.dumps(progress._asdict()), *jax.device_get(jax.tree.leaves(state)))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self._state)
-        except OSError as error:
+        finally:
             partial.unlink(missing_ok=True)
-            raise OSError(f"Cannot write {partial}: {error.strerror}. Mend that, and run again to go on.") from None
 
     def saved(self, settings: Mapping[str, Any]) -> tuple[Progress, list[np.ndarray]] | None:
         """With the state's arrays. It must have been learned under these settings."""
@@ -74,7 +73,7 @@ class Workspace:
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise ValueError(f"{self._state} is damaged ({error}): {remedy}.") from None
         if difference := first_difference(progress.settings, settings):
-            raise ValueError(f"{self._state} is of another run: {difference}. Restore that, or {remedy}.")
+            raise another_run(self._state, difference, remedy)
         return progress, leaves
 
     def close(self) -> None:

@@ -69,6 +69,9 @@ def test_another_run_is_refused_and_the_results_are_left_alone(generate, tmp_pat
     generate()
     written = (tmp_path / "out").read_bytes()
     other = tiny.add_byte_tokenizer(tiny.variant(tmp_path / "other", change=lambda _, tensor: 2 * tensor))
+    retokenised = tiny.add_byte_tokenizer(tiny.variant(tmp_path / "retokenised"), reverse=True)
+    assert generate(model=retokenised) == 2
+    assert generate(f"--output={tmp_path / 'in'}") == 2 and "is the input" in capsys.readouterr().err.splitlines()[-1]
     assert generate(model=other) == generate("--max_tokens=5") == 2
     (tmp_path / "in").write_text("\n".join(LINES[::-1]))
     assert generate() == 2
@@ -90,7 +93,7 @@ def test_running_out_of_memory_or_disk_ends_a_run_that_can_go_on(generate, tmp_p
     assert capsys.readouterr().err.endswith("specstream: Out of memory\n")
     assert b"memory" not in (tmp_path / "out").read_bytes()
     assert generate("--output=/dev/full") == 1
-    assert os.strerror(errno.ENOSPC) in capsys.readouterr().err.splitlines()[-1]
+    assert f"/dev/full: {os.strerror(errno.ENOSPC)}" in capsys.readouterr().err.splitlines()[-1]
     assert generate() == 1 and len(results(tmp_path / "out")) == 4
 
 

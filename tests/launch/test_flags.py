@@ -1,7 +1,10 @@
+import re
+
 import pytest
 from absl import flags
 
 from launch import flag_sets, generate
+from launch.main import run
 
 
 def parse(*arguments):
@@ -38,9 +41,21 @@ def test_a_flagfile_pasted_from_a_shell_script(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "message"), [("--max_token=3", "Did you mean"), ("--tp=2", "vLLM's flag"), ("seed: 3", "is no flag")]
+    ("line", "message"),
+    [
+        ("--max_token=3", "Did you mean"),
+        ("--tp=2", "vLLM's flag"),
+        ("seed: 3", "is no flag"),
+        ("seed 3", "is no flag"),
+        ("--stop=END  # a note", "line of its own"),
+        ("--prompt=hi --seed=1", "line of its own"),
+        ("--max_tokens=many", "max_tokens must be"),
+        ("--chat=perhaps", "perhaps"),
+        ("--response_format=" + "[" * 3000, "response_format must be"),
+    ],
+    ids=lambda text: text[:20],
 )
-def test_a_bad_line_of_a_flagfile_is_named(tmp_path, line, message):
+def test_a_bad_line_of_a_flagfile_is_named(tmp_path, capsys, line, message):
     (tmp_path / "flags").write_text(f"--model=m\n\n{line}")
-    with pytest.raises(ValueError, match=f"flags, line 3: .*{message}"):
-        parse(f"--flagfile={tmp_path / 'flags'}")
+    assert run(["generate", f"--flagfile={tmp_path / 'flags'}"]) == 2
+    assert re.search(f"flags, line 3: .*{message}", capsys.readouterr().err)

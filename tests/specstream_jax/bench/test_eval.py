@@ -128,7 +128,8 @@ def test_another_run_is_refused_and_the_file_is_left_alone(
     assert 'residency was the default, and is now "offload"' in command(*same, "--residency=offload", status=2)
     assert "data_checksum was" in command(*same, source=write(tmp_path / "fewer.jsonl", SUMS[:3]), status=2)
     template.write_text("{{ messages[0].content }}!")
-    assert "gave question 1 other tokens" in command(*same, status=2)
+    assert "model_checksum was" in command(*same, status=2)
+    template.write_text("{{ messages[0].content }}")
     shutil.copy(near_draft / "model.safetensors", model)
     assert "model_checksum was" in command(*same, status=2)
     assert output.read_bytes() == before and script.loads == 1

@@ -383,21 +383,21 @@ def test_ctrl_c_waits_for_the_round_and_keeps_what_is_cached(configure, monkeypa
 @pytest.mark.parametrize(
     ("owner", "method"), [("runner", "start"), ("store", "copy_to_host")], ids=["device", "pinned"]
 )
-def test_running_out_of_memory_fails_the_youngest_request_alone(configure, plain, monkeypatch, owner, method):
-    llm, prompts = configure(), [random_prompt(length, len(method)) for length in (40, 30)]
+def test_running_out_of_memory_fails_the_longest_request_alone(configure, plain, monkeypatch, owner, method):
+    llm, prompts = configure(), [random_prompt(length, len(method)) for length in (90, 5)]
     runner, baseline = engine_of(llm).runner, held(llm)
     owner, pool, calls = runner if owner == "runner" else runner.store, list(runner.store.pool), iter(range(999))
     working = getattr(owner, method)
 
-    def exhausted_once(*arguments):
-        if next(calls) == 1:
+    def exhausted(*arguments):
+        if method == "copy_to_host" or next(calls) == 1:  # pinned memory stays full
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
         return working(*arguments)
 
-    monkeypatch.setattr(owner, method, exhausted_once)
-    with pytest.raises(MemoryError, match=r"Prompt 1: Out of memory.*host_kv_bytes or gpu_memory_util") as caught:
+    monkeypatch.setattr(owner, method, exhausted)
+    with pytest.raises(MemoryError, match=r"Prompt 0: Out of memory.*host_kv_bytes or gpu_memory_util") as caught:
         llm.generate(prompts, GREEDY)
-    assert outputs(caught.value.results[:1]) == outputs(plain.generate(prompts[0], GREEDY))
+    assert outputs(caught.value.results[1:]) == outputs(plain.generate(prompts[1], GREEDY))
     assert all(array.is_deleted() for array in pool) and held(llm) == baseline
 
 
