@@ -7,7 +7,7 @@ from importlib import metadata
 
 from specstream_jax.checkup.findings import Finding
 
-OLDEST_JAX, FIRST_UNTESTED_JAX = "0.10.2", "0.13"
+OLDEST_JAX, FIRST_UNTESTED_JAX = "0.10.2", "0.12.2"
 _PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
 _NEEDED_FOR = {
     "pyzmq": "a draft in another process",
