@@ -96,7 +96,7 @@ async def soak(port: int, clients: int, seconds: float) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--clients", type=int, default=4)
     arguments = parser.parse_args()
     with loopback.serving(OPTIONS | {"draft_placement": "process", "widths": 4, "draft_timeout": 1}) as port:
         before = loopback.metrics(port)
