@@ -129,6 +129,8 @@ def parse_flags(values: flags.FlagValues, arguments: list[str], origins: dict[st
         if is_flag and name:
             _check_name(values, name, origin)
             origins[name] = origin
+        elif not is_value and (short := re.match(r"-([a-z]\w*)", argument)):
+            _check_name(values, short[1], origin)
         elif origin and is_value and re.match(r"--\w", argument):
             raise ValueError(f"{origin}{spelled[-1]}, before this line, lacks its value. Write --name=value.")
         elif origin and not is_value and re.match(r"\w[\w-]*[\s=:]", argument) and not os.path.isdir(argument):

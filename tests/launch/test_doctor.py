@@ -110,6 +110,7 @@ def test_a_link_that_is_slow_or_changes_chunks(monkeypatch):
     assert statuses(link.check_link()) == {"link to device 0": "ok", "chunk copies": "ok"}
     to_device = KVLayout.to_device
     monkeypatch.setattr(KVLayout, "to_device", lambda layout, layer: to_device(layout, layer) | 1)
+    monkeypatch.setattr(link, "fetch_program", link.fetch_program.__wrapped__)  # not the one compiled above
     assert statuses(link.check_link())["chunk copies"] == "failed"
 
 

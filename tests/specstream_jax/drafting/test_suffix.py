@@ -45,5 +45,5 @@ def test_a_copy_and_a_models_tree_merge_by_chance():
     root = Candidate(())
     root.add_chain([(5, 0.8), (6, 0.8), (7, 0.8)])
     root.add_children({1: 0.8, 5: 0.1, 2: 0.1})
-    assert as_proposal([0], root.best(5, branching=True)) == ([0, 5, 6, 7, 1], [-1, 0, 1, 2, 0])
+    assert as_proposal([0], root.best(5, branching=True))[:2] == ([0, 5, 6, 7, 1], [-1, 0, 1, 2, 0])
     assert as_proposal([0], root.best(5, branching=False)).tokens == [0, 5, 6, 7]
