@@ -126,11 +126,11 @@ class LLM:
         results: list[Any] = [None if request.error else request.result() for request in requests]
         if failed:
             cause, where = failed[0].error, f"Prompt {requests.index(failed[0])}: " * (len(requests) > 1)
-            error: Any = (MemoryError if isinstance(cause, MemoryError) else ValueError)(f"{where}{cause}")
-            error.results = results
+            failure: Any = (MemoryError if isinstance(cause, MemoryError) else ValueError)(f"{where}{cause}")
+            failure.results = results
             if any(results):
-                error.add_note("The other prompts were answered: see this exception's `results`.")
-            raise error
+                failure.add_note("The other prompts were answered: see this exception's `results`.")
+            raise failure
         return results
 
 

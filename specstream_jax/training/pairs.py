@@ -55,7 +55,7 @@ def hold_out(pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair]]:
 
 def _columns(file: RequestFile, names: list[str]) -> dict[str, str]:
     """By their names, or else by their order. Whatever could be misread is refused."""
-    columns, others = {}, [name for name in names if name not in ("id", "")]
+    columns, others = dict[str, str](), [name for name in names if name not in ("id", "")]
     for role, usual in _COLUMNS.items():
         found = [name for name in names if name == role] or [name for name in names if name in usual]
         columns |= {role: found[0]} if len(found) == 1 else {}

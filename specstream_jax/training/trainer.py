@@ -51,8 +51,8 @@ def train_streams(options: Options, training: TrainingOptions, file: RequestFile
     pairs = read_pairs(file, RequestMaker(base, tokenizer, template, context, context), training.own_completions)
     if training.mode == "lossless" and any(pair.completion for pair in pairs):
         _log.info("Lossless streams guess what the model says. If that is unlike the file, add --own_completions.")
-    run = {"the model's checksum": _digest(fingerprints(base)), "the pairs' checksum": _digest(pairs)}
-    run |= {"max_tokens": training.max_tokens, "rope_scaling": options.rope_scaling}
+    checksums = {"the model's checksum": _digest(fingerprints(base)), "the pairs' checksum": _digest(pairs)}
+    run = {**checksums, "max_tokens": training.max_tokens, "rope_scaling": options.rope_scaling}
     runtime.start_jax(options)
     with contextlib.closing(Workspace(output, run)) as workspace:
         pairs = _completed(pairs, options, training.max_tokens, min(context, LONGEST_PAIR), workspace)
