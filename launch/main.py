@@ -30,24 +30,10 @@ def main() -> None:
 
 def run(arguments: list[str]) -> int:
     """Returns the exit status: 2 for bad input, 1 for another failure."""
-    if not arguments or arguments[0] in ("-h", "--help", "help"):
-        listing = "\n".join(f"  {name:15}{summary}" for name, summary in COMMANDS.items())
-        print(
-            f"Usage: specstream COMMAND [--flag=value ...]\n\n{listing}\n\nspecstream COMMAND --help lists its flags."
-        )
-        return 0 if arguments else 2
-    name, *rest = arguments
     try:
-        checks.known_names("command", [name], COMMANDS)
-        command, values = importlib.import_module(f"launch.{name}"), flags.FlagValues()
-        command.define_flags(values)
-        if "--help" in rest or "-h" in rest:
-            print(f"specstream {name}: {command.__doc__}\n{values.get_help(include_special_flags=False)}\n")
-            print("  --flagfile: Read more flags from this file, one on each line.")
-            return 0
-        with blaming_lines() as origins, console.showing_progress():
-            parse_flags(values, rest, origins)
-            return command.run(values) or 0
+        status = _dispatch(arguments)
+        sys.stdout.flush()
+        return status
     except (ValueError, flags.Error) as error:
         return _fail(error, 2)
     except BrokenPipeError:
@@ -57,6 +43,26 @@ def run(arguments: list[str]) -> int:
         return _fail(error, 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        listing = "\n".join(f"  {name:15}{summary}" for name, summary in COMMANDS.items())
+        print(
+            f"Usage: specstream COMMAND [--flag=value ...]\n\n{listing}\n\nspecstream COMMAND --help lists its flags."
+        )
+        return 0 if arguments else 2
+    name, *rest = arguments
+    checks.known_names("command", [name], COMMANDS)
+    command, values = importlib.import_module(f"launch.{name}"), flags.FlagValues()
+    command.define_flags(values)
+    if "--help" in rest or "-h" in rest:
+        print(f"specstream {name}: {command.__doc__}\n{values.get_help(include_special_flags=False)}\n")
+        print("  --flagfile: Read more flags from this file, one on each line.")
+        return 0
+    with blaming_lines() as origins, console.showing_progress():
+        parse_flags(values, rest, origins)
+        return command.run(values) or 0
 
 
 def _fail(error: object, status: int) -> int:
