@@ -66,4 +66,5 @@ async def complete(port: int, body: Mapping[str, Any], patience: float | None = 
     status = int(head.split()[1])
     if status != 200 or any("error" in answer for answer in answers):
         return 500 if status == 200 else status, []
-    return status, [token for answer in answers for token in answer["choices"][0]["token_ids"]]
+    choices = sorted((choice for answer in answers for choice in answer["choices"]), key=lambda each: each["index"])
+    return status, [token for choice in choices for token in choice["token_ids"]]

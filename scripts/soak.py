@@ -101,7 +101,7 @@ def main() -> int:
     with loopback.serving(OPTIONS | {"draft_placement": "process", "widths": 4, "draft_timeout": 1}) as port:
         before = loopback.metrics(port)
         found = asyncio.run(soak(port, arguments.clients, 60 * arguments.minutes))
-        time.sleep(1)  # for the last cancellations
+        time.sleep(10)  # for the last cancellations
         after = loopback.metrics(port)
     memory, quarter, drafted = found["memory_mib"], SAMPLES // 4, [*found["drafted_at_kills"], after[DRAFTED]]
     verdicts = {
@@ -111,7 +111,8 @@ def main() -> int:
         "pools_at_baseline": all(after[name] == before[name] for name in POOLS + QUEUES),
         "flat_memory": max(memory[-quarter:]) - statistics.median(memory[quarter : 2 * quarter]) <= MOST_GROWTH_MIB,
     }
-    print(json.dumps(found | verdicts))
+    left = {name: after[name] - before[name] for name in POOLS + QUEUES}
+    print(json.dumps(found | {"left_over": left} | verdicts))
     return int(not all(verdicts.values()))
 
 

@@ -15,7 +15,7 @@ from specstream_jax.opening import open_models
 from specstream_jax.options import Options
 from specstream_jax.prompts import RequestMaker
 from specstream_jax.results import Delta
-from specstream_jax.runtime import explaining_memory
+from specstream_jax.runtime import explaining_memory, return_freed_memory
 from specstream_jax.tenancy import plan_with_room
 
 _log = logging.getLogger("specstream")
@@ -121,12 +121,14 @@ class Pipeline:
                 # A notebook keeps the traceback, and with it whatever was loaded so far.
                 traceback.clear_frames(error.__traceback__)
                 gc.collect()
+                return_freed_memory()
                 raise
 
     def _release(self) -> None:
         engine, self._engine = self._engine, None
         if engine:
             engine.close()
+            return_freed_memory()
 
     def _add(self, request: Request) -> None:
         with self.lock:

@@ -1,6 +1,7 @@
 """Prepares the process before JAX starts, and finds the devices and memory that it then has."""
 
 import contextlib
+import ctypes
 import importlib.util
 import logging
 import math
@@ -98,6 +99,12 @@ def free_host_bytes() -> int:
         except (OSError, ValueError):
             continue
     return max(free, 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed arrays of under 32 MiB for the process, and KV and weights are mostly those."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def host_kv_budget(options: Options, devices: Devices, free: int) -> int:
