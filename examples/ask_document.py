@@ -9,8 +9,8 @@ logging.basicConfig(format="%(message)s")
 logging.getLogger("specstream").setLevel(logging.INFO)
 logging.getLogger("specstream.progress").addFilter(lambda record: record.progress.unit == "token")
 
-question = "According to the text, what does a break statement do inside a while loop?"
-messages = [{"role": "user", "content": f"{topics['compound'][:9000]}\n\n{question}"}]
+question = "What is the while statement used for?"
+messages = [{"role": "user", "content": f"{topics['compound'][:7000]}\n\nAnswer in one sentence. {question}"}]
 
 with LLM(
     "HuggingFaceTB/SmolLM2-360M-Instruct",

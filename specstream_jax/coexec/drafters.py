@@ -58,7 +58,8 @@ class SerialDrafter(Drafter):
 
     @property
     def device_kv_bytes(self) -> int:
-        return self.link.device_kv_bytes if self._stop_worker else 0
+        """As the worker last reported it. It reports only with drafts, so with no request open that is stale."""
+        return self.link.device_kv_bytes if self._stop_worker and self.link.mirrors else 0
 
     def counts(self) -> Mapping[str, int]:
         return self.link.counts
