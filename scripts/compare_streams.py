@@ -25,6 +25,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--count", type=int, default=100, help="prompts, from the first column of a CSV file")
     parser.add_argument("--max_tokens", type=int, default=64)
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--timed", action="store_true", help="one request at a time, after an untimed one")
     parser.add_argument("--settings", nargs="+", default=["plain", "8,2", "8,1"], help="plain, or width,prune_ratio")
     # A width of 0 lets the controller choose.
@@ -34,7 +35,7 @@ def main() -> None:
     for setting in given.settings:
         width, _, ratio = setting.partition(",")
         options = {"widths": int(width) or None, "prune_ratio": float(ratio)} if ratio else {"drafter": "none"}
-        with LLM(given.model, max_num_seqs=1 if given.timed else 8, **common, **options) as llm:
+        with LLM(given.model, dtype=given.dtype, max_num_seqs=1 if given.timed else 8, **common, **options) as llm:
             if given.timed:
                 llm.warm_up()
                 answer(llm, ["Hi"], 8)
