@@ -100,7 +100,7 @@ def test_an_overloaded_replica_passes_a_document_on_and_a_disconnect_cancels(clu
 
 
 def test_a_full_queue_answers_429(cluster):
-    body = {"prompt": "a", "max_tokens": 300, "ignore_eos": True}
+    body = {"prompt": "a", "max_tokens": 120, "ignore_eos": True}
     with ThreadPoolExecutor(12) as pool:
         assert set(pool.map(lambda _: cluster.call("/v1/completions", body)[0], range(12))) == {200, 429}
 
