@@ -40,7 +40,11 @@ def write_streams(output: Path, streams: Streams, tensors: Tensors, base: Checkp
 
 
 def read_streams_config(folder: str | os.PathLike[str]) -> Streams:
-    sizes = _manifest(Path(folder).expanduser()).section("streams")
+    return _streams(_manifest(Path(folder).expanduser()))
+
+
+def _streams(manifest: Settings) -> Streams:
+    sizes = manifest.section("streams")
     required = {name: sizes.count(name) for name in ("count", "layers", "rank", "exit_rank")}
     return Streams(**required, main_rank=sizes.count("main_rank") if sizes.get("main_rank") else 0)
 
@@ -51,7 +55,8 @@ def add_streams(base: Checkpoint, folder: str | os.PathLike[str], drafts: bool =
     Unless it `drafts`, that is all that changes.
     """
     path = Path(folder).expanduser()
-    manifest, streams = _manifest(path), read_streams_config(path)
+    manifest = _manifest(path)
+    streams = _streams(manifest)
     origin = _Origin(path, manifest.text("base_model"), manifest.section("base_fingerprints").values)
     # The other layers are checked as they are loaded, which costs nothing.
     origin.check("layers", str(base.config.layers))

@@ -16,6 +16,7 @@ from specstream_jax.options import Options
 from specstream_jax.pipeline import Pipeline
 from specstream_jax.progress import report_progress
 from specstream_jax.results import Stats
+from specstream_jax.sampling_params import SamplingParams
 
 # The others are of speed and memory, and a run that ran out of either must be able to go on with new values.
 _DECIDING = ("tokenizer", "chat_template", "dtype", "max_context", "rope_scaling")
@@ -63,7 +64,7 @@ def _describe(options: Options, requests: RequestFile) -> dict[str, Any]:
     run = {"the model's checksum": model_checksum(options), "the input's checksum": checksum([requests.path])}
     settings = {name: getattr(options, name) for name in _DECIDING} | dataclasses.asdict(requests.params)
     settings |= {"chat": requests.prompts_are_messages, "chat_template_kwargs": requests.template_kwargs}
-    unset = dataclasses.asdict(type(requests.params)()) | {"chat": False, "dtype": "auto"}
+    unset = dataclasses.asdict(SamplingParams()) | {"chat": False, "dtype": "auto"}
     return run | {name: value for name, value in settings.items() if value != unset.get(name)}
 
 
