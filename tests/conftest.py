@@ -1,5 +1,6 @@
 import atexit
 import os
+import random
 import shutil
 import tempfile
 from importlib.metadata import version
@@ -46,6 +47,12 @@ def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers end together."""
     places = {f"test_{name}.py": place for place, name in enumerate(LONGEST_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(request, monkeypatch):
+    """A request without a seed gets a new one, but the same in every run of its test."""
+    monkeypatch.setattr("secrets.randbits", random.Random(request.node.name).getrandbits)
 
 
 @pytest.fixture(scope="session")

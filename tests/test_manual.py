@@ -14,6 +14,7 @@ from launch import flag_sets
 from launch.main import COMMANDS, run
 from scripts.option_reference import reference
 from specstream_jax.engine.runner import Runner
+from specstream_jax.engine.shapes import bucket
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -41,7 +42,7 @@ def small_world(tmp_path, monkeypatch):
     (tmp_path / "report.txt").write_text("Sales rose.")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
-    monkeypatch.setattr(Runner, "rows_for", lambda *_, **__: 64)
+    monkeypatch.setattr(Runner, "rows_for", lambda _, rows, prefill=False: bucket(rows, fewest=64))
 
 
 @pytest.mark.parametrize("arguments", commands(PAGES[0]), ids=lambda arguments: arguments[0])
