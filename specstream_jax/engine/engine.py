@@ -47,10 +47,7 @@ class Engine:
             self.drafter.close(request)
 
     def step(self) -> list[Request]:
-        """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens.
-
-        If memory runs out, the longest, which needs the most, fails and the others go on.
-        """
+        """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens."""
         self.stepping, before = True, []
         try:
             self.scheduler.admit()
@@ -58,13 +55,9 @@ class Engine:
             with explaining_memory():
                 work = self._prefill_round() if self.scheduler.prefill_is_next() else self._decoding_round()
         except BaseException as error:
-            unfinished = [request for request in self.scheduler.running if not request.done]
-            if sheds := isinstance(error, MemoryError) and bool(unfinished):
-                longest = max(reversed(unfinished), key=lambda request: len(request.tokens))
-                longest.error = MemoryError(str(error))  # a new one, whose traceback holds no arrays
-            with explaining_memory():
-                self._recover()
-            if not sheds:
+            goes_on = isinstance(error, MemoryError) and self._shed_longest(error)
+            self._recover()
+            if not goes_on:
                 raise
             return [request for request in before if request.done]
         finally:
@@ -195,11 +188,20 @@ class Engine:
         tokens = sum(history.length for history in histories if history)
         return Load(len(histories), tokens, self.runner.transfer_seconds(sealed))
 
+    def _shed_longest(self, error: MemoryError) -> bool:
+        """Fails the request that needs the most memory, so that the others can go on. False if there is none."""
+        unfinished = [request for request in reversed(self.scheduler.running) if not request.done]
+        if unfinished:
+            longest = max(unfinished, key=lambda request: len(request.tokens))
+            longest.error = MemoryError(str(error))  # a new one, whose traceback holds no arrays
+        return bool(unfinished)
+
     def _recover(self) -> None:
         self._drafting.clear()
         self.scheduler.requeue_all()
-        self.drafter.recover()
-        self.runner.recover()
+        with explaining_memory():
+            self.drafter.recover()
+            self.runner.recover()
 
     def programs(self, lengths: Sequence[int] | None = None) -> list[Program]:
         """Every program that this engine can ever run, or can while its requests are at most these, in tokens."""
