@@ -20,7 +20,7 @@ from checkpoints_convert.hf_weights import HuggingFaceWeights
 from checkpoints_convert.hub import SIDE_FILES
 from checkpoints_convert.lora import Adapter
 from checkpoints_convert.shards import list_tensors
-from checkpoints_convert.staging import staged
+from checkpoints_convert.staging import check_stageable, staged
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -59,16 +59,10 @@ def convert(
         source = _adapted(source, lora)
         if any((lora.folder / name).exists() for name in _VOCABULARY_FILES):
             tokenizer_folder = lora.folder  # A fine-tune saves its tokenizer to keep its template and end token.
-    try:
-        with staged(output, replace=overwrite) as folder:
-            _check_space(folder, output, source.config, dtype)
-            _write_weights(source, folder, dtype, verify, progress or (lambda done, total: None))
-            _write_side_files(source, tokenizer_folder, folder, dtype)
-    except CheckpointError:
-        raise
-    except (OSError, ValueError) as error:  # Orbax's storage layer reports a full disk as a ValueError.
-        cause = str(error).partition(" [source locations")[0]
-        raise CheckpointError(f"Cannot write {output}: {cause}. Check its disk's space and permissions.") from error
+    with staged(output, replace=overwrite) as folder:
+        _check_space(folder, output, source.config, dtype)
+        _write_weights(source, folder, dtype, verify, progress or (lambda done, total: None))
+        _write_side_files(source, tokenizer_folder, folder, dtype)
     return output
 
 
@@ -76,8 +70,7 @@ def _checked_output(output: str | os.PathLike[str], overwrite: bool) -> Path:
     if not os.fspath(output) or "://" in os.fspath(output):
         raise CheckpointError(f"output is {output!r}. It must be the path of a local folder to create.")
     path = Path(os.path.realpath(os.path.expanduser(output)))
-    if os.path.ismount(path) or path == Path.cwd():
-        raise CheckpointError(f"{path} cannot be replaced in one step. Choose a new folder inside it as the output.")
+    check_stageable(path)
     if not os.path.exists(path) or (path.is_dir() and not any(path.iterdir())):
         return path
     if not converted.is_converted(path):

@@ -10,9 +10,27 @@ from pathlib import Path
 from checkpoints_convert.errors import CheckpointError
 
 
+def check_stageable(output: Path) -> None:
+    """To be called before the work, since `staged` would fail only at its end."""
+    if os.path.ismount(output) or output == Path.cwd():
+        raise CheckpointError(f"{output} cannot be replaced in one step. Choose a new folder inside it as the output.")
+
+
 @contextmanager
 def staged(output: Path, *, replace: bool) -> Iterator[Path]:
     """Yields an empty folder, which becomes `output` if the block succeeds."""
+    try:
+        with _staged(output, replace) as folder:
+            yield folder
+    except CheckpointError:
+        raise
+    except (OSError, ValueError) as error:  # Orbax's storage layer reports a full disk as a ValueError.
+        cause = str(error).partition(" [source locations")[0]
+        raise CheckpointError(f"Cannot write {output}: {cause}. Check its disk's space and permissions.") from error
+
+
+@contextmanager
+def _staged(output: Path, replace: bool) -> Iterator[Path]:
     # The name is fixed, so that the next run clears away what a killed one left.
     workspace = output.with_name(f".{output.name}.partial")
     workspace.mkdir(parents=True, exist_ok=True)

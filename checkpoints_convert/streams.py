@@ -27,12 +27,14 @@ _SAMPLES = 1024  # of each tensor, for a fingerprint
 Tensors = Mapping[str, np.ndarray]
 
 
-def write_streams(output: Path, streams: Streams, tensors: Tensors, base: Checkpoint, base_name: str) -> None:
+def write_streams(
+    output: Path, streams: Streams, tensors: Tensors, base_fingerprints: Mapping[str, str], base_name: str
+) -> None:
     manifest = {
         "format_version": FORMAT_VERSION,
         "streams": {name: size for name, size in asdict(streams).items() if size},
         "base_model": base_name,
-        "base_fingerprints": fingerprints(base),
+        "base_fingerprints": dict(base_fingerprints),
     }
     with staged(output, replace=False) as folder:
         manifest["files"] = orbax_items.write(folder / _ITEM, tensors)

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from checkpoints_convert import Checkpoint, ModelConfig, Streams
+from checkpoints_convert.staging import check_stageable
 from checkpoints_convert.streams import fingerprints, write_streams
 from offload import Devices
 from specstream_jax import runtime
@@ -43,6 +44,7 @@ _log = logging.getLogger("specstream")
 
 def train_streams(options: Options, training: TrainingOptions, file: RequestFile, output: Path) -> int:
     """Returns the number of parameters that were learned."""
+    check_stageable(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"{output} exists. Choose another output, or delete it.")
     base, _, tokenizer, template = open_models(options)
@@ -51,7 +53,8 @@ def train_streams(options: Options, training: TrainingOptions, file: RequestFile
     pairs = read_pairs(file, RequestMaker(base, tokenizer, template, context, context), training.own_completions)
     if training.mode == "lossless" and any(pair.completion for pair in pairs):
         _log.info("Lossless streams guess what the model says. If that is unlike the file, add --own_completions.")
-    checksums = {"the model's checksum": _digest(fingerprints(base)), "the pairs' checksum": _digest(pairs)}
+    base_fingerprints = fingerprints(base)
+    checksums = {"the model's checksum": _digest(base_fingerprints), "the pairs' checksum": _digest(pairs)}
     run = {**checksums, "max_tokens": training.max_tokens, "rope_scaling": options.rope_scaling}
     runtime.start_jax(options)
     with contextlib.closing(Workspace(output, run)) as workspace:
@@ -64,7 +67,7 @@ def train_streams(options: Options, training: TrainingOptions, file: RequestFile
             learned = jax.device_get(_learn(model, devices, base, pairs, training, workspace).learned)
         assert config.streams
         name = Path(options.model).resolve().name if Path(options.model).is_dir() else options.model
-        write_streams(output, config.streams, learned, base, name)
+        write_streams(output, config.streams, learned, base_fingerprints, name)
         workspace.remove()
     return sum(tensor.size for tensor in learned.values())
 

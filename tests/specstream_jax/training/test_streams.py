@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import json
 import random
 import shutil
@@ -13,9 +14,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from checkpoints_convert import Streams, add_streams, convert, open_checkpoint
+from checkpoints_convert import Streams, add_streams, convert, open_checkpoint, orbax_items
 from checkpoints_convert.shapes import stream_shapes
-from checkpoints_convert.streams import write_streams
+from checkpoints_convert.streams import fingerprints, write_streams
 from launch.main import run
 from offload import Devices, Program
 from specstream_jax import SamplingParams
@@ -40,7 +41,7 @@ def random_streams(folder, model, main_rank=0, size=0.1, layers=1):
     base, streams, rng = open_checkpoint(model), Streams(3, layers, 4, 8, main_rank), np.random.default_rng(0)
     shapes = stream_shapes(base.config, streams)
     tensors = {name: size * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    write_streams(folder, streams, tensors, base, "the tiny model")
+    write_streams(folder, streams, tensors, fingerprints(base), "the tiny model")
     return folder
 
 
@@ -259,13 +260,18 @@ def test_the_command_learns_the_models_own_completions_and_resumes(tmp_path, cap
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Learner, "step", interrupted_once))
         stack.enter_context(mock.patch("specstream_jax.training.batches._FEWEST_ROWS", 32))
+        with mock.patch("os.path.ismount", return_value=True):
+            assert run([*command, f"--output={tmp_path}"]) == 2 and "folder inside it" in capsys.readouterr().err
         assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'resumed'}"]) == 130
         assert not (tmp_path / "resumed").exists()
         assert run([*command, "--batch_tokens=1", "--seed=1", f"--output={tmp_path / 'resumed'}"]) == 2
         assert "seed was 0, and is now 1" in capsys.readouterr().err
         assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'resumed'}"]) == 0
         log = capsys.readouterr().err
-        assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'whole'}"]) == 0
+        with mock.patch.object(orbax_items, "write", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+            assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'whole'}"]) == 2
+        assert "whole: [Errno 28] No space left" in capsys.readouterr().err and not (tmp_path / "whole").exists()
+        assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'whole'}"]) == 0  # with no step taken again
     assert numbers == [*range(6), *range(5, 12), *range(12)]
     assert "Completing" not in log and "on 4 cpu" in log and "Held-out accuracy: next token 100%, stream 1" in log
     assert sorted(path.name for path in tmp_path.iterdir()) == ["pairs", "resumed", "whole"]
