@@ -7,7 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from specstream_jax.checks import OverBudgetError
 from specstream_jax.engine.request import Request
+from specstream_jax.files.arrivals import as_they_arrive
 from specstream_jax.files.requests import RequestFile, RequestLine
 from specstream_jax.files.results import Results
 from specstream_jax.files.text import checksum
@@ -39,22 +41,30 @@ def answer_file(options: Options, requests: RequestFile, results: Results) -> tu
         results.add(line, fields)
         report_progress("Answering", results.written, results.total or 0, "request")
 
-    def valid() -> Iterator[Request]:
-        for line in results.missing():
+    def valid(missing: Iterator[RequestLine | None]) -> Iterator[Request | None]:
+        for line in missing:
+            if line is None:
+                yield None
+                continue
             try:
                 lines[request := line.request(pipeline.requests)] = line
+            except OverBudgetError as error:
+                again = " After raising a budget, delete this result to have it made again."
+                write(line, {"error": f"{error}{again if results.resumable else ''}"})
             except ValueError as error:
-                again = " Then delete this result, to have it made again." * ("KV budgets" in str(error))
-                write(line, {"error": f"{error}{again}"})
+                write(line, {"error": str(error)})
             else:
                 yield request
 
-    with contextlib.closing(Pipeline(options)) as pipeline, contextlib.closing(pipeline.run(valid())) as ended:
+    missing: Iterator[RequestLine | None] = results.missing()
+    if results.total is None:  # a pipe, whose writer may be slow, or be waiting for a result
+        missing = as_they_arrive(missing, options.max_num_seqs, busy=lambda: bool(lines))
+    with contextlib.closing(Pipeline(options)) as pipeline, contextlib.closing(pipeline.run(valid(missing))) as ended:
         start = time.perf_counter()
         report_progress("Answering", results.written, results.total or 0, "request")
         for request in ended:
-            if isinstance(request.error, MemoryError):  # no fault of the line, which the next run should answer
-                raise request.error
+            if results.resumable and isinstance(request.error, MemoryError):
+                raise request.error  # no fault of the line, which the next run should answer
             write(lines.pop(request), _fields(request))
         return pipeline.engine.stats(), time.perf_counter() - start
 

@@ -55,8 +55,11 @@ class Pipeline:
                 _ = self.engine
         return self._maker
 
-    def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
-        """Yields each request as it ends, and draws new ones only as they are needed."""
+    def run(self, requests: Iterable[Request | None]) -> Generator[Request, None, None]:
+        """Yields each request as it ends, and draws new ones only as they are needed.
+
+        While some are open, None stands for one that has yet to arrive.
+        """
         source, open_requests = iter(requests), list[Request]()
         try:
             while True:

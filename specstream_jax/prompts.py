@@ -51,7 +51,7 @@ class RequestMaker:
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self.need_tokenizer("A text prompt")
-        tokenizer.check_length(text, self.max_model_len)
+        tokenizer.check_length(text, self.max_context)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
 
     def encode_chat(
@@ -60,7 +60,7 @@ class RequestMaker:
         self.need_tokenizer("A conversation")
         if self.template is None:
             raise ValueError("The model has no chat template. Set chat_template, or give a plain prompt.")
-        return self.template.encode(messages, tools=tools, template_kwargs=template_kwargs, limit=self.max_model_len)
+        return self.template.encode(messages, tools=tools, template_kwargs=template_kwargs, limit=self.max_context)
 
     def make(self, prompt: Sequence[int], params: SamplingParams | None, tools: ToolRule | None = None) -> Request:
         if not prompt:
@@ -149,7 +149,7 @@ class RequestMaker:
                 + context_remedy(self._config, needed)
             )
         if needed > self._longest_request:
-            raise ValueError(
+            raise checks.OverBudgetError(
                 f"{asked}, but the KV budgets give a maximum context length of {self._longest_request}. "
                 f"{shorter}, or raise host_kv_bytes or device_kv_bytes."
             )

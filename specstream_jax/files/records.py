@@ -17,6 +17,7 @@ Records = Iterator[tuple[int, Any]]
 Lines = Iterator[tuple[int, str]]
 
 _SEPARATORS = ",\t;|"
+_ARRAY_START = re.compile(r'\s*\[\s*([]{["]|$)')  # not a stray line of a log, such as "[INFO] ..." or "[12:00] ..."
 
 
 def json_records(path: FilePath) -> Records:
@@ -38,9 +39,11 @@ def _numbered(path: FilePath) -> Lines:
 
 def _json(path: FilePath, lines: Lines) -> Records:
     filled = (each for each in lines if each[1].strip())
-    first = list(itertools.islice(filled, 2))
+    first = list(itertools.islice(filled, 1))
+    opens_array = any(_ARRAY_START.match(line) for _, line in first)
+    first += itertools.islice(filled, opens_array)  # only then, since a pipe may have no second line yet
     # An array that ends on the first line, with more to follow, is only a bad line.
-    if first and first[0][1].lstrip().startswith("[") and not (first[1:] and isinstance(_parse(first[0][1]), list)):
+    if opens_array and not (first[1:] and isinstance(_parse(first[0][1]), list)):
         text = dict(itertools.chain(first, filled))
         array = _parse("".join(text.get(number + 1, "\n") for number in range(max(text))))
         if isinstance(array, ValueError):

@@ -75,4 +75,5 @@ class RequestLine:
             own = {name: value for name, value in self.fields().items() if name in _SAMPLING}
             return maker.make(self.prompt(maker), dataclasses.replace(self.file.params, **own))
         except ValueError as error:
-            raise ValueError(f"{self.file.path}, line {self.number}: {error}") from None
+            kind = checks.OverBudgetError if isinstance(error, checks.OverBudgetError) else ValueError
+            raise kind(f"{self.file.path}, line {self.number}: {error}") from None

@@ -17,6 +17,8 @@ _KIND = "specstream_generate"
 class Results:
     """For a pipe or a device, which cannot be read back. Also counts what is written."""
 
+    resumable = False
+
     def __init__(self, path: Path, requests: RequestFile) -> None:
         self.path, self._requests = path, requests
         ids = Counter(json.dumps(line.id) for line in requests) if os.path.isfile(requests.path) else None
@@ -24,17 +26,20 @@ class Results:
         self.written, self.failed, self.first_error = 0, 0, ""
         self._repeated = {key for key, count in (ids or {}).items() if count > 1}
         self._done: set[tuple[str, int | None]] = set()
-        if self.total == 0:
-            raise ValueError(f"{requests.path} holds no requests. Write one JSON object on each line.")
-        if self.total is None and not os.path.exists(os.path.expanduser(requests.path)):
-            next(iter(requests))  # says why it cannot be read
+        if self.total == 0 or not os.path.exists(os.path.expanduser(requests.path)):
+            next(self.missing())  # says why it cannot be read
         self._open()
 
     def begin(self, run: Mapping[str, Any]) -> None:
         """`run` is all that decides the results."""
 
     def missing(self) -> Iterator[RequestLine]:
-        return (line for line in self._requests if _key(self._label(line)) not in self._done)
+        line = None
+        for line in self._requests:
+            if _key(self._label(line)) not in self._done:
+                yield line
+        if line is None:
+            raise ValueError(f"{self._requests.path} holds no requests. Write one JSON object on each line.")
 
     def add(self, line: RequestLine, fields: Mapping[str, Any]) -> None:
         record = {**self._label(line), **fields}
@@ -61,6 +66,8 @@ class Results:
 
 class ResumableResults(Results):
     """The file holds results alone. What they came from is noted in another beside it."""
+
+    resumable = True
 
     def begin(self, run: Mapping[str, Any]) -> None:
         if not self.written:

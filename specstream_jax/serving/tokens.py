@@ -15,7 +15,7 @@ def tokenize(body: Json, maker: RequestMaker) -> Json:
     body = without_special_tokens(body) if known is _OF_CHAT else body
     given = fields.read(body, ("model", "return_token_strs", *known), needed=known[:1])
     if "prompt" in given:
-        tokenizer.check_length(given["prompt"], maker.max_model_len)
+        tokenizer.check_length(given["prompt"], maker.max_context)
         ids = tokenizer.encode(given["prompt"], add_special_tokens=fields.flag(given, "add_special_tokens", True))
     else:
         variables = {"add_generation_prompt": fields.flag(given, "add_generation_prompt", True)}

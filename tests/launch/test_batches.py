@@ -1,8 +1,10 @@
 """`generate --input`: files as people save them, and runs that end early."""
 
 import errno
+import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 
 from launch.main import run
 from specstream_jax.engine.engine import Engine
+from specstream_jax.files.results import Results
 from tests import tiny
 
 FLAGS = ["--dtype=float32", "--chunk_tokens=32", "--host_kv_bytes=0", "--max_num_seqs=1", "--drafter=none"]
@@ -97,21 +100,72 @@ def test_running_out_of_memory_or_disk_ends_a_run_that_can_go_on(generate, tmp_p
     assert generate() == 1 and len(results(tmp_path / "out")) == 4
 
 
-def test_requests_are_read_only_as_they_are_needed(generate, tmp_path):
-    """The writer of a pipe holds its last line back until the first result is there."""
+def test_a_pipes_lines_are_answered_as_they_arrive(generate, tmp_path):
+    """The writer holds each line back until the one before has its result."""
 
     def feed():
         with open(tmp_path / "pipe", "w") as pipe:
-            print(*[LINES[1]] * 3, sep="\n", file=pipe, flush=True)
             deadline = time.monotonic() + 120
-            while not (tmp_path / "out").stat().st_size and time.monotonic() < deadline:
-                time.sleep(0.01)
-            print(json.dumps({"id": time.monotonic() < deadline, "prompt": "a"}), file=pipe)
+            for count, prompt in enumerate(["a", "", "b"]):
+                while len(results(tmp_path / "out")) < count and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                print(json.dumps({"id": time.monotonic() < deadline, "prompt": prompt}), file=pipe, flush=True)
 
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=feed, daemon=True).start()
-    assert generate(f"--input={tmp_path / 'pipe'}") == 0
-    assert json.loads(results(tmp_path / "out")[-1])["id"] is True
+    assert generate(f"--input={tmp_path / 'pipe'}") == 1
+    records = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert [(record["id"], "error" in record) for record in records] == [(True, False), (True, True), (True, False)]
+
+
+def pipe_of(content, folder):
+    os.mkfifo(folder / "pipe")
+    threading.Thread(target=(folder / "pipe").write_bytes, args=[content], daemon=True).start()
+    return f"--input={folder / 'pipe'}"
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"{\0}\0", "not text in a known encoding"), (b"", "no requests")])
+def test_a_pipe_without_requests_is_refused(generate, tmp_path, capsys, content, cause):
+    assert generate(pipe_of(content, tmp_path)) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_a_pipe_goes_on_past_a_logs_line_and_a_request_that_runs_out_of_memory(generate, tmp_path, monkeypatch):
+    decode, rounds = Engine._decoding_round, itertools.count()
+
+    def exhaust_once(engine):
+        if not next(rounds):
+            raise MemoryError("Out of memory")
+        return decode(engine)
+
+    monkeypatch.setattr(Engine, "_decoding_round", exhaust_once)
+    assert generate(pipe_of("\n".join(["[INFO] start", *[LINES[1]] * 5]).encode(), tmp_path)) == 1
+    errors = [json.loads(line).get("error") for line in results(tmp_path / "out")]
+    assert "line 1: this is not valid JSON" in errors[0] and errors[1:] == ["Out of memory", *[None] * 4]
+
+
+def test_requests_are_read_only_as_they_are_needed(generate, tmp_path, monkeypatch):
+    missing, unanswered = Results.missing, []
+
+    def watched(self):
+        for count, line in enumerate(missing(self)):
+            unanswered.append(count - self.written)
+            yield line
+
+    monkeypatch.setattr(Results, "missing", watched)
+    (tmp_path / "in").write_text("\n".join([LINES[1]] * 12))
+    assert generate() == generate(pipe_of((tmp_path / "in").read_bytes(), tmp_path), "--output=/dev/null") == 0
+    assert len(unanswered) == 24 and max(unanswered) <= 3
+
+
+def test_a_line_over_the_budget_is_answered_once_that_is_raised(generate, tmp_path):
+    (tmp_path / "in").write_text(json.dumps({"prompt": "x" * 900}) + "\n" + LINES[1])
+    assert generate("--device_kv_bytes=300KB") == 1
+    refused, answered = results(tmp_path / "out")
+    assert re.search(b"line 1: .* KV budgets .* delete this result", refused)
+    (tmp_path / "out").write_bytes(answered + b"\n")
+    assert generate() == 0
+    assert results(tmp_path / "out")[1:] == [answered]
 
 
 def test_ctrl_c_a_damaged_compilation_cache_and_a_closed_pipe(talking_model, tmp_path):

@@ -27,7 +27,7 @@ def test_tokenize_takes_a_chat_as_the_chat_route_does(maker):
 def test_every_route_refuses_a_huge_text_by_its_characters(maker):
     text = "word " * 10_000
     for kind, body in [(Completion, {"prompt": text}), (Chat, {"messages": [{"role": "user", "content": text}]})]:
-        with pytest.raises(ValueError, match=r"characters.*maximum context length is 512"):
+        with pytest.raises(ValueError, match=r"characters.*maximum context length is 1024"):
             kind(body, maker, "m").prepare()
-        with pytest.raises(ValueError, match=r"characters.*maximum context length is 512"):
+        with pytest.raises(ValueError, match=r"characters.*maximum context length is 1024"):
             tokenize(body, maker)
