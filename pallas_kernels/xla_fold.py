@@ -35,6 +35,7 @@ class XlaBackend:
     def tiling(self, rows: int, group: int, segments: int) -> Tiling:
         return Tiling(min(rows, max(TILES)), 1, min(rows, -(-rows // max(TILES)) + segments - 1))
 
+    @functools.partial(jax.jit, static_argnums=0, inline=True)  # traced once for all programs of one shape
     def fold(
         self,
         state: SoftmaxState,
