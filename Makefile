@@ -7,7 +7,10 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 # JAX=0.11.2 installs that version of jax. By default it is the newest that is allowed.
 PINNED := $(if $(JAX),jax==$(JAX))
 
-.PHONY: install demo test test-cluster test-notebook soak lint gpu-check
+# With bytecode, or each of the tests' many processes compiles the project again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: install demo test test-slow test-cluster test-notebook soak lint gpu-check
 
 install: .venv/installed
 
@@ -15,7 +18,10 @@ demo: install
 	$(BIN)/python examples/ask_document.py
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 test-cluster: .venv/installed-dev
 	$(BIN)/pip install --quiet --editable ".[ray]"

@@ -33,6 +33,7 @@ def test_every_flagfile_is_valid_and_has_a_card():
     assert [read_options(name).tensor_parallel for name in DEPLOYMENTS] == [2, 2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 def test_copies_overlap_and_all_fits(name, test_data):
     (card, tokens), options = DEPLOYMENTS[name], read_options(name)

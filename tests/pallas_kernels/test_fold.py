@@ -36,7 +36,13 @@ def check(problem, backend, tolerance=None):
 
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "group"),
-    [(jnp.float32, 16, 1), (jnp.float32, 64, 3), (jnp.bfloat16, 128, 6), (jnp.float16, 64, 5), (jnp.bfloat16, 32, 80)],
+    [
+        (jnp.float32, 64, 3),
+        (jnp.bfloat16, 128, 6),
+        pytest.param(jnp.float32, 16, 1, marks=pytest.mark.slow),
+        pytest.param(jnp.float16, 64, 5, marks=pytest.mark.slow),
+        pytest.param(jnp.bfloat16, 32, 80, marks=pytest.mark.slow),
+    ],
 )
 def test_ragged_requests_over_chunks_pages_and_a_tree(backend, dtype, head_dim, group):
     check(Problem(MIXED, 16, dtype, head_dim=head_dim, group=group), backend)

@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_smollm2_with_a_draft_and_offloading_gives_transformers_tokens(test_data, tmp_path):
     expected = json.loads((tiny.TINY.parent / "smollm2_360m_long.json").read_text())
     requests = map(json.loads, (test_data / "workloads" / "long.jsonl").read_text().splitlines())

@@ -310,7 +310,7 @@ def test_slow_copies_with_preemption_and_reused_pages(talking_model, near_draft,
         assert llm.stats().preemptions > 0
 
 
-@pytest.mark.parametrize("placement", ["offloaded", "crowded"])
+@pytest.mark.parametrize("placement", [pytest.param("offloaded", marks=pytest.mark.slow), "crowded"])
 def test_cancellations_and_mid_round_ends_leak_nothing(configure, placement):
     llm = configure(placement, widths=[8])
     engine, baseline = engine_of(llm), held(llm)

@@ -31,9 +31,14 @@ def test_qwen3_through_the_pallas_kernel():
     check("qwen3", attention_backend="pallas", slots=2)
 
 
-@pytest.mark.parametrize(
-    ("name", "devices"), [(name, count) for name in FAMILIES for count in ROPE_VARIANTS.get(name, [1, 2, 4])]
-)
+def cases():
+    for name in FAMILIES:
+        for count in ROPE_VARIANTS.get(name, [1, 2, 4]):
+            quick = name in ROPE_VARIANTS or count == 1 or (name, count) == ("qwen3_moe", 2)
+            yield pytest.param(name, count, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "devices"), list(cases()))
 def test_as_saved_and_converted(name, devices, tmp_path_factory):
     converted = tmp_path_factory.getbasetemp() / f"converted-{name}"
     if not converted.exists():
