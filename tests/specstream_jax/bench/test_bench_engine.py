@@ -119,6 +119,7 @@ def test_random_weights_at_a_set_acceptance_rate(tmp_path, one_bucket):
     assert "random" in report["notes"][0] and "0.7" in report["notes"][1]
 
 
+@pytest.mark.slow
 def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tmp_path, one_bucket):
     flags = ["--modes=k1,packed", "--decode_only", "--link_slowdown=2000", "--max_concurrency=2"]
     report = bench(tmp_path, *MODELS, *WORKLOAD, *flags)
@@ -132,6 +133,7 @@ def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tm
         assert 0 < row["throughput_after_first_token"] <= link_bound
 
 
+@pytest.mark.slow
 def test_warm_up_finds_every_bucket_and_the_trace_names_the_steps(tmp_path):
     workload = ["--random_prompt_tokens=47", "--max_tokens=6", "--widths=2", "--residency=offload"]
     report = bench(tmp_path, *MODELS, *workload, f"--trace={tmp_path / 'trace'}")

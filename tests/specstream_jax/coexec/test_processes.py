@@ -130,6 +130,7 @@ def test_a_worker_that_cannot_start_is_an_error(talking_model, near_draft, monke
     assert "tensor_parallel=2 needs" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_calibrate_writes_a_profile_and_a_plot(talking_model, near_draft, tmp_path, monkeypatch):
     monkeypatch.setattr("specstream_jax.engine.runner.Runner.rows_for", lambda *_, **__: 32)
     (tmp_path / "in").write_text(json.dumps({"prompt_ids": random_prompt(900), "max_tokens": 40, "ignore_eos": True}))

@@ -98,7 +98,7 @@ def answered(plain):
     return [(prompt, params, *tokens(plain, prompt, params)) for prompt, params in requests]
 
 
-@pytest.mark.parametrize("packs", [True, False], ids=["packed", "unpacked"])
+@pytest.mark.parametrize("packs", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["packed", "unpacked"])
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_same_seed_same_tokens(configure, answered, drafter, placement, packs):

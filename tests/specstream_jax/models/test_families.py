@@ -34,7 +34,7 @@ def test_qwen3_through_the_pallas_kernel():
 def cases():
     for name in FAMILIES:
         for count in ROPE_VARIANTS.get(name, [1, 2, 4]):
-            quick = name in ROPE_VARIANTS or count == 1 or (name, count) == ("qwen3_moe", 2)
+            quick = name in ROPE_VARIANTS or count == 1
             yield pytest.param(name, count, marks=() if quick else pytest.mark.slow)
 
 
