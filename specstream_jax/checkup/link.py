@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
 from offload import Chunk, KVLayout, KVStore, Staging
@@ -50,7 +49,8 @@ def check_link() -> Iterator[Finding]:
 def link_bandwidth(device: jax.Device) -> float:  # type: ignore[valid-type]
     """In bytes a second, for copies so large that issuing them costs nothing."""
     size = (256 if device.platform == "gpu" else 4) << 20  # type: ignore[attr-defined]
-    host, there = (SingleDeviceSharding(device, memory_kind=kind) for kind in ("pinned_host", "device"))
+    mesh = jax.sharding.Mesh(np.array([device]), ("only",))
+    host, there = (jax.NamedSharding(mesh, jax.P(), memory_kind=kind) for kind in ("pinned_host", "device"))
     pinned = jax.device_put(np.ones(size // 4, np.float32), host)
     return _eager_bandwidth([[pinned]] * 4, there)
 
@@ -81,7 +81,9 @@ def _compare_copies(layout: KVLayout) -> Finding:
         return staging.current
 
     in_program = len(chunks.layers) * layout.chunk_bytes / seconds_per_call(stream, jax.block_until_ready)
-    eager = _eager_bandwidth(batches, staging.current[0].sharding)
+    # Arrays of its own, since on a CPU jax 0.12 cannot copy eagerly what a program wrote to pinned memory.
+    pinned = [[jax.device_put(np.ones(like.shape, like.dtype), like.sharding) for like in batch] for batch in batches]
+    eager = _eager_bandwidth(pinned, staging.current[0].sharding)
     name, figures = "chunk copies", {"in_program_bytes_per_s": in_program, "eager_bytes_per_s": eager}
     if not chunks.arrived(staging.current):
         remedy = "Do not offload on this machine (host_kv_bytes=0). Look for errors in `nvidia-smi -q` and dmesg."
