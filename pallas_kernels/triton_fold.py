@@ -84,8 +84,12 @@ class TritonBackend(BlockedBackend):
             # For Hopper, Triton 3.9 writes PTX for its newer assembler, which JAX's own cannot read under CUDA 12.
             os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
         _, work, *_ = arrays
-        # From 0.4 on, results that are also arguments are not passed again, so something must fill their places.
-        again = [work] * len(state) * (jax_triton.__version_info__ >= (0, 4))
+        again, options = list[Array](), dict[str, Any]()
+        if jax_triton.__version_info__ >= (0, 4):
+            # Results that are also arguments are not passed again, so something must fill their places.
+            again = [work] * len(state)
+            # 0.3 asks for fused multiply-adds itself. Unasked, Triton 3.9 warns that 3.10 stops making them.
+            options = {"backend_options": {"enable_fp_fusion": True}}
         with warnings.catch_warnings(), jax.named_scope("fold_attention"):
             # 0.3 has no other spelling for these two.
             warnings.filterwarnings("ignore", "(out_shape=|input_output_aliases) is deprecated", DeprecationWarning)
@@ -99,6 +103,7 @@ class TritonBackend(BlockedBackend):
                 grid=grid,
                 name="fold_attention",
                 compute_capability=self.capability,
+                **options,
                 **constants,
             )
 
