@@ -43,6 +43,8 @@ class RequestMaker:
         if isinstance(prompt, str):
             return self.encode_text(prompt)
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(ids, Mapping) and "role" in ids:
+            raise ValueError(f"The prompt {reprlib.repr(prompt)} is a message. Pass a list of messages to chat().")
         if not isinstance(ids, list | tuple | range):
             raise checks.invalid("A prompt", prompt, "text or a list of token ids")
         if ids and isinstance(ids[0], Mapping):

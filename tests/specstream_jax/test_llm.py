@@ -67,6 +67,7 @@ def test_without_max_tokens_a_request_runs_to_the_end_of_the_context(llm):
         (lambda llm: llm.generate([1, 2.5]), "token id must be a whole number"),
         (lambda llm: llm.generate(None), "must be a list"),
         (lambda llm: llm.generate([HELLO]), "chat"),
+        (lambda llm: llm.generate(HELLO), r"is a message.*chat\(\)"),
         (lambda llm: llm.generate([5] * 1024), "maximum context length is 1024.*--rope_scaling=.*--max_context=1025"),
         (lambda llm: llm.stream([5] * 1020, SHORT), "1020 of prompt and 5 of output.*lower max_tokens"),
         (lambda llm: llm.generate(["a", "b"], [SHORT]), "1 SamplingParams for 2 prompts"),
