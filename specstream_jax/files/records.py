@@ -41,7 +41,8 @@ def _json(path: FilePath, lines: Lines) -> Records:
     filled = (each for each in lines if each[1].strip())
     first = list(itertools.islice(filled, 1))
     opens_array = any(_ARRAY_START.match(line) for _, line in first)
-    first += itertools.islice(filled, opens_array)  # only then, since a pipe may have no second line yet
+    if opens_array:  # only then, since a pipe may have no second line yet
+        first += itertools.islice(filled, 1)
     # An array that ends on the first line, with more to follow, is only a bad line.
     if opens_array and not (first[1:] and isinstance(_parse(first[0][1]), list)):
         text = dict(itertools.chain(first, filled))

@@ -26,7 +26,7 @@ class Results:
         self.written, self.failed, self.first_error = 0, 0, ""
         self._repeated = {key for key, count in (ids or {}).items() if count > 1}
         self._done: set[tuple[str, int | None]] = set()
-        if self.total == 0 or not os.path.exists(os.path.expanduser(requests.path)):
+        if self.total == 0 or not os.path.exists(requests.path):
             next(self.missing())  # says why it cannot be read
         self._open()
 
