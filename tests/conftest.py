@@ -36,6 +36,7 @@ LONGEST_FILES = (
     "families",
     "streams",
     "combinations",
+    "storage",
     "processes",
     "bench_engine",
     "fold",

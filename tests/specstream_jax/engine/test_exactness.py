@@ -1,13 +1,4 @@
-"""Same seed, same tokens: whatever the drafter, width, batch or placement. Plain resident decoding is the judge.
-
-These tests share three engines, and stand in one file so that one process compiles them.
-"""
-
-import dataclasses
-import functools
-import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""Same seed, same tokens: whatever the drafter, width, batch or placement. Plain resident decoding is the judge."""
 
 import jax
 import numpy as np
@@ -15,81 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offload import Program
 from specstream_jax import SamplingParams
 from specstream_jax.drafting import Drafter
 from specstream_jax.engine.pass_plan import Segment
 from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.width import WidthController
-from tests import tiny
+from tests.specstream_jax.engine.helpers import GREEDY, but, outputs
 from tests.tiny import engine_of, random_prompt
 
-GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
 LETTERS = dict.fromkeys(range(67, 93), 100)
-
-
-def but(params=GREEDY, **changes):
-    return dataclasses.replace(params, **changes)
-
-
-@pytest.fixture(scope="module")
-def plain(talking_model):
-    with tiny.load(talking_model, prefix_cache=False, **tiny.ALONE) as llm:
-        yield llm
-
-
-@pytest.fixture(scope="module")
-def engines(talking_model, near_draft):
-    with (
-        tiny.load(talking_model, slots=2, draft_model=near_draft, **tiny.OFFLOADED) as offloaded,
-        tiny.load(talking_model, draft_model=near_draft, **tiny.CROWDED) as crowded,
-    ):
-        yield {"offloaded": offloaded, "crowded": crowded}
-
-
-class KnowingDrafter(Drafter):
-    """Proposes what plain decoding gives. With decoys, as a tree in which a wrong sibling precedes each right token."""
-
-    def __init__(self, plain, decoys):
-        self._plain, self._decoys, self._futures = plain, decoys, {}
-
-    def open(self, request):
-        endless = but(request.params, stop=(), stop_token_ids=(), ignore_eos=True, max_tokens=48)
-        prompt = request.tokens[: request.prompt_length]
-        self._futures[request] = prompt + self._plain.generate(prompt, endless)[0].token_ids
-
-    def propose(self, requests, widths):
-        return [self._tree(request, width) for request, width in zip(requests, widths, strict=True)]
-
-    def _tree(self, request, width):
-        tokens, parents = request.tokens[-1:], [-1]
-        for right in self._futures[request][len(request.tokens) :]:
-            children = [(right + 1) % 256, right] if self._decoys else [right]
-            parents += [len(tokens) - 1] * len(children)
-            tokens += children
-        return Proposal(tokens[:width], parents[:width])
-
-
-@pytest.fixture(scope="module")
-def configure(engines, plain):
-    models = {name: engine_of(llm).drafter for name, llm in engines.items()}
-
-    def configure(placement="offloaded", drafter="model", widths=(4,)):
-        others = {"none": Drafter(), "right": KnowingDrafter(plain, False), "tree": KnowingDrafter(plain, True)}
-        engine = engine_of(engines[placement])
-        engine.drafter, engine.widths = others.get(drafter, models[placement]), WidthController(widths)
-        engine.reset_stats()
-        return engines[placement]
-
-    return configure
-
-
-def outputs(results):
-    return [(result.token_ids, result.text, result.finish_reason) for result in results]
-
-
-def held(llm):
-    return llm.stats().device_kv_used_bytes, llm.stats().host_kv_used_bytes
 
 
 sampling = st.builds(
@@ -236,30 +160,6 @@ def test_nothing_compiles_after_warm_up_and_programs_are_few(configure):
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_device_memory_does_not_grow_with_the_prompt_and_each_chunk_crosses_once(configure):
-    peaks, layout = [], engine_of(configure()).runner.shape.layout
-    for length in (96, 960):
-        llm = configure(drafter="none", widths=[1])
-        stream = llm.stream(random_prompt(length, 11), but(max_tokens=12))
-        next(stream)
-        sealed = llm.stats().host_kv_used_bytes
-        list(stream)
-        stats = llm.stats()
-        assert sealed == (length - 16) // 16 * layout.chunk_bytes  # equation 5
-        assert stats.streamed_bytes == sealed * stats.rounds > 0
-        peaks.append(stats.peak_device_kv_bytes)
-    assert peaks[0] == peaks[1]
-
-
-def test_sealed_chunks_are_in_pinned_host_memory(configure):
-    llm = configure()
-    stream = llm.stream(random_prompt(100), GREEDY)
-    next(stream)
-    [history] = engine_of(llm).runner.cache.histories
-    assert {layer.sharding.memory_kind for chunk in history.sealed_chunks() for layer in chunk.host} == {"pinned_host"}
-    stream.close()
-
-
 def test_a_pass_over_ranges_of_layers_is_the_whole_pass(configure):
     llm = configure()
     stream, runner = llm.stream(random_prompt(100), GREEDY), engine_of(llm).runner
@@ -272,150 +172,3 @@ def test_a_pass_over_ranges_of_layers_is_the_whole_pass(configure):
     np.testing.assert_allclose(runner.run(*common, range(1, 2), lower).finish(), whole.hidden, atol=1e-5)
     assert (steps, len(whole.markers)) == (2 * 3, 2)  # two layers, and five chunks in batches of two
     stream.close()
-
-
-def test_requests_that_hold_five_times_the_device_budget(configure, plain):
-    llm, prompts = configure("crowded"), [random_prompt(160 + 3 * index, 4) for index in range(24)]
-    assert sum(map(len, prompts)) * engine_of(llm).runner.shape.layout.token_bytes > 5 * tiny.CROWDED["device_kv_bytes"]
-    assert outputs(llm.generate(prompts, GREEDY)) == outputs(plain.generate(prompts, GREEDY))
-    assert llm.stats().streamed_bytes > 0
-    assert llm.stats().peak_device_kv_bytes <= tiny.CROWDED["device_kv_bytes"]
-
-
-def test_gpu_first_streams_nothing_while_there_is_room(configure):
-    llm = configure("crowded")
-    llm.generate(random_prompt(120, 5), GREEDY)
-    assert llm.stats().streamed_bytes == llm.stats().prefill_streamed_bytes == 0
-
-
-def test_slow_copies_with_preemption_and_reused_pages(talking_model, near_draft, plain, monkeypatch):
-    """Each copy first waits behind a long computation, while the host runs ahead and hands its pages out again."""
-    # A matmul, because JAX runs a program that looks cheap, as a loop does, before the call returns.
-    square = jax.numpy.ones((2048, 2048))
-    stall = jax.jit(lambda pool, square: (square @ square, pool))
-    prompts, params = [random_prompt(50 + index, 6) for index in range(6)], but(max_tokens=110)
-    with tiny.load(talking_model, draft_model=near_draft, widths=4, host_kv_bytes=70_000, **tiny.CROWDED) as llm:
-        store, late = engine_of(llm).runner.store, []
-        copy_to_host = store.copy_to_host
-
-        def slow_copy(pages, raw):
-            store.pool = [stall(pool, square)[1] for pool in store.pool]
-            chunk = copy_to_host(pages, raw)
-            late.append(not chunk[-1].is_ready())
-            return chunk
-
-        monkeypatch.setattr(store, "copy_to_host", slow_copy)
-        assert outputs(llm.generate(prompts, params)) == outputs(plain.generate(prompts, params))
-        assert any(late)
-        assert llm.stats().preemptions > 0
-
-
-@pytest.mark.parametrize("placement", [pytest.param("offloaded", marks=pytest.mark.slow), "crowded"])
-def test_cancellations_and_mid_round_ends_leak_nothing(configure, placement):
-    llm = configure(placement, widths=[8])
-    engine, baseline = engine_of(llm), held(llm)
-    for index in range(50):
-        request = llm._pipeline.requests.make(random_prompt(300, 100 + index), GREEDY)
-        engine.add(request)
-        for _ in range(index % 13):
-            engine.step()
-        engine.remove(request)
-        assert held(llm) == baseline
-    llm.generate([random_prompt(20 + index % 40, index) for index in range(200)], but(max_tokens=4))
-    assert held(llm) == baseline
-    assert not engine.busy
-
-
-def test_a_second_question_prefills_only_what_is_new(configure, plain, monkeypatch):
-    llm, document, passes = configure(), random_prompt(200, 7), []
-    llm.generate([*document, 5, 6, 7], GREEDY)
-    llm.reset_stats()
-    draft = engine_of(llm).drafter.runners[0]
-    monkeypatch.setattr(
-        draft, "start", functools.partial(lambda start, *a: passes.append(a[0]) or start(*a), draft.start)
-    )
-    [result] = llm.generate([*document, 8, 9], GREEDY)
-    assert (result.cached_tokens, llm.stats().prefill_tokens) == (192, 10)
-    assert max(segment.rows for segments in passes for segment in segments) < 16
-    assert outputs([result]) == outputs(plain.generate([*document, 8, 9], GREEDY))
-
-
-def test_a_document_that_arrives_twice_is_computed_and_streamed_once(configure):
-    llm, document = configure(drafter="none", widths=[1]), random_prompt(320, 8)
-    llm.generate([[*document, 5], [*document, 6]], but(max_tokens=8))
-    stats, token_bytes = llm.stats(), engine_of(llm).runner.shape.layout.token_bytes
-    assert stats.prefill_tokens < 320 + 32
-    assert stats.streamed_bytes <= stats.rounds * 320 * token_bytes
-
-
-def test_an_interrupted_round_leaves_the_engine_and_other_requests_whole(configure, plain, monkeypatch):
-    llm, prompt = configure(), random_prompt(90, 12)
-    baseline, other = held(llm), llm.stream(prompt, GREEDY)
-    tokens, call, calls = next(other).token_ids, Program.__call__, iter(range(40))
-
-    def interrupt(program, *arguments):
-        result = call(program, *arguments)
-        if "chunks ahead" in program.name and next(calls) == 1:
-            raise KeyboardInterrupt  # with the frontier and a staging buffer donated
-        return result
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Program, "__call__", interrupt)
-        llm.generate("interrupted", GREEDY)
-    assert (
-        tokens + [token for delta in other for token in delta.token_ids] == plain.generate(prompt, GREEDY)[0].token_ids
-    )
-    assert held(llm) == baseline
-
-
-def test_ctrl_c_waits_for_the_round_and_keeps_what_is_cached(configure, monkeypatch):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    llm, prompt = configure(), random_prompt(200, 13)
-    step, rounds = engine_of(llm).step, iter(range(99))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            engine_of(llm), "step", lambda: (next(rounds) == 2 and signal.raise_signal(signal.SIGINT), step())
-        )
-        llm.generate(prompt, GREEDY)
-    assert llm.generate(prompt, GREEDY)[0].cached_tokens == 3 * 32
-
-
-@pytest.mark.parametrize(
-    ("owner", "method"), [("runner", "start"), ("store", "copy_to_host")], ids=["device", "pinned"]
-)
-def test_running_out_of_memory_fails_the_longest_request_alone(configure, plain, monkeypatch, owner, method):
-    llm, prompts = configure(), [random_prompt(length, len(method)) for length in (90, 5)]
-    runner, baseline = engine_of(llm).runner, held(llm)
-    owner, pool, calls = runner if owner == "runner" else runner.store, list(runner.store.pool), iter(range(999))
-    working = getattr(owner, method)
-
-    def exhausted(*arguments):
-        if method == "copy_to_host" or next(calls) == 1:  # pinned memory stays full
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
-        return working(*arguments)
-
-    monkeypatch.setattr(owner, method, exhausted)
-    with pytest.raises(MemoryError, match=r"Prompt 0: Out of memory.*host_kv_bytes or gpu_memory_util") as caught:
-        llm.generate(prompts, GREEDY)
-    assert outputs(caught.value.results[1:]) == outputs(plain.generate(prompts[1], GREEDY))
-    assert all(array.is_deleted() for array in pool) and held(llm) == baseline
-
-
-def test_nan_in_one_request_of_a_batch_spares_the_others_and_those_after_it(configure, plain, monkeypatch):
-    llm, prompts = configure(), [random_prompt(length, 21) for length in (50, 20, 7)]
-    shared, poison = engine_of(llm).runner.weights.shared, 270
-    table = np.array(shared["embedding"])
-    table[poison] = np.nan
-    monkeypatch.setitem(shared, "embedding", jax.device_put(table, shared["embedding"].sharding))
-    with pytest.raises(ValueError, match=r"Prompt 1: The logits .* not finite") as caught:
-        llm.generate([prompts[0], [poison, *prompts[1] * 3], prompts[2]], but(logit_bias={poison: -100}))
-    expected = outputs(plain.generate(prompts, but(logit_bias={poison: -100})))
-    assert outputs(caught.value.results[::2]) == expected[::2] and caught.value.results[1] is None
-    assert outputs(llm.generate(prompts, but(logit_bias={poison: -100}))) == expected
-
-
-def test_calls_from_several_threads(configure, plain):
-    llm, prompts, start = configure(), [random_prompt(40, seed) for seed in range(3)], threading.Barrier(3)
-    with ThreadPoolExecutor(3) as threads:
-        results = threads.map(lambda prompt: (start.wait(), llm.generate(prompt, GREEDY))[1][0], prompts)
-        assert outputs(results) == outputs(plain.generate(prompts, GREEDY))

@@ -1,0 +1,86 @@
+"""An interruption, a failed request or another thread leaves the engine and its other requests whole."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+from offload import Program
+from tests.specstream_jax.engine.helpers import GREEDY, but, held, outputs
+from tests.tiny import engine_of, random_prompt
+
+
+def test_an_interrupted_round_leaves_the_engine_and_other_requests_whole(configure, plain, monkeypatch):
+    llm, prompt = configure(), random_prompt(90, 12)
+    baseline, other = held(llm), llm.stream(prompt, GREEDY)
+    tokens, call, calls = next(other).token_ids, Program.__call__, iter(range(40))
+
+    def interrupt(program, *arguments):
+        result = call(program, *arguments)
+        if "chunks ahead" in program.name and next(calls) == 1:
+            raise KeyboardInterrupt  # with the frontier and a staging buffer donated
+        return result
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Program, "__call__", interrupt)
+        llm.generate("interrupted", GREEDY)
+    assert (
+        tokens + [token for delta in other for token in delta.token_ids] == plain.generate(prompt, GREEDY)[0].token_ids
+    )
+    assert held(llm) == baseline
+
+
+def test_ctrl_c_waits_for_the_round_and_keeps_what_is_cached(configure, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    llm, prompt = configure(), random_prompt(200, 13)
+    step, rounds = engine_of(llm).step, iter(range(99))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            engine_of(llm), "step", lambda: (next(rounds) == 2 and signal.raise_signal(signal.SIGINT), step())
+        )
+        llm.generate(prompt, GREEDY)
+    assert llm.generate(prompt, GREEDY)[0].cached_tokens == 3 * 32
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"), [("runner", "start"), ("store", "copy_to_host")], ids=["device", "pinned"]
+)
+def test_running_out_of_memory_fails_the_longest_request_alone(configure, plain, monkeypatch, owner, method):
+    llm, prompts = configure(), [random_prompt(length, len(method)) for length in (90, 5)]
+    runner, baseline = engine_of(llm).runner, held(llm)
+    owner, pool, calls = runner if owner == "runner" else runner.store, list(runner.store.pool), iter(range(999))
+    working = getattr(owner, method)
+
+    def exhausted(*arguments):
+        if method == "copy_to_host" or next(calls) == 1:  # pinned memory stays full
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+        return working(*arguments)
+
+    monkeypatch.setattr(owner, method, exhausted)
+    with pytest.raises(MemoryError, match=r"Prompt 0: Out of memory.*host_kv_bytes or gpu_memory_util") as caught:
+        llm.generate(prompts, GREEDY)
+    assert outputs(caught.value.results[1:]) == outputs(plain.generate(prompts[1], GREEDY))
+    assert all(array.is_deleted() for array in pool) and held(llm) == baseline
+
+
+def test_nan_in_one_request_of_a_batch_spares_the_others_and_those_after_it(configure, plain, monkeypatch):
+    llm, prompts = configure(), [random_prompt(length, 21) for length in (50, 20, 7)]
+    shared, poison = engine_of(llm).runner.weights.shared, 270
+    table = np.array(shared["embedding"])
+    table[poison] = np.nan
+    monkeypatch.setitem(shared, "embedding", jax.device_put(table, shared["embedding"].sharding))
+    with pytest.raises(ValueError, match=r"Prompt 1: The logits .* not finite") as caught:
+        llm.generate([prompts[0], [poison, *prompts[1] * 3], prompts[2]], but(logit_bias={poison: -100}))
+    expected = outputs(plain.generate(prompts, but(logit_bias={poison: -100})))
+    assert outputs(caught.value.results[::2]) == expected[::2] and caught.value.results[1] is None
+    assert outputs(llm.generate(prompts, but(logit_bias={poison: -100}))) == expected
+
+
+def test_calls_from_several_threads(configure, plain):
+    llm, prompts, start = configure(), [random_prompt(40, seed) for seed in range(3)], threading.Barrier(3)
+    with ThreadPoolExecutor(3) as threads:
+        results = threads.map(lambda prompt: (start.wait(), llm.generate(prompt, GREEDY))[1][0], prompts)
+        assert outputs(results) == outputs(plain.generate(prompts, GREEDY))
