@@ -28,7 +28,7 @@ sampling = st.builds(
 )
 
 
-@settings(max_examples=20)
+@settings(max_examples=40)
 @given(
     requests=st.lists(
         st.tuples(st.builds(random_prompt, st.integers(1, 150), st.integers(0, 2)), sampling), min_size=1, max_size=5
