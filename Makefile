@@ -31,7 +31,7 @@ test-notebook: .venv/installed-dev
 	$(BIN)/python scripts/run_notebook.py examples/long_document.ipynb
 
 soak: .venv/installed-dev
-	$(BIN)/python scripts/soak.py
+	PYTHONPATH=. $(BIN)/python scripts/soak.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from specstream_jax.bench.plots import check_plot, save_plot
 from specstream_jax.bench.report import Report, make_report
 from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.table import format_table
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
 
 if TYPE_CHECKING:
     from specstream_jax.bench.by_url import ServerBenchmark

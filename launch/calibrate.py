@@ -7,10 +7,10 @@ from pathlib import Path
 from absl import flags
 
 from launch import console, flag_sets
-from specstream_jax import checks
+from specstream_jax.core import checks
+from specstream_jax.core.options import Options
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.files.requests import RequestFile
-from specstream_jax.options import Options
-from specstream_jax.sampling_params import SamplingParams
 
 _NOT_HERE = ("drafter", "draft_placement", "draft_mode", "draft_address", "draft_key", "draft_tpcs", "draft_profile")
 
@@ -37,11 +37,11 @@ def run(values: flags.FlagValues) -> None:
     sweep = [checks.integer("Each of tpcs", int(part) if part.strip().isdecimal() else part, 1) for part in parts]
     if not (requests := list(RequestFile(values.input, SamplingParams(max_tokens=128, seed=0)))):
         raise ValueError(f"{values.input} holds no requests. Write one JSON object on each line.")
+    from specstream_jax.api.llm_engine import LLMEngine
     from specstream_jax.bench.calibration import calibrate, plot_profile, summary
-    from specstream_jax.pipeline import Pipeline
 
-    with contextlib.closing(Pipeline(options)) as pipeline:
-        profile = calibrate(pipeline, list(requests), sweep)
+    with contextlib.closing(LLMEngine(options)) as llm_engine:
+        profile = calibrate(llm_engine, list(requests), sweep)
     profile.write(output)
     plot_profile(profile, picture)
     print(f"{'TPCs':>10}{'step ms':>10}{'slowdown %':>12}{'tokens/s':>10}")

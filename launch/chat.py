@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from absl import flags
 
 from launch import console, flag_sets
-from specstream_jax.options import Options
-from specstream_jax.sampling_params import SamplingParams
+from specstream_jax.core.options import Options
+from specstream_jax.core.sampling_params import SamplingParams
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -22,18 +22,18 @@ def run(values: flags.FlagValues) -> None:
     options, params = flag_sets.options(values), flag_sets.sampling_params(values)
     template_kwargs = flag_sets.template_kwargs(values)
     messages = [{"role": "system", "content": values.system}] if values.system else []
-    from specstream_jax.pipeline import Pipeline
+    from specstream_jax.api.llm_engine import LLMEngine
 
-    with contextlib.closing(Pipeline(options)) as pipeline:
-        maker = pipeline.requests
+    with contextlib.closing(LLMEngine(options)) as llm_engine:
+        maker = llm_engine.requests
         # What would fail on every turn fails now, before anything is typed.
         maker.make(maker.encode_chat([*messages, {"role": "user", "content": "Hi"}], None, template_kwargs), params)
         for line in _typed_lines():
             turn = [*messages, {"role": "user", "content": line}]
-            pipeline.engine.reset_stats()
+            llm_engine.engine.reset_stats()
             try:
                 request = maker.make(maker.encode_chat(turn, None, template_kwargs), params)
-                with contextlib.closing(pipeline.stream(request)) as deltas:
+                with contextlib.closing(llm_engine.stream(request)) as deltas:
                     console.write_stream(delta.text for delta in deltas)
             except (ValueError, MemoryError) as error:
                 console.say(f"specstream: {error}")
@@ -42,7 +42,7 @@ def run(values: flags.FlagValues) -> None:
             else:
                 result = request.result()
                 messages = [*turn, {"role": "assistant", "content": result.text}]
-                console.say_speed(result, pipeline.engine.stats())
+                console.say_speed(result, llm_engine.engine.stats())
 
 
 def _typed_lines() -> Iterator[str]:

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from specstream_jax.progress import Progress
-from specstream_jax.results import Result, Stats, summary
-from specstream_jax.sizes import format_bytes
+from specstream_jax.core.progress import Progress
+from specstream_jax.core.results import Result, Stats, summary
+from specstream_jax.core.sizes import format_bytes
 
 _JOB_UNITS = ("request", "question", "prompt", "step")  # their bars say how long is left, and must outlast the others
 

@@ -6,7 +6,7 @@ import os
 from absl import flags
 
 from launch import console, flag_sets
-from specstream_jax.progress import report_progress
+from specstream_jax.core.progress import report_progress
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -3,9 +3,9 @@
 from absl import flags
 
 from launch import flag_sets
-from specstream_jax.checkup.doctor import examine
-from specstream_jax.checkup.findings import any_failed, tally
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
+from specstream_jax.diagnostics.doctor import examine
+from specstream_jax.diagnostics.findings import any_failed, tally
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -3,9 +3,9 @@
 from absl import flags
 
 from launch import console, flag_sets
-from specstream_jax.bench.eval_datasets import DATASETS
-from specstream_jax.files.text import read_text
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
+from specstream_jax.core.text_files import read_text
+from specstream_jax.evaluation.datasets import DATASETS
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -29,7 +29,7 @@ def run(values: flags.FlagValues) -> None:
     if not values.output:
         raise ValueError(f"The answers need a file, so that a run can resume. Add --output={values.dataset}.jsonl.")
 
-    from specstream_jax.bench.evaluation import evaluate
+    from specstream_jax.evaluation.run import evaluate
 
     summary = evaluate(
         options,

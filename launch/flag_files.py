@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from specstream_jax.files.text import read_text
+from specstream_jax.core.text_files import read_text
 
 _FLAG = re.compile(r"(--?[\w-]+)(?:\s*=\s*|\s+)(.*)")
 _DEEPEST = 8

@@ -12,9 +12,9 @@ from typing import Any
 from absl import flags
 
 from launch.flag_files import Argument, expand_flag_files
-from specstream_jax import checks
-from specstream_jax.options import Options
-from specstream_jax.sampling_params import SamplingParams
+from specstream_jax.core import checks
+from specstream_jax.core.options import Options
+from specstream_jax.core.sampling_params import SamplingParams
 
 _AUTOMATIC = "no flag: it is always on"
 _VLLM_FLAGS = {  # and what takes their place here

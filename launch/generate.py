@@ -6,11 +6,11 @@ from pathlib import Path
 from absl import flags
 
 from launch import console, flag_sets
+from specstream_jax.core.options import Options
+from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.core.text_files import read_text
 from specstream_jax.files.requests import RequestFile
 from specstream_jax.files.results import open_results
-from specstream_jax.files.text import read_text
-from specstream_jax.options import Options
-from specstream_jax.sampling_params import SamplingParams
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -42,20 +42,20 @@ def run(values: flags.FlagValues) -> int:
     if not prompt:
         raise ValueError("The prompt is empty. Give at least one token.")
 
-    from specstream_jax.pipeline import Pipeline
+    from specstream_jax.api.llm_engine import LLMEngine
 
-    with contextlib.closing(Pipeline(options)) as pipeline:
-        maker, message = pipeline.requests, [{"role": "user", "content": prompt}]
+    with contextlib.closing(LLMEngine(options)) as llm_engine:
+        maker, message = llm_engine.requests, [{"role": "user", "content": prompt}]
         ids = maker.encode_chat(message, None, template_kwargs) if values.chat else maker.encode(prompt)
         request = maker.make(ids, params)
-        console.write_stream(delta.text for delta in pipeline.stream(request))
-        console.say_speed(request.result(), pipeline.engine.stats())
+        console.write_stream(delta.text for delta in llm_engine.stream(request))
+        console.say_speed(request.result(), llm_engine.engine.stats())
     return 0
 
 
 def _answer_file(options: Options, requests: RequestFile, output: Path) -> int:
     with contextlib.closing(open_results(output, requests)) as results:
-        from specstream_jax.batch import answer_file
+        from specstream_jax.files.answering import answer_file
 
         if work := answer_file(options, requests, results):
             stats, seconds = work

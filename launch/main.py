@@ -8,7 +8,7 @@ from absl import flags
 
 from launch import console
 from launch.flag_sets import blaming_lines, parse_flags
-from specstream_jax import checks
+from specstream_jax.core import checks
 
 COMMANDS = {
     "generate": "Continue a prompt, or answer a file of requests.",

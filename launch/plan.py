@@ -3,8 +3,8 @@
 from absl import flags
 
 from launch import flag_sets
-from specstream_jax.bench.plan_hardware import GPUS, LINKS, choose_gpu
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
+from specstream_jax.planning.hardware import GPUS, LINKS, choose_gpu
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -24,7 +24,7 @@ def run(values: flags.FlagValues) -> None:
     options = flag_sets.options(values)
     gpu = choose_gpu(values.gpu, values.gpu_memory, values.gpu_bandwidth, values.gpu_tflops, values.link)
 
-    from specstream_jax.bench.plan_report import describe
-    from specstream_jax.bench.planner import predict
+    from specstream_jax.planning.planner import predict
+    from specstream_jax.planning.report import describe
 
     print(describe(predict(options, gpu, values.request_tokens, values.accept_length), options))

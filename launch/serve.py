@@ -3,8 +3,8 @@
 from absl import flags
 
 from launch import flag_sets
-from specstream_jax import checks
-from specstream_jax.options import Options
+from specstream_jax.core import checks
+from specstream_jax.core.options import Options
 from specstream_jax.serving.options import ServerOptions
 
 

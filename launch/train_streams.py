@@ -5,8 +5,8 @@ from pathlib import Path
 from absl import flags
 
 from launch import console, flag_sets
+from specstream_jax.core.options import Options
 from specstream_jax.files.requests import RequestFile
-from specstream_jax.options import Options
 from specstream_jax.training.options import TrainingOptions
 
 _MODEL_FLAGS = ("model", "revision", "tokenizer", "chat_template", "dtype", "max_context", "rope_scaling")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from jaxtyping import Array
 
-from offload.coarse_copies import CoarsePlaces
 from offload.history import Chunk, History, PrefixKeys
 from offload.layout import KVLayout
 from offload.pages import PageAllocator
+from offload.quantised_copies import QuantisedSlots
 from offload.store import KVStore
 
 
@@ -18,18 +18,18 @@ from offload.store import KVStore
 class Tiering:
     tail_tokens: int
     host_chunks: int  # most chunks in host memory; more fit when they are packed
-    eager: bool  # seal all that can be sealed, rather than only under pressure
+    eager: bool  # offload all that can be offloaded, rather than only under pressure
     share_prefixes: bool
 
     def packed_host_chunks(self, layout: KVLayout) -> int:
         """That host memory holds if every chunk packs."""
-        return self.host_chunks * layout.chunk_bytes // layout.sealed_bytes
+        return self.host_chunks * layout.chunk_bytes // layout.offloaded_bytes
 
 
 class KVCache:
     def __init__(self, store: KVStore, tiering: Tiering) -> None:
         self.store, self.tiering, self.layout = store, tiering, store.layout
-        self.keeps_coarse = False  # a chunk that is sealed leaves a 4-bit copy on the device, if there is room
+        self.keeps_quantised = False  # a chunk that is offloaded leaves a 4-bit copy on the device, if there is room
         self._host_budget = tiering.host_chunks * self.layout.chunk_bytes
         self.clear()
 
@@ -37,12 +37,14 @@ class KVCache:
         """Forgets every history and all that is cached."""
         self.pages = PageAllocator(self.store.pool_pages)
         self.histories: list[History] = []
-        self.coarse_places = CoarsePlaces(self.layout, self.pages)
+        self.quantised_slots = QuantisedSlots(self.layout, self.pages)
         self.host_bytes = self.cached_host_bytes = 0  # for each device; the first includes the second
         self._chunks: dict[bytes, Chunk] = {}
-        self._cached: OrderedDict[bytes, Chunk] = OrderedDict()  # sealed and held by nobody, in the order of eviction
+        self._cached: OrderedDict[bytes, Chunk] = (
+            OrderedDict()
+        )  # offloaded and held by nobody, in the order of eviction
 
-    def may_seal(self, lengths: Iterable[int]) -> bool:
+    def may_offload(self, lengths: Iterable[int]) -> bool:
         """Whether histories of these lengths need the host."""
         return self.tiering.eager or sum(map(self.layout.pages_for, lengths)) > self.pages.count
 
@@ -72,7 +74,7 @@ class KVCache:
             self.pages.release(history.pages[kept:])
             history.pages[kept:] = [page]
             self._grow(history, end - history.length)
-            self.seal()
+            self.offload()
 
     def close(self, history: History) -> None:
         self.histories.remove(history)
@@ -92,30 +94,30 @@ class KVCache:
         history.length, history.chunks, history.pages = 0, [], []
 
     def reserve(self, history: History, tokens: int) -> bool:
-        """Makes room to commit so many more tokens, sealing no more than that takes. False if both tiers are full."""
+        """Makes room to commit so many more tokens. False if both tiers are full."""
         held = len(history.chunks) * self.layout.chunk_pages + len(history.pages)
         missing = self.layout.pages_for(history.length + tokens) - held
         if missing <= 0:
             return True
-        # Copies are given up before sealing if they are not in use, and otherwise last of all.
-        if not (self._free_pages(missing, self.keeps_coarse) or self._free_pages(missing, keep_coarse=False)):
+        # Copies are given up before offloading if they are not in use, and otherwise last of all.
+        if not (self._free_pages(missing, self.keeps_quantised) or self._free_pages(missing, keep_quantised=False)):
             return False
         history.pages += self.pages.take(missing)
         return True
 
-    def add_coarse(self, history: History, spare_pages: int, fetch: Callable[[Chunk], Iterable[Array]]) -> None:
-        """Gives all its sealed chunks a 4-bit copy, if sealing others can make room for that and for `spare_pages`.
+    def add_quantised(self, history: History, spare_pages: int, fetch: Callable[[Chunk], Iterable[Array]]) -> None:
+        """Gives all its offloaded chunks a 4-bit copy, if there can be room for that and for `spare_pages`.
 
         `fetch` brings the layers of a chunk to the device.
         """
-        if not (lacking := [chunk for chunk in history.sealed_chunks() if not chunk.coarse]):
+        if not (lacking := [chunk for chunk in history.offloaded_chunks() if not chunk.quantised]):
             return
-        layout, needed = self.layout, spare_pages + self.coarse_places.pages_needed(len(lacking), lacking[0].first)
+        layout, needed = self.layout, spare_pages + self.quantised_slots.pages_needed(len(lacking), lacking[0].first)
         host_room = (self._host_budget - self.host_bytes + self.cached_host_bytes) // layout.chunk_bytes
-        sealable = min(len(set(self._sealable())), host_room)
-        idle = sum(chunk.coarse is not None for chunk in self._cached.values())
-        gain = layout.chunk_pages * (sealable * (1 - layout.coarse_share) + idle * layout.coarse_share)
-        if needed <= self.pages.free + gain and self._free_pages(needed, keep_coarse=True):
+        offloadable = min(len(set(self._offloadable())), host_room)
+        idle = sum(chunk.quantised is not None for chunk in self._cached.values())
+        gain = layout.chunk_pages * (offloadable * (1 - layout.quantised_share) + idle * layout.quantised_share)
+        if needed <= self.pages.free + gain and self._free_pages(needed, keep_quantised=True):
             for chunk in lacking:
                 self._coarsen(chunk, fetch(chunk))
 
@@ -131,21 +133,21 @@ class KVCache:
         for history, frontier_rows in accepted:
             self._grow(history, len(frontier_rows))
 
-    def seal(self) -> None:
+    def offload(self) -> None:
         """Under eager tiering, moves all that is older than the tail to the host, as far as there is room."""
         if self.tiering.eager:
-            for chunk in self._sealable():
-                if not self._seal(chunk, self.keeps_coarse):
+            for chunk in self._offloadable():
+                if not self._offload(chunk, self.keeps_quantised):
                     return
 
     def restore(self, spare_pages: int) -> None:
-        """Under lazy tiering, brings sealed chunks back to the device while `spare_pages` stay free."""
+        """Under lazy tiering, brings offloaded chunks back to the device while `spare_pages` stay free."""
         if self.tiering.eager or self.host_bytes == self.cached_host_bytes:
             return
         for history in self.histories:
             for index, chunk in enumerate(history.chunks):
                 if chunk.host is not None:
-                    if not self._drop_copies(self.layout.chunk_pages + spare_pages, self.keeps_coarse):
+                    if not self._drop_copies(self.layout.chunk_pages + spare_pages, self.keeps_quantised):
                         return
                     chunk.pages = self.pages.take(self.layout.chunk_pages)
                     self.store.copy_from_host(chunk.host, chunk.pages, chunk.raw)
@@ -153,7 +155,7 @@ class KVCache:
                     for page_index, page in enumerate(chunk.pages, index * self.layout.chunk_pages):
                         self.pages.publish(page, history.keys[page_index])
 
-    def sealable_chunks(self, tokens: int) -> int:
+    def offloadable_chunks(self, tokens: int) -> int:
         """The paper's equation 5, in chunks: the whole chunks of a history that are older than its tail."""
         return max(0, tokens - self.tiering.tail_tokens) // self.layout.chunk_tokens
 
@@ -163,30 +165,30 @@ class KVCache:
     def _chunk_key(self, history: History, index: int) -> bytes:
         return history.keys[(index + 1) * self.layout.chunk_pages - 1]
 
-    def _sealable(self) -> Iterator[Chunk]:
+    def _offloadable(self) -> Iterator[Chunk]:
         # The youngest request gives way first, so that the oldest keep their speed and finish.
         for history in reversed(self.histories):
-            for chunk in history.chunks[: self.sealable_chunks(history.length)]:
+            for chunk in history.chunks[: self.offloadable_chunks(history.length)]:
                 if chunk.pages is not None:
                     yield chunk
 
-    def _drop_copies(self, count: int, keep_coarse: bool) -> bool:
-        """Until so many pages are free. With `keep_coarse`, only the copies that no request holds."""
-        in_use = () if keep_coarse else (chunk for each in reversed(self.histories) for chunk in each.chunks)
+    def _drop_copies(self, count: int, keep_quantised: bool) -> bool:
+        """Until so many pages are free. With `keep_quantised`, only the copies that no request holds."""
+        in_use = () if keep_quantised else (chunk for each in reversed(self.histories) for chunk in each.chunks)
         for chunk in itertools.chain(self._cached.values(), in_use):
-            if self.pages.free >= count or not self.coarse_places.rows_used:
+            if self.pages.free >= count or not self.quantised_slots.rows_used:
                 break
             self._drop_coarse(chunk)
         return self.pages.free >= count
 
-    def _free_pages(self, count: int, keep_coarse: bool) -> bool:
-        self._drop_copies(count, keep_coarse)
-        for chunk in self._sealable():
-            if self.pages.free >= count or not self._seal(chunk, keep_coarse):
+    def _free_pages(self, count: int, keep_quantised: bool) -> bool:
+        self._drop_copies(count, keep_quantised)
+        for chunk in self._offloadable():
+            if self.pages.free >= count or not self._offload(chunk, keep_quantised):
                 break
         return self.pages.free >= count
 
-    def _seal(self, chunk: Chunk, coarsen: bool) -> bool:
+    def _offload(self, chunk: Chunk, coarsen: bool) -> bool:
         assert chunk.pages is not None
         while self.host_bytes + self._host_bytes(chunk) > self._host_budget:
             if not self._cached:
@@ -195,7 +197,7 @@ class KVCache:
         chunk.host = self.store.copy_to_host(chunk.pages, chunk.raw)
         if chunk.host is None:
             chunk.raw = True
-            return self._seal(chunk, coarsen)
+            return self._offload(chunk, coarsen)
         self.host_bytes += self._host_bytes(chunk)
         pages, chunk.pages = chunk.pages, None
         self.pages.release(pages)
@@ -204,12 +206,12 @@ class KVCache:
         return True
 
     def _coarsen(self, chunk: Chunk, layers: Iterable[Array]) -> None:
-        if self.coarse_places.pages_needed(1, chunk.first) <= self.pages.free:
-            chunk.coarse = self.coarse_places.take(chunk.first)
-            self.store.write_coarse(layers, chunk.coarse)
+        if self.quantised_slots.pages_needed(1, chunk.first) <= self.pages.free:
+            chunk.quantised = self.quantised_slots.take(chunk.first)
+            self.store.write_quantised(layers, chunk.quantised)
 
     def _host_bytes(self, chunk: Chunk) -> int:
-        return self.layout.chunk_bytes if chunk.raw else self.layout.sealed_bytes
+        return self.layout.chunk_bytes if chunk.raw else self.layout.offloaded_bytes
 
     def _drop(self, chunk: Chunk) -> None:
         del self._chunks[chunk.key]
@@ -225,9 +227,9 @@ class KVCache:
         self._drop_coarse(chunk)
 
     def _drop_coarse(self, chunk: Chunk) -> None:
-        if chunk.coarse:
-            self.coarse_places.release(chunk.coarse)
-            chunk.coarse = None
+        if chunk.quantised:
+            self.quantised_slots.release(chunk.quantised)
+            chunk.quantised = None
 
     def _grow(self, history: History, tokens: int) -> None:
         layout, first_page = self.layout, len(history.chunks) * self.layout.chunk_pages

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from offload.coarse_copies import CoarseCopy
+from offload.quantised_copies import QuantisedCopy
 from offload.store import HostChunk
 
 
@@ -20,7 +20,7 @@ class Chunk:
     references: int = 0
     first: bool = False  # of its histories
     raw: bool = False  # has too many outliers to be packed
-    coarse: CoarseCopy | None = None  # only while it is sealed
+    quantised: QuantisedCopy | None = None  # only while it is offloaded
 
 
 class PrefixKeys:
@@ -48,7 +48,7 @@ class History:
     chunks: list[Chunk] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
 
-    def sealed_chunks(self) -> list[Chunk]:
+    def offloaded_chunks(self) -> list[Chunk]:
         return [chunk for chunk in self.chunks if chunk.pages is None]
 
     def resident_pages(self) -> list[int]:

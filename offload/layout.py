@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from offload.devices import Devices, Spec
 from offload.packing import Packing
-from pallas_kernels import coarse
+from pallas_kernels import quantised_kv
+from pallas_kernels.runtime import Devices, Spec
 
 LARGEST_PAGE = 64  # tokens; a page is the kernel's step along the keys
 
@@ -32,7 +32,7 @@ class KVLayout:
     head_dim: int
     dtype: str
     chunk_tokens: int
-    packs: bool = False  # sealed chunks are packed, but for those that do not fit
+    packs: bool = False  # offloaded chunks are packed, but for those that do not fit
 
     @property
     def page_tokens(self) -> int:
@@ -55,7 +55,7 @@ class KVLayout:
         return self.chunk_tokens * self.token_bytes
 
     @property
-    def sealed_bytes(self) -> int:
+    def offloaded_bytes(self) -> int:
         """Of a chunk in host memory, unless it failed to pack."""
         return 2 * self.layers * self.packing.words if self.packs else self.chunk_bytes
 
@@ -65,12 +65,12 @@ class KVLayout:
 
     @property
     def code_rows(self) -> int:
-        return coarse.code_rows(self.page_tokens, self.dtype)
+        return quantised_kv.code_rows(self.page_tokens, self.dtype)
 
     @property
-    def coarse_share(self) -> float:
+    def quantised_share(self) -> float:
         """The size of a 4-bit copy against its original."""
-        return (self.code_rows + coarse.SCALE_ROWS) / self.page_tokens
+        return (self.code_rows + quantised_kv.SCALE_ROWS) / self.page_tokens
 
     @property
     def stored_dtype(self) -> Any:
@@ -86,7 +86,7 @@ class KVLayout:
         return self.devices.spec(shape, self.stored_dtype, split=2, host=host)
 
     def host_spec(self, raw: bool = False) -> Spec:
-        """One layer of a sealed chunk. A `raw` one is not packed, although others are."""
+        """One layer of a offloaded chunk. A `raw` one is not packed, although others are."""
         if self.packs and not raw:
             return self.devices.spec((self.packing.words,), jnp.uint16, split=0, host=True)
         return self.spec(self.chunk_pages, host=True)

@@ -1,12 +1,12 @@
-"""The two device buffers through which sealed history streams."""
+"""The two device buffers through which offloaded history streams."""
 
 from collections.abc import Sequence
 
 from jaxtyping import Array
 
-from offload.devices import release
 from offload.history import Chunk
 from offload.layout import KVLayout
+from pallas_kernels.runtime import release
 
 Buffer = list[Array]  # one array for each slot, which holds one layer of one chunk
 
@@ -22,7 +22,7 @@ class Staging:
         self.layout, self.slots = layout, slots
         self.streamed_bytes = 0  # over all links
         self._raw_bytes, self._usual_bytes = (
-            size // layout.layers * layout.devices.count for size in (layout.chunk_bytes, layout.sealed_bytes)
+            size // layout.layers * layout.devices.count for size in (layout.chunk_bytes, layout.offloaded_bytes)
         )
         self.current: Buffer = []
         self.spare: Buffer = []

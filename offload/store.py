@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from offload.coarse_copies import SINK_TOKENS, CoarseCopy
-from offload.devices import Program, Spec, release
 from offload.layout import KVLayout, read_tokens, write_tokens
-from pallas_kernels import coarse
+from offload.quantised_copies import SINK_TOKENS, QuantisedCopy
+from pallas_kernels import quantised_kv
+from pallas_kernels.runtime import Program, Spec, release
 
 HostChunk = tuple[Array, ...]  # one pinned array for each layer
 
@@ -50,15 +50,15 @@ class KVStore:
         return commit_program(self.layout, self.pool_pages, self.frontier_pages, rows)
 
     def moving_programs(self, raw: bool = False) -> list[Program]:
-        return [make(self.layout, self.pool_pages, raw) for make in (seal_program, restore_program)]
+        return [make(self.layout, self.pool_pages, raw) for make in (offload_program, load_back_program)]
 
     def coarsening_programs(self) -> list[Program]:
-        return [make(self.layout, self.pool_pages) for make in (read_program, coarsen_program)]
+        return [make(self.layout, self.pool_pages) for make in (read_program, quantise_program)]
 
     def copy_to_host(self, pages: Sequence[int], raw: bool = False) -> HostChunk | None:
         """Issues the copies. Only packing waits for them, and gives None if the chunk does not fit."""
-        seal, indices = seal_program(self.layout, self.pool_pages, raw), self._upload(pages)
-        layers, fits = zip(*(seal(pool, indices) for pool in self.pool), strict=True)
+        offload, indices = offload_program(self.layout, self.pool_pages, raw), self._upload(pages)
+        layers, fits = zip(*(offload(pool, indices) for pool in self.pool), strict=True)
         return layers if fits[0] is None or np.all(jax.device_get(fits)) else None
 
     def read(self, pages: Sequence[int]) -> Iterator[Array]:
@@ -66,14 +66,14 @@ class KVStore:
         read, indices = read_program(self.layout, self.pool_pages), self._upload(pages)
         return (read(self.pool[layer], indices) for layer in range(self.layout.layers))
 
-    def write_coarse(self, layers: Iterable[Array], copy: CoarseCopy) -> None:
+    def write_quantised(self, layers: Iterable[Array], copy: QuantisedCopy) -> None:
         """The copy may lie in the very pages that `layers` reads, since each layer is read before it is written."""
         places = self._upload([*copy.codes, *copy.scales, *(copy.sinks or [-SINK_TOKENS])])
         for index, layer in enumerate(layers):
-            self.pool[index] = coarsen_program(self.layout, self.pool_pages)(self.pool[index], layer, places)
+            self.pool[index] = quantise_program(self.layout, self.pool_pages)(self.pool[index], layer, places)
 
     def copy_from_host(self, chunk: HostChunk, pages: Sequence[int], raw: bool = False) -> None:
-        restore, indices = restore_program(self.layout, self.pool_pages, raw), self._upload(pages)
+        restore, indices = load_back_program(self.layout, self.pool_pages, raw), self._upload(pages)
         self.pool = [restore(pool, indices, layer) for pool, layer in zip(self.pool, chunk, strict=True)]
 
     def _upload(self, pages: Sequence[int]) -> Array:
@@ -93,19 +93,19 @@ def commit_program(layout: KVLayout, pool_pages: int, frontier_pages: int, rows:
 
 
 @functools.cache
-def seal_program(layout: KVLayout, pool_pages: int, raw: bool) -> Program:
+def offload_program(layout: KVLayout, pool_pages: int, raw: bool) -> Program:
     packs = layout.packs and not raw
 
-    def seal(pool: Array, pages: Int[Array, "chunk_pages"]) -> tuple[Array, Array | None]:
+    def offload(pool: Array, pages: Int[Array, "chunk_pages"]) -> tuple[Array, Array | None]:
         chunk = _read_pages(pool, pages)
         return layout.packing.pack(chunk) if packs else (chunk, None)
 
     results = (layout.host_spec(raw), layout.devices.spec((1,), jnp.bool_, split=0) if packs else None)
-    return Program("sealing", layout.devices, seal, _pages_of(layout, pool_pages), results)
+    return Program("offloading", layout.devices, offload, _pages_of(layout, pool_pages), results)
 
 
 @functools.cache
-def restore_program(layout: KVLayout, pool_pages: int, raw: bool) -> Program:
+def load_back_program(layout: KVLayout, pool_pages: int, raw: bool) -> Program:
     def restore(pool: Array, pages: Int[Array, "chunk_pages"], chunk: Array) -> Array:
         return pool.at[pages].set(layout.to_device(chunk), unique_indices=True)
 
@@ -120,15 +120,19 @@ def read_program(layout: KVLayout, pool_pages: int) -> Program:
 
 
 @functools.cache
-def coarsen_program(layout: KVLayout, pool_pages: int) -> Program:
+def quantise_program(layout: KVLayout, pool_pages: int) -> Program:
     def coarsen(pool: Array, chunk: Array, places: Int[Array, "2*chunk_pages+1"]) -> Array:
         starts = jnp.split(places, [len(chunk), 2 * len(chunk)])
         tokens = jnp.arange(layout.chunk_tokens).reshape(-1, 1, 1, layout.page_tokens, 1)
         counted = (tokens >= SINK_TOKENS) | (starts[2] < 0)
-        parts = (*coarse.encode(lax.bitcast_convert_type(chunk, layout.dtype), counted), chunk[:1, :, :, :SINK_TOKENS])
+        parts = (
+            *quantised_kv.encode(lax.bitcast_convert_type(chunk, layout.dtype), counted),
+            chunk[:1, :, :, :SINK_TOKENS],
+        )
         targets = [(start[:, None] + jnp.arange(part.shape[3])).ravel() for start, part in zip(starts, parts)]  # noqa: B905
         rows = [
-            lax.bitcast_convert_type(part, coarse.bits_dtype(pool.dtype)).transpose(0, 3, 1, 2, 4) for part in parts
+            lax.bitcast_convert_type(part, quantised_kv.bits_dtype(pool.dtype)).transpose(0, 3, 1, 2, 4)
+            for part in parts
         ]
         return write_tokens(
             pool, jnp.concatenate(targets), jnp.concatenate([lax.collapse(part, 0, 2) for part in rows])

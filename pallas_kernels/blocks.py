@@ -53,8 +53,8 @@ class BlockedBackend:
         parallel_lines = 2 * covering_lines
         # A request may have just over half the rows of its bucket.
         fewest_blocks, full_blocks = (-(-count // query_rows) for count in (rows // 2 + 1, rows))
-        lanes = max(parallel_lines // full_blocks, -(-covering_lines // fewest_blocks))
-        return Tiling(query_rows, lanes, max(min(rows, full_blocks + segments - 1), parallel_lines))
+        kv_splits = max(parallel_lines // full_blocks, -(-covering_lines // fewest_blocks))
+        return Tiling(query_rows, kv_splits, max(min(rows, full_blocks + segments - 1), parallel_lines))
 
     def tile(self, rows: int, group: int) -> int:
         """A group's queries are neighbouring rows of one tile, so one read of K and V serves them all."""

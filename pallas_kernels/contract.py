@@ -2,9 +2,9 @@
 
 A call folds some sources of keys and values into a softmax state, as a work list directs. Each line of the list is
 
-    lane, first row, row count, then (first token, end token) for each source
+    KV split, first row, row count, then (first token, end token) for each source
 
-and folds those tokens into those query rows of that lane. No two lines of a call share both a lane and a row, so
+and folds those tokens into those query rows of that split. No two lines of a call share both a split and a row, so
 they can run at once. A line with no rows is padding. Tokens outside a line's spans may hold anything, even NaN.
 """
 
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.state import SoftmaxState
 
-LANE, FIRST_ROW, ROW_COUNT, SPANS = range(4)
+KV_SPLIT, FIRST_ROW, ROW_COUNT, SPANS = range(4)
 
 
 class TreeMask(NamedTuple):
@@ -32,8 +32,8 @@ class TreeMask(NamedTuple):
 class Source(NamedTuple):
     """Keys (0) and values (1) in pages, as the queries' dtype or as integers that hold its bits.
 
-    With `scales`, the logical pages are 4-bit copies (see `coarse`). Both tables then hold places, each of which is
-    `page * page_tokens + row`: where a copy's codes start, and where its scales do.
+    With `scales`, the logical pages are 4-bit copies (see `quantised_kv`). Both tables then hold slots, each of
+    which is `page * page_tokens + row`: where a copy's codes start, and where its scales do.
     """
 
     pages: Shaped[Array, "pages 2 kv_heads page_tokens head_dim"]
@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
     """How a backend wants its work cut."""
 
     query_rows: int  # most rows in a line
-    lanes: int  # most ways that the keys of one row are split
+    kv_splits: int  # most ways that the keys of one row are split
     lines: int  # length of the work list
 
 

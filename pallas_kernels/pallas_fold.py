@@ -12,9 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import coarse
+from pallas_kernels import quantised_kv
 from pallas_kernels.blocks import BlockedBackend, check_head_size
-from pallas_kernels.contract import FIRST_ROW, LANE, ROW_COUNT, SPANS, Source
+from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source
 from pallas_kernels.pallas_matmul import exact_dot, grouped_matmul
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
 
@@ -57,7 +57,7 @@ def _kernel(
     state_in: Sequence[Ref], queries: Ref, sources: Sequence[Source], work: Ref, *state_out: Ref, group: int, tile: int
 ) -> None:
     line, head = pl.program_id(0), pl.program_id(1)
-    lane, first_row, row_count = (work[line, field] for field in (LANE, FIRST_ROW, ROW_COUNT))
+    kv_split, first_row, row_count = (work[line, field] for field in (KV_SPLIT, FIRST_ROW, ROW_COUNT))
 
     @pl.when(row_count > 0)
     def _() -> None:
@@ -67,14 +67,14 @@ def _kernel(
         query_tile = plt.load(queries.at[head, tile_rows], mask=live[:, None], other=0.0)
         row_of_query = first_row + jnp.minimum(lax.div(jnp.arange(tile), group), row_count - 1)
         carry: Any = tuple(
-            plt.load(ref.at[lane, head, tile_rows], mask=mask, other=0.0)
+            plt.load(ref.at[kv_split, head, tile_rows], mask=mask, other=0.0)
             for ref, mask in zip(state_in, masks, strict=True)
         )
         for index, source in enumerate(sources):
             first, end = work[line, SPANS + 2 * index], work[line, SPANS + 2 * index + 1]
             carry = _fold_span(carry, query_tile, row_of_query, source, head, first, end)
         for ref, value, mask in zip(state_out, carry, masks, strict=True):
-            plt.store(ref.at[lane, head, tile_rows], value, mask=mask)
+            plt.store(ref.at[kv_split, head, tile_rows], value, mask=mask)
 
 
 def _fold_span(
@@ -122,5 +122,7 @@ def _read(
     if source.scales is None:
         return as_floats(plt.load(source.pages.at[page, half, head], mask=in_span[:, None], other=0))
     # In float32, so that a value is rounded once: `step * code` spans the whole range, and can overflow a float16.
-    low, step = (as_floats(rows(source.scales[index] + row, 1)).astype(jnp.float32) for row in range(coarse.SCALE_ROWS))
-    return coarse.decode(rows(page, coarse.code_rows(page_tokens, dtype)), low, step).astype(dtype)
+    low, step = (
+        as_floats(rows(source.scales[index] + row, 1)).astype(jnp.float32) for row in range(quantised_kv.SCALE_ROWS)
+    )
+    return quantised_kv.decode(rows(page, quantised_kv.code_rows(page_tokens, dtype)), low, step).astype(dtype)

@@ -21,14 +21,14 @@ _EXACT_TOKENS = 4
 class Request:
     parents: Sequence[int]  # of its query rows, which are also its frontier
     resident_tokens: int = 0
-    sealed_chunks: int = 0
+    offloaded_chunks: int = 0
     coarse_pages: int = 0  # of 4-bit copies
     exact_start: bool = False  # the first tokens of those pages are read from exact rows elsewhere
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Requests whose keys lie in sealed chunks, 4-bit copies, scattered pages and a frontier. All else holds NaN."""
+    """Requests whose keys lie in offloaded chunks, 4-bit copies, scattered pages and a frontier. All else holds NaN."""
 
     requests: Sequence[Request]
     rows: int
@@ -58,9 +58,9 @@ class Problem:
         copies = _CoarsePool(self, rng)
         for owner, request in enumerate(self.requests):
             row, size, token = len(enter), len(request.parents), sum(map(len, resident))
-            sealed = [draw_kv(chunk_tokens) for _ in range(request.sealed_chunks)]
+            offloaded = [draw_kv(chunk_tokens) for _ in range(request.offloaded_chunks)]
             tail, nodes = draw_kv(request.resident_tokens), draw_kv(size)
-            history = np.concatenate([*sealed, copies.add(request), tail])
+            history = np.concatenate([*offloaded, copies.add(request), tail])
             for node in range(size):
                 seen = np.concatenate([history, nodes[_lineage(request.parents, node)]])
                 expected[:, row + node] = _attend(queries[:, row + node], seen)
@@ -71,8 +71,8 @@ class Problem:
                 spans.append([(token, token + len(tail)), (row, row + size)])
             resident.append(_pad(tail, -(-len(tail) // page) * page))
             frontier.append(nodes)
-            chunks += sealed
-            owners += [owner] * len(sealed)
+            chunks += offloaded
+            owners += [owner] * len(offloaded)
 
         def paged(kv: np.ndarray) -> Any:
             return kv.reshape(-1, page, *kv.shape[1:]).transpose(0, 2, 3, 1, 4).astype(self.dtype)
@@ -98,7 +98,10 @@ class Problem:
         if copies.codes:
             calls.append((copies.sources(), np.array([copies.spans[owner] for *_, owner in blocks])))
 
-        state, fold = jax.jit(empty_state, static_argnums=(0, 1))(tiling.lanes, queries.shape), jax.jit(backend.fold)
+        state, fold = (
+            jax.jit(empty_state, static_argnums=(0, 1))(tiling.kv_splits, queries.shape),
+            jax.jit(backend.fold),
+        )
         for sources, call_spans in calls:
             work = plan_work(np.array(blocks)[:, :2], call_spans, tiling, page)
             state = fold(state, queries.astype(self.dtype), sources, work)
@@ -152,7 +155,7 @@ class _CoarsePool:
 def decode_page(
     words: Shaped[np.ndarray, "code_rows *channels"], scales: Float[np.ndarray, "2 *channels"]
 ) -> Float[np.ndarray, "page_tokens *channels"]:
-    """The format in `coarse`, token by token, and with none of its code."""
+    """The format in `quantised_kv`, token by token, and with none of its code."""
     (low, step), rows = scales.astype(np.float64), len(words)
     tokens = range(2 * words.itemsize * rows)
     return np.array(

@@ -8,18 +8,18 @@ from jaxtyping import Array, Float
 
 
 class SoftmaxState(NamedTuple):
-    """The paper's (m, l, a) in float32. Each lane holds the share of some of the keys.
+    """The paper's (m, l, a) in float32. Each KV split holds the share of some of the keys.
 
     Scores are in base 2, since a GPU has `exp2` as one instruction.
     """
 
-    maximum: Float[Array, "lanes kv_heads rows group"]
-    total: Float[Array, "lanes kv_heads rows group"]
-    weighted: Float[Array, "lanes kv_heads rows group head_dim"]
+    maximum: Float[Array, "kv_splits kv_heads rows group"]
+    total: Float[Array, "kv_splits kv_heads rows group"]
+    weighted: Float[Array, "kv_splits kv_heads rows group head_dim"]
 
 
-def empty_state(lanes: int, query_shape: tuple[int, ...]) -> SoftmaxState:
-    shape = (lanes, *query_shape)
+def empty_state(kv_splits: int, query_shape: tuple[int, ...]) -> SoftmaxState:
+    shape = (kv_splits, *query_shape)
     return SoftmaxState(
         jnp.full(shape[:-1], -jnp.inf, jnp.float32), jnp.zeros(shape[:-1], jnp.float32), jnp.zeros(shape, jnp.float32)
     )
@@ -45,7 +45,7 @@ def absorb(
 
 
 def merge(state: SoftmaxState) -> SoftmaxState:
-    """Joins all lanes into one."""
+    """Joins all KV splits into one."""
     if state.maximum.shape[0] == 1:
         return state
     maximum = state.maximum.max(0, keepdims=True)

@@ -6,20 +6,20 @@ Triton reads annotations as part of a kernel, so only constants have them, and s
 import triton
 import triton.language as tl
 
-from pallas_kernels import coarse, contract
+from pallas_kernels import contract, quantised_kv
 
 SOURCES = 4  # of one launch: a kernel has a fixed number of arguments
 
-_LANE, _FIRST_ROW = tl.constexpr(contract.LANE), tl.constexpr(contract.FIRST_ROW)
+_KV_SPLIT, _FIRST_ROW = tl.constexpr(contract.KV_SPLIT), tl.constexpr(contract.FIRST_ROW)
 _ROW_COUNT, _SPANS = tl.constexpr(contract.ROW_COUNT), tl.constexpr(contract.SPANS)
-_BITS, _CODE_MASK = tl.constexpr(coarse.BITS), tl.constexpr((1 << coarse.BITS) - 1)
+_BITS, _CODE_MASK = tl.constexpr(quantised_kv.BITS), tl.constexpr((1 << quantised_kv.BITS) - 1)
 
 
 @triton.jit
 def fold_attention(
-    maxima,  # [lanes, heads, rows * group]; the state is updated in place
+    maxima,  # [kv_splits, heads, rows * group]; the state is updated in place
     totals,  # the same
-    sums,  # [lanes, heads, rows * group, head_dim]
+    sums,  # [kv_splits, heads, rows * group, head_dim]
     queries,  # [heads, rows * group, head_dim]
     work,  # [lines, fields]
     tables,  # the integer arrays of all sources, end to end
@@ -47,7 +47,7 @@ def fold_attention(
         members, channels = tl.arange(0, TILE), tl.arange(0, HEAD_DIM)[None, :]
         live = members < row_count * GROUP
         in_queries = (head * ROWS + first_row) * GROUP + members
-        in_state = tl.load(line + _LANE) * (HEADS * ROWS * GROUP) + in_queries
+        in_state = tl.load(line + _KV_SPLIT) * (HEADS * ROWS * GROUP) + in_queries
         tile = tl.load(queries + in_queries[:, None] * HEAD_DIM + channels, mask=live[:, None], other=0)
         rows = first_row + tl.minimum(members // GROUP, row_count - 1)
         maximum = tl.load(maxima + in_state, mask=live, other=0)

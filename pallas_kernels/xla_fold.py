@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import coarse
-from pallas_kernels.contract import FIRST_ROW, LANE, ROW_COUNT, SPANS, Source, Tiling
+from pallas_kernels import quantised_kv
+from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source, Tiling
 from pallas_kernels.cpu_sums import MOST_SUMS, joint_sums
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
 
@@ -87,7 +87,7 @@ def _fold_line(
     query_tile = _slice(queries, (0, start), (heads, tile))
 
     def corner(part: Array) -> tuple[Any, ...]:
-        return (line[LANE], 0, start) + (0,) * (part.ndim - 3)
+        return (line[KV_SPLIT], 0, start) + (0,) * (part.ndim - 3)
 
     def fold_step(step: Array, carry: SoftmaxState, source: Source, first: Array, end: Array) -> SoftmaxState:
         page_tokens, count = source.pages.shape[-2], _step_pages(source)
@@ -105,7 +105,7 @@ def _fold_line(
         weighted = _weighted(weights, values, decoded=source.scales is not None)
         return SoftmaxState(maximum, total, decay * carry.weighted + weighted)
 
-    before = after = SoftmaxState(*(_slice(part, (line[LANE], 0, start), (1, heads, tile))[0] for part in state))
+    before = after = SoftmaxState(*(_slice(part, (line[KV_SPLIT], 0, start), (1, heads, tile))[0] for part in state))
     for index, source in enumerate(sources):
         first, end, page_tokens = line[SPANS + 2 * index], line[SPANS + 2 * index + 1], source.pages.shape[-2]
         tokens, step_tokens = end - first + lax.rem(first, page_tokens), _step_pages(source) * page_tokens
@@ -174,9 +174,9 @@ def _read(source: Source, logical: Int[Array, "pages"], dtype: Any) -> list[Page
         ]
     codes, scales = lax.optimization_barrier((look_up(source.page_table), look_up(source.scales)))
     words, scales = lax.optimization_barrier(
-        (rows(codes, coarse.code_rows(page_tokens, dtype)), as_floats(rows(scales, coarse.SCALE_ROWS)))
+        (rows(codes, quantised_kv.code_rows(page_tokens, dtype)), as_floats(rows(scales, quantised_kv.SCALE_ROWS)))
     )
-    return [coarse.decode(words[:, half], scales[:, half, :, :1], scales[:, half, :, 1:]) for half in (0, 1)]
+    return [quantised_kv.decode(words[:, half], scales[:, half, :, :1], scales[:, half, :, 1:]) for half in (0, 1)]
 
 
 def _slice(array: Array, starts: tuple[Any, ...], sizes: tuple[int, ...]) -> Array:

@@ -15,8 +15,8 @@ from typing import Any
 
 from offload import store
 from specstream_jax.engine.memory import GPU_ROWS
-from specstream_jax.engine.programs import pass_programs
-from specstream_jax.engine.shapes import buckets
+from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.shapes import buckets
 from tests.gpu.absent import A100, H100, RTX_4090
 from tests.gpu.coverage import busy_blocks
 from tests.gpu.machine_code import FORMS, fold_program, usage
@@ -24,7 +24,7 @@ from tests.gpu.models import PAPER, shape_on, weights_and_pool
 
 CARDS = {"A100": A100, "H100": H100, "RTX4090": RTX_4090}
 PROGRAMS = ("embed", "resident", "logits", "commit", "begin", "step", "turn", "finish", "coarse")
-PROGRAMS += ("seal", "restore", "read", "coarsen")
+PROGRAMS += ("offload", "restore", "read", "coarsen")
 
 Rows = Iterator[tuple[dict[str, Any], bool]]  # each with whether it is as it should be
 
@@ -77,7 +77,7 @@ def _program(shape: Any, rows: int, kind: str) -> Any:
     if kind == "commit":
         return store.commit_program(layout, pages, shape.frontier_pages, rows)
     if make := getattr(store, f"{kind}_program", None):
-        return make(layout, pages, False) if kind in ("seal", "restore") else make(layout, pages)
+        return make(layout, pages, False) if kind in ("offload", "restore") else make(layout, pages)
     arguments = {
         "resident": [layout.layers],
         "logits": [shape.model.config.vocab_size],

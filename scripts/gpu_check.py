@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specstream_jax.checkup.findings import Finding, any_failed, tally
-from specstream_jax.checkup.isolation import run_isolated
+from specstream_jax.diagnostics.findings import Finding, any_failed, tally
+from specstream_jax.diagnostics.isolation import run_isolated
 
 VERSION = 1  # of the result; it goes up when a field is removed or changes its meaning
 SECONDS = 580  # for the whole
@@ -42,37 +42,43 @@ def _alone(seconds: float, name: str, check: str, **arguments: Any) -> Stage:
 
 def _tokens(name: str, model: str, drafter: str = "none", pack_history: bool = False, **options: Any) -> Part:
     arguments = {"model": model, "drafter": drafter, "pack_history": pack_history, **options}
-    return Part(f"tokens/{name}", "gpu_parts.exactness:check_tokens", arguments)
+    return Part(f"tokens/{name}", "scripts.gpu_parts.exactness:check_tokens", arguments)
 
 
 STAGES = [
     Stage(
         25,
         [
-            Part("machine/versions", "specstream_jax.checkup.versions:check_versions"),
-            Part("machine/devices", "specstream_jax.checkup.machine:check_machine"),
+            Part("machine/versions", "specstream_jax.diagnostics.versions:check_versions"),
+            Part("machine/devices", "specstream_jax.diagnostics.machine:check_machine"),
         ],
     ),
     Stage(
         85,
         [
-            *(Part(f"kernels/{name}", "gpu_parts.exactness:check_kernels", {"backend": name}) for name in BACKENDS),
+            *(
+                Part(f"kernels/{name}", "scripts.gpu_parts.exactness:check_kernels", {"backend": name})
+                for name in BACKENDS
+            ),
             _tokens("offloaded", "qwen3"),
             _tokens("packed", "qwen3", pack_history=True),
             _tokens("self", "qwen3", drafter="self", pack_history=True, widths=[8]),
             _tokens("experts", "qwen3_moe"),
         ],
     ),
-    _alone(15, "attention/memory", "gpu_parts.attention:measure_memory"),
-    *(_alone(20, f"attention/{name}", "gpu_parts.attention:measure_backend", backend=name) for name in BACKENDS),
-    _alone(15, "attention/cudnn", "gpu_parts.attention:measure_cudnn"),
-    _alone(20, "attention/torch", "gpu_parts.attention:measure_torch"),
-    _alone(15, "link/copies", "specstream_jax.checkup.link:check_link"),
-    _alone(35, "link/raw", "gpu_parts.streaming:measure_round", packs=False),
-    _alone(35, "link/packed", "gpu_parts.streaming:measure_round", packs=True),
-    _alone(105, "modes/paper", "gpu_parts.modes:compare_modes", modes="k1,k2,k3,k4,k5", max_tokens=128),
-    _alone(120, "modes/self", "gpu_parts.modes:compare_modes", modes="k5,packed,specstream", max_tokens=256),
-    _alone(50, "mps/sweep", "gpu_parts.mps_sweep:sweep"),  # last, since a daemon takes a while to leave
+    _alone(15, "attention/memory", "scripts.gpu_parts.attention:measure_memory"),
+    *(
+        _alone(20, f"attention/{name}", "scripts.gpu_parts.attention:measure_backend", backend=name)
+        for name in BACKENDS
+    ),
+    _alone(15, "attention/cudnn", "scripts.gpu_parts.attention:measure_cudnn"),
+    _alone(20, "attention/torch", "scripts.gpu_parts.attention:measure_torch"),
+    _alone(15, "link/copies", "specstream_jax.diagnostics.link:check_link"),
+    _alone(35, "link/raw", "scripts.gpu_parts.streaming:measure_round", packs=False),
+    _alone(35, "link/packed", "scripts.gpu_parts.streaming:measure_round", packs=True),
+    _alone(105, "modes/paper", "scripts.gpu_parts.modes:compare_modes", modes="k1,k2,k3,k4,k5", max_tokens=128),
+    _alone(120, "modes/self", "scripts.gpu_parts.modes:compare_modes", modes="k5,packed,specstream", max_tokens=256),
+    _alone(50, "mps/sweep", "scripts.gpu_parts.mps_sweep:sweep"),  # last, since a daemon takes a while to leave
 ]
 
 

@@ -7,8 +7,8 @@ from absl import flags
 
 from launch import flag_sets
 from launch.main import COMMANDS
-from specstream_jax.options import Options
-from specstream_jax.sampling_params import SamplingParams
+from specstream_jax.core.options import Options
+from specstream_jax.core.sampling_params import SamplingParams
 
 _START = """# Options
 

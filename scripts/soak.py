@@ -14,9 +14,10 @@ import time
 from collections import Counter
 from typing import Any
 
-import loopback
 import psutil
 from serve_load import MOST_GROWTH_MIB, OPTIONS, POOLS, QUEUES
+
+from scripts import loopback
 
 DRAFTED = "vllm:spec_decode_num_accepted_tokens_total"
 KILLS, SAMPLES = 8, 40
@@ -74,7 +75,7 @@ def kill_draft() -> bool:
     """Among this script's own descendants, the one that a keeper started."""
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process.cmdline()[1:3] == ["-m", "specstream_jax.coexec.worker_process"]:
+            if process.cmdline()[1:3] == ["-m", "specstream_jax.draft_worker.worker_process"]:
                 process.kill()
                 return True
     return False

@@ -13,8 +13,8 @@ from absl import flags
 from launch import flag_sets
 from launch.main import COMMANDS, run
 from scripts.option_reference import reference
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.shapes import bucket
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.shapes import bucket
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]

@@ -34,7 +34,7 @@ def load(model, slots=1, **options):
 
 
 def engine_of(llm):
-    return llm._pipeline.engine
+    return llm._llm_engine.engine
 
 
 def random_prompt(length, seed=0, vocab_size=256):

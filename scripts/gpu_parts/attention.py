@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpu_parts.exactness import available_backend
 from pallas_kernels import Source, empty_state, finish, plan_work
-from specstream_jax import runtime
-from specstream_jax.checkup.findings import Finding, Skip
-from specstream_jax.checkup.machine import first_device
-from specstream_jax.checkup.timing import seconds_per_call
-from specstream_jax.coexec.gpus import visible_gpus
+from scripts.gpu_parts.exactness import available_backend
+from specstream_jax.diagnostics.findings import Finding, Skip
+from specstream_jax.diagnostics.machine import first_device
+from specstream_jax.diagnostics.timing import seconds_per_call
+from specstream_jax.draft_worker.gpus import visible_gpus
+from specstream_jax.engine import runtime
 
 KV_HEADS, GROUP, HEAD_DIM, PAGE = 8, 8, 128, 64  # Qwen3-32B's
 TOLERANCE = 3e-2  # of the largest output
@@ -66,7 +66,7 @@ def measure_backend(backend: str) -> Iterator[Finding]:
 
         @jax.jit
         def attend(queries: jax.Array, source: Source, work: jax.Array) -> jax.Array:
-            state = chosen.fold(empty_state(tiling.lanes, queries.shape), queries, [source], work)
+            state = chosen.fold(empty_state(tiling.kv_splits, queries.shape), queries, [source], work)
             return finish(state).transpose(1, 2, 0, 3).reshape(inputs.queries.shape)
 
         return lambda: attend(*arguments)

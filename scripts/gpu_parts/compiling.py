@@ -7,7 +7,7 @@ from unittest import mock
 
 from specstream_jax.drafting import self_drafting
 from specstream_jax.engine import engine, memory
-from specstream_jax.engine.runner import Runner
+from specstream_jax.executor.runner import Runner
 
 
 @contextlib.contextmanager

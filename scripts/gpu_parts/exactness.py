@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpu_parts.compiling import only_buckets
 from pallas_kernels import Backend, choose_backend
+from scripts.gpu_parts.compiling import only_buckets
 from specstream_jax import SamplingParams
-from specstream_jax.checkup import kernels
-from specstream_jax.checkup.findings import Finding, Skip, within
-from specstream_jax.checkup.machine import first_device
-from specstream_jax.options import Options
-from specstream_jax.pipeline import Pipeline
+from specstream_jax.api.llm_engine import LLMEngine
+from specstream_jax.core.options import Options
+from specstream_jax.diagnostics import kernels
+from specstream_jax.diagnostics.findings import Finding, Skip, within
+from specstream_jax.diagnostics.machine import first_device
 
 TINY = Path(__file__).resolve().parents[2] / "tests/data/tiny"
 _OFFLOADED = {"residency": "offload", "chunk_tokens": 16, "tail_tokens": 16, "host_kv_bytes": "64MiB"}
@@ -50,11 +50,11 @@ def check_tokens(model: str, **given: Any) -> Iterator[Finding]:
     options = Options(model=str(TINY / model), dtype="float32", max_num_seqs=1, **_OFFLOADED, **given)
     expected = json.loads((TINY / model / "expected.json").read_text())
     params = SamplingParams(max_tokens=len(expected["greedy_ids"]), temperature=0, logprobs=0, ignore_eos=True)
-    with only_buckets(32, 256) if on_gpu else only_buckets(32), contextlib.closing(Pipeline(options)) as pipeline:
+    with only_buckets(32, 256) if on_gpu else only_buckets(32), contextlib.closing(LLMEngine(options)) as llm_engine:
         if on_gpu:
-            pipeline.engine.warm_up()
-        (request,) = pipeline.run([pipeline.requests.make(expected["prompt_ids"], params)])
-        stats, layout = pipeline.engine.stats(), pipeline.plan.target.layout
+            llm_engine.engine.warm_up()
+        (request,) = llm_engine.run([llm_engine.requests.make(expected["prompt_ids"], params)])
+        stats, layout = llm_engine.engine.stats(), llm_engine.plan.target.layout
     if request.error:
         raise request.error
     result, whole_chunks = (

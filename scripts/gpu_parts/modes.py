@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpu_parts import configs
-from gpu_parts.compiling import only_buckets
+from scripts.gpu_parts import configs
+from scripts.gpu_parts.compiling import only_buckets
 from specstream_jax.bench.in_process import InProcessBenchmark
 from specstream_jax.bench.report import summarize
 from specstream_jax.bench.settings import Settings
-from specstream_jax.checkup.findings import Finding
-from specstream_jax.checkup.machine import first_device
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
+from specstream_jax.diagnostics.findings import Finding
+from specstream_jax.diagnostics.machine import first_device
 
 ACCEPTANCE_RATE = 0.8
 _PAIR = (configs.QWEN3_8B, configs.QWEN3_06B)

@@ -12,14 +12,14 @@ from collections.abc import Iterator, Mapping
 
 import jax
 
-from gpu_parts import configs
-from gpu_parts.rounds import Load, Round
-from gpu_parts.streaming import round_seconds, target_round
-from specstream_jax.checkup import sharing
-from specstream_jax.checkup.findings import Finding, Skip
-from specstream_jax.checkup.isolation import child_environment
-from specstream_jax.checkup.machine import first_device
-from specstream_jax.coexec import mps
+from scripts.gpu_parts import configs
+from scripts.gpu_parts.rounds import Load, Round
+from scripts.gpu_parts.streaming import round_seconds, target_round
+from specstream_jax.diagnostics import sharing
+from specstream_jax.diagnostics.findings import Finding, Skip
+from specstream_jax.diagnostics.isolation import child_environment
+from specstream_jax.diagnostics.machine import first_device
+from specstream_jax.draft_worker import mps
 
 SHARES = (0.25, mps.PAPER_SHARE, 1.0)
 _ANSWER = "answer "  # sets the draft's answers apart from anything that a library prints

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import jax
 
-from gpu_parts import configs
-from gpu_parts.rounds import Load, Round
-from offload import Devices
-from specstream_jax.checkup.findings import Finding
-from specstream_jax.checkup.link import link_bandwidth
-from specstream_jax.checkup.machine import first_device
-from specstream_jax.checkup.timing import seconds_per_call
+from pallas_kernels.runtime import Devices
+from scripts.gpu_parts import configs
+from scripts.gpu_parts.rounds import Load, Round
+from specstream_jax.diagnostics.findings import Finding
+from specstream_jax.diagnostics.link import link_bandwidth
+from specstream_jax.diagnostics.machine import first_device
+from specstream_jax.diagnostics.timing import seconds_per_call
 
 GOAL = 0.9
 
@@ -32,7 +32,7 @@ def measure_round(packs: bool) -> Iterator[Finding]:
     link, round_ = link_bandwidth(jax.local_devices()[0]), target_round(devices, packs)
     seconds, layout = round_seconds(round_), round_.runner.shape.layout
     name, speed = f"streamed round, {'packed' if packs else 'raw'}", round_.streamed_bytes / seconds
-    history = speed * layout.chunk_bytes / layout.sealed_bytes
+    history = speed * layout.chunk_bytes / layout.offloaded_bytes
     figures = {"seconds": seconds, "bytes_per_s": speed, "history_bytes_per_s": history}
     figures |= {"link_bytes_per_s": link, "share_of_link": speed / link}
     detail = f"{speed / 1e9:.3g} GB/s, {speed / link:.0%} of the link's {link / 1e9:.1f}"

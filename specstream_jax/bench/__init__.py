@@ -1,1 +1,1 @@
-"""Workloads, load generation, scoring, reports and the capacity planner."""
+"""Workloads, load generation and reports."""

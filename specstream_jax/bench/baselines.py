@@ -1,4 +1,4 @@
-"""The slower ways of reading sealed history that the paper compares. They reorder the engine's own programs."""
+"""The slower ways of reading offloaded history that the paper compares. They reorder the engine's own programs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from functools import partial
 
 from jaxtyping import Array
 
-from offload import Chunk, Program, Tiering
+from offload import Chunk, Tiering
+from pallas_kernels.runtime import Program
 from specstream_jax.bench.modes import Mode, Reading
-from specstream_jax.engine.pass_plan import Segment, Transfer, cohorts
-from specstream_jax.engine.passes import NO_COPY, Copy, StreamedPass
-from specstream_jax.engine.programs import Attention, PassPrograms
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.shapes import RunnerShape
+from specstream_jax.executor.metadata import Segment, Transfer, cohorts
+from specstream_jax.executor.passes import NO_COPY, Copy, StreamedPass
+from specstream_jax.executor.programs import Attention, PassPrograms
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.shapes import RunnerShape
 from specstream_jax.models import Weights
 
 

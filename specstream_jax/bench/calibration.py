@@ -6,44 +6,44 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from offload import Program
-from specstream_jax.coexec.admission import Admission
-from specstream_jax.coexec.drafters import SharedGpuDrafter
-from specstream_jax.coexec.placement import CoResident
-from specstream_jax.coexec.profile import Allocation, Profile, Record
+from pallas_kernels.runtime import Program
+from specstream_jax.api.llm_engine import LLMEngine
+from specstream_jax.draft_worker.admission import Admission
+from specstream_jax.draft_worker.drafters import SharedGpuDrafter
+from specstream_jax.draft_worker.placement import CoResident
+from specstream_jax.draft_worker.profile import Allocation, Profile, Record
 from specstream_jax.files.requests import RequestLine
-from specstream_jax.pipeline import Pipeline
 
 _SHARES = (0.2, 0.35, 0.5, 0.63, 0.8, 1.0)
 
 _log = logging.getLogger("specstream")
 
 
-def calibrate(pipeline: Pipeline, lines: Sequence[RequestLine], sweep: Sequence[int] = ()) -> Profile:
+def calibrate(llm_engine: LLMEngine, lines: Sequence[RequestLine], sweep: Sequence[int] = ()) -> Profile:
     """The requests run three ways: with every window used, under the real budget, and with no overlap."""
-    placement, options, allocations = pipeline.placement, pipeline.options, []
+    placement, options, allocations = llm_engine.placement, llm_engine.options, []
     assert isinstance(placement, CoResident)
     if sweep and not placement.can_cap:
         raise ValueError("Nothing can cap the draft here, so there are no allocations to sweep. Leave tpcs out.")
     gpu = placement.gpu
     shares = [max(1, round(share * placement.most_tpcs)) for share in _SHARES] if gpu and placement.can_cap else [None]
-    _decode(pipeline, lines, Admission())  # compiles, and fills the prefix cache
-    serial = _decode(pipeline, lines, Admission(alone_every=1))
+    _decode(llm_engine, lines, Admission())  # compiles, and fills the prefix cache
+    serial = _decode(llm_engine, lines, Admission(alone_every=1))
     for tpcs in sweep or shares:
         if tpcs is not None:
             _log.info("Calibrating with %d TPCs", tpcs)
-            pipeline.engine.drafter.shut_down()
-            pipeline.engine.drafter = placement.drafter(tpcs)
+            llm_engine.engine.drafter.shut_down()
+            llm_engine.engine.drafter = placement.drafter(tpcs)
         unbounded = Admission(budget=math.inf, alone_every=2)
-        _decode(pipeline, lines, unbounded)
+        _decode(llm_engine, lines, unbounded)
         measured = {regime: each for regime, each in unbounded.estimates.items() if each.steps_per_round}
-        speed = _decode(pipeline, lines, Admission(measured))
+        speed = _decode(llm_engine, lines, Admission(measured))
         records = [Record(key, e.step_seconds, e.step_cost, e.alone_seconds, e.slowdown) for key, e in measured.items()]
         allocations.append(Allocation(tpcs, speed, records))
     return Profile(
         model=options.model,
         draft_model=str(options.draft_model),
-        device=pipeline.plan.target.model.devices.mesh.devices[0].device_kind,
+        device=llm_engine.plan.target.model.devices.mesh.devices[0].device_kind,
         default_tpcs=max(allocations, key=lambda allocation: allocation.decode_tokens_per_s).tpcs,
         serial_tokens_per_s=serial,
         allocations=allocations,
@@ -75,14 +75,14 @@ def plot_profile(profile: Profile, path: Path) -> None:
     figure.savefig(path)
 
 
-def _decode(pipeline: Pipeline, lines: Sequence[RequestLine], admission: Admission) -> float:
+def _decode(llm_engine: LLMEngine, lines: Sequence[RequestLine], admission: Admission) -> float:
     """Tokens per second, over the decoding rounds that compiled nothing."""
-    engine, tokens, seconds = pipeline.engine, 0, 0.0
+    engine, tokens, seconds = llm_engine.engine, 0, 0.0
     assert isinstance(engine.drafter, SharedGpuDrafter)
     engine.drafter.admission = admission
     engine.widths.forget()
     for line in lines:
-        engine.add(line.request(pipeline.requests))
+        engine.add(line.request(llm_engine.requests))
     while engine.busy:
         before, compiled, start = engine.stats(), Program.compiled, time.perf_counter()
         engine.step()

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Sequence
 
+from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.bench.load import Exchange
+from specstream_jax.core.request import Request
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.engine.engine import Engine
-from specstream_jax.engine.request import Request
-from specstream_jax.prompts import RequestMaker
-from specstream_jax.sampling_params import SamplingParams
 
 _WARM_UP_TOKENS = 15  # less than the smallest page, which is the least that the prefix cache keeps
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from checkpoints_convert import Checkpoint, find_folder, open_checkpoint, random_checkpoint
-from offload import Program
-from specstream_jax import runtime
+from pallas_kernels.runtime import Program
+from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.bench.baselines import ModeRunner
 from specstream_jax.bench.engine_client import EngineClient, warm_up
 from specstream_jax.bench.load import arrival_times, drive
@@ -24,17 +24,17 @@ from specstream_jax.bench.scripted import SELF_AGREEMENT, ScriptedSampler
 from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.slow_link import memory_bandwidth, slow_down
 from specstream_jax.bench.workloads import load_workload
-from specstream_jax.engine.assembly import Parts, architectures, build_engine, plan_for_this_machine
+from specstream_jax.core.options import Options
+from specstream_jax.core.request import Request
+from specstream_jax.engine import runtime
+from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine, sharded_configs
 from specstream_jax.engine.memory import MemoryPlan, Room, packs_over_a_link
-from specstream_jax.engine.request import Request
+from specstream_jax.engine.opening import open_models
 from specstream_jax.engine.width import width_choices
-from specstream_jax.models import Architecture, Weights, load_weights
-from specstream_jax.opening import open_models
-from specstream_jax.options import Options
-from specstream_jax.prompts import RequestMaker
+from specstream_jax.models import ShardedConfig, Weights, load_weights
 
 if TYPE_CHECKING:
-    from specstream_jax.coexec.placement import CoResident, Remote
+    from specstream_jax.draft_worker.placement import CoResident, Remote
 
 _log = logging.getLogger("specstream")
 
@@ -58,7 +58,7 @@ class InProcessBenchmark:
         self._placements = self._place_drafts()
         placed = (placement.target_options for placement in self._placements.values())
         self._devices = runtime.start_jax(min([options, *placed], key=lambda each: each.gpu_memory_utilization))
-        self._target, _ = architectures(options, self._models.target.config, None, self._devices)
+        self._target, _ = sharded_configs(options, self._models.target.config, None, self._devices)
         maker = self._maker(self._target.max_context)
         self.workload = load_workload(settings, partial(maker.need_tokenizer, "ShareGPT"))
         self._originals = [line.request(maker) for line in self.workload]
@@ -119,7 +119,7 @@ class InProcessBenchmark:
             raise ValueError(
                 "A draft in another process needs real weights. Leave out random_weights and acceptance_rate."
             )
-        from specstream_jax.coexec.placement import place_draft
+        from specstream_jax.draft_worker.placement import place_draft
 
         return {
             name: place_draft(options, self._models, PAPER_BATCH_CHUNKS if MODES[name].reading else None)
@@ -161,8 +161,8 @@ class InProcessBenchmark:
     def _restore_slots(self, limit: int | None) -> int:
         """Enough for one layer of the longest requests that can run together, and a transfer batch in flight."""
         options = self._options
-        sealed = (max(0, length - options.tail_tokens) for length in self._longest(limit))
-        return sum(tokens // options.chunk_tokens for tokens in sealed) + PAPER_BATCH_CHUNKS
+        offloaded = (max(0, length - options.tail_tokens) for length in self._longest(limit))
+        return sum(tokens // options.chunk_tokens for tokens in offloaded) + PAPER_BATCH_CHUNKS
 
     def _longest(self, limit: int | None) -> list[int]:
         """The most tokens that each of the requests can have, of those that run together."""
@@ -190,7 +190,7 @@ class InProcessBenchmark:
             parts = parts._replace(self_sampler=partial(ScriptedSampler, fidelity=max(rate, SELF_AGREEMENT)))
         return parts
 
-    def _lend_weights(self, model: Architecture, checkpoint: Checkpoint, label: str) -> Weights:
+    def _lend_weights(self, model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
         """The same arrays in new containers, since an engine empties its own as it closes."""
         if label not in self._weights:
             self._weights[label] = load_weights(model, checkpoint, label)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from specstream_jax.progress import report_progress
+from specstream_jax.core.progress import report_progress
 
 
 @dataclass

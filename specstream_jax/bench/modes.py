@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
 
 PAPER_WIDTHS = (2, 4, 6, 8)
 PAPER_BATCH_CHUNKS = 4
 
 
 class Reading(enum.Enum):
-    """How a pass gets at a layer's sealed history."""
+    """How a pass gets at a layer's offloaded history."""
 
     RESTORE = enum.auto()  # copy all of it, then attend
     RESTORE_AHEAD = enum.auto()  # the same, but the copying overlaps the layer before

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specstream_jax import checks
 from specstream_jax.bench.report import Report
+from specstream_jax.core import checks
 
 _FORMATS = (".png", ".svg", ".pdf")
 _PANELS = {  # each field's title and unit

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from offload import History, PrefixKeys
-from specstream_jax.engine.pass_plan import Segment
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.runner import Runner
-from specstream_jax.progress import report_progress
+from specstream_jax.core.progress import report_progress
+from specstream_jax.core.request import Request
+from specstream_jax.executor.metadata import Segment
+from specstream_jax.executor.runner import Runner
 
 Reuse = Callable[[History, int], int]
 Key = tuple[int, bytes]
@@ -74,7 +74,7 @@ class PromptStore:
 
     def _commit(self, runner: Runner, history: History, tokens: int) -> None:
         runner.cache.commit(runner.shape.max_rows, [(history, range(tokens))])
-        runner.cache.seal()
+        runner.cache.offload()
 
     def _keys(self, runner: Runner, tokens: Sequence[int], most_tokens: int) -> list[Key]:
         size = runner.shape.layout.page_tokens

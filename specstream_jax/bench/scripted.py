@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Sequence
 
-from offload import Devices
-from specstream_jax.engine.request import Pick
-from specstream_jax.engine.sampler import Logits, Node, Sampler
+from pallas_kernels.runtime import Devices
+from specstream_jax.core.request import SampledToken
+from specstream_jax.executor.sampler import Logits, Node, Sampler
 
 SELF_AGREEMENT = 0.98  # of a model on a 4-bit copy of its history with itself on the exact one
 
@@ -21,7 +21,7 @@ class ScriptedSampler(Sampler):
         super().__init__(devices, vocab_size)
         self._fidelity = fidelity
 
-    def pick(self, logits: Logits, nodes: Sequence[Node], with_logprobs: bool = True) -> list[Pick]:
+    def pick(self, logits: Logits, nodes: Sequence[Node], with_logprobs: bool = True) -> list[SampledToken]:
         picks = zip(nodes, super().pick(logits, nodes, with_logprobs), strict=True)
         # A negative token reports logits that are not finite.
         return [pick if pick.token < 0 else pick._replace(token=self._token(node)) for node, pick in picks]

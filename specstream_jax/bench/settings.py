@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from specstream_jax import checks
 from specstream_jax.bench.modes import MODES
+from specstream_jax.core import checks
 
 _IN_PROCESS_ONLY = ("modes", "random_weights", "acceptance_rate", "link_slowdown", "decode_only", "trace")
 _count = partial(checks.integer, low=1)

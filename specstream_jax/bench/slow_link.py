@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from offload import Chunk, Devices, Program, Staging
+from offload import Chunk, Staging
+from pallas_kernels.runtime import Devices, Program
 
 _PROBE_SHAPE = (1 << 15, 1 << 12)  # 512 MiB of float32, which no cache holds
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from specstream_jax.bench.report import Report
-from specstream_jax.sizes import format_bytes
+from specstream_jax.core.sizes import format_bytes
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "mode": ("Mode", str),

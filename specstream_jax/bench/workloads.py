@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from specstream_jax.bench.settings import Settings
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.files.requests import RequestFile, RequestLine
-from specstream_jax.sampling_params import SamplingParams
 from specstream_jax.text import Tokenizer
 
 # Every vocabulary has these ids, so the prompts are the same for any model or server, with no tokenizer at hand.

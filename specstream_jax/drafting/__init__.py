@@ -1,21 +1,21 @@
 """Drafters: whatever proposes tokens for the target to verify."""
 
 from specstream_jax.drafting.draft_model import ModelDrafter
-from specstream_jax.drafting.drafter import Drafter, Guesser, Outcome
+from specstream_jax.drafting.drafter import Drafter, Outcome, Proposer
 from specstream_jax.drafting.function import FunctionDrafter
 from specstream_jax.drafting.self_drafting import SelfDrafter
-from specstream_jax.drafting.small_model import SmallModel
+from specstream_jax.drafting.small_model import DraftModel
 from specstream_jax.drafting.streams import StreamDrafter
 from specstream_jax.drafting.suffix import SuffixDrafter
 
 __all__ = [
+    "DraftModel",
     "Drafter",
     "FunctionDrafter",
-    "Guesser",
     "ModelDrafter",
     "Outcome",
+    "Proposer",
     "SelfDrafter",
-    "SmallModel",
     "StreamDrafter",
     "SuffixDrafter",
 ]

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from specstream_jax.engine.proposal import Proposal
+from specstream_jax.core.proposal import Proposal
 
 
 @dataclass(eq=False)

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from offload import Program
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.request import Request
 from specstream_jax.drafting.frontier import Need
-from specstream_jax.drafting.small_model import SmallModel
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Node, Sampler
-from specstream_jax.engine.shapes import LOGIT_TILE, buckets
+from specstream_jax.drafting.small_model import DraftModel
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.sampler import Node, Sampler
+from specstream_jax.executor.shapes import LOGIT_TILE, buckets
 
 
 @dataclass
@@ -19,7 +19,7 @@ class _Chain:
     guess: list[int] = field(default_factory=list)
 
 
-class Chains(SmallModel):
+class Chains(DraftModel):
     def __init__(self, runner: Runner, sampler: Sampler) -> None:
         super().__init__(runner, sampler)
         self._chains: dict[Request, _Chain] = {}

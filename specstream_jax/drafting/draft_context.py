@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from offload import History, KVCache
-from specstream_jax.engine.request import Request
+from specstream_jax.core.request import Request
 
 HEAD_TOKENS = 64  # the start of a prompt draws much attention, and holds the instructions
 SMALLEST_WINDOW = 8

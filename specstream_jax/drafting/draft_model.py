@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 from jaxtyping import Array, Float
 
-from offload import Program
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.request import Request
 from specstream_jax.drafting.calibration import Calibration
 from specstream_jax.drafting.candidates import Candidate, as_proposal
-from specstream_jax.drafting.drafter import Guesser, Outcome
+from specstream_jax.drafting.drafter import Outcome, Proposer
 from specstream_jax.drafting.frontier import Need
-from specstream_jax.drafting.small_model import SmallModel
+from specstream_jax.drafting.small_model import DraftModel
 from specstream_jax.drafting.suffix import SuffixDrafter
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Node
-from specstream_jax.engine.shapes import LOGIT_TILE
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.sampler import Node
+from specstream_jax.executor.shapes import LOGIT_TILE
 
 MOST_PENDING = 8  # tokens that a step takes in on its way; more get a pass of their own
 
@@ -31,11 +31,11 @@ class _Growth:
     scored: dict[Candidate, dict[int, float]] = field(default_factory=dict)  # the model's claims, in frontier order
 
 
-class ModelDrafter(Guesser):
+class ModelDrafter(Proposer):
     """With `suffixes`, the tree starts as their chain, all of which the model then scores in one pass."""
 
     def __init__(
-        self, model: SmallModel, prompt_ratio: float, branching: bool, suffixes: SuffixDrafter | None = None
+        self, model: DraftModel, prompt_ratio: float, branching: bool, suffixes: SuffixDrafter | None = None
     ) -> None:
         self._model, self._prompt_ratio, self.branching, self._suffixes = model, prompt_ratio, branching, suffixes
         self._calibration, self._latest = Calibration(), dict[Request, _Growth]()

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float
 
-from offload import Program
-from specstream_jax.engine.passes import Pass
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Node
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.request import Request
+from specstream_jax.executor.passes import Pass
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.sampler import Node
 
 
 class Outcome(NamedTuple):
@@ -49,7 +49,7 @@ class Drafter:
         return []
 
     def offloading_programs(self, rows: int, requests: int) -> list[Program]:
-        """Those that it runs only over the target's sealed history, for at most so many requests at once."""
+        """Those that it runs only over the target's offloaded history, for at most so many requests at once."""
         return []
 
     @property
@@ -75,7 +75,7 @@ class Drafter:
         """Gives back all memory."""
 
 
-class Guesser(Drafter):
+class Proposer(Drafter):
     """A drafter that can also go on from tokens that are not committed, and so can feed another."""
 
     branching = False  # whether it proposes trees

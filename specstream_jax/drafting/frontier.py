@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from offload import History
-from specstream_jax.engine.pass_plan import Segment
-from specstream_jax.engine.proposal import Proposal, follow
-from specstream_jax.engine.request import Request
+from specstream_jax.core.proposal import Proposal, follow
+from specstream_jax.core.request import Request
+from specstream_jax.executor.metadata import Segment
 
 _EMPTY = Proposal([], [])
 

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from specstream_jax import checks
+from specstream_jax.core import checks
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.request import Request
 from specstream_jax.drafting.drafter import Drafter
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.request import Request
 
 
 class FunctionDrafter(Drafter):

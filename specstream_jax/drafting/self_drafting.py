@@ -1,4 +1,4 @@
-"""The target drafts for itself, from a 4-bit copy of its sealed history and the exact tail, with no transfers.
+"""The target drafts for itself, from a 4-bit copy of its offloaded history and the exact tail, with no transfers.
 
 TriForce (Sun et al., 2024) nests speculation in this way, QuantSpec (Tiwari et al., 2025) drafts from a quantised KV
 cache, and VeriCache verifies against the exact one in host memory while other requests draft.
@@ -10,18 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 from jaxtyping import Array, Float
 
-from offload import History, Program
-from specstream_jax.drafting.drafter import Drafter, Guesser, Outcome
+from offload import History
+from pallas_kernels.runtime import Program
+from specstream_jax.core.options import MAX_WIDTH
+from specstream_jax.core.proposal import Proposal, accept
+from specstream_jax.core.request import Request
+from specstream_jax.drafting.drafter import Drafter, Outcome, Proposer
 from specstream_jax.drafting.frontier import Frontier, Need
-from specstream_jax.engine.passes import Pass
-from specstream_jax.engine.programs import pass_programs
-from specstream_jax.engine.proposal import Proposal, accept
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Node, Sampler
-from specstream_jax.engine.shapes import LOGIT_TILE, bucket
 from specstream_jax.engine.width import Load, Measurement, WidthController
-from specstream_jax.options import MAX_WIDTH
+from specstream_jax.executor.passes import Pass
+from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.sampler import Node, Sampler
+from specstream_jax.executor.shapes import LOGIT_TILE, bucket
 
 INNER_WIDTHS = (2, 4, 8)
 FEWEST_ROWS = 8  # of an inner pass; fewer are no faster
@@ -37,7 +38,7 @@ class SelfDrafter(Drafter):
         self,
         runner: Runner,
         sampler: Sampler,
-        inner: Guesser,
+        inner: Proposer,
         history_of: Callable[[Request], History | None],
         least_width: int,
         insists: bool,
@@ -51,7 +52,7 @@ class SelfDrafter(Drafter):
         self._resting: list[Request] = []  # those of them that are not in this round
         self._width, self._verified_rows, self._idle_rounds = 1, 0, IDLE_ROUNDS
         self._token_seconds = float("inf")  # to draft one token for every request
-        runner.cache.keeps_coarse = insists
+        runner.cache.keeps_quantised = insists
 
     def open(self, request: Request) -> None:
         self._inner.open(request)
@@ -63,10 +64,10 @@ class SelfDrafter(Drafter):
     def prepare(self, requests: Sequence[Request], width: int, transfer_seconds: float) -> int:
         cache, wanted = self._runner.cache, width >= self._least_width and transfer_seconds > 0
         self._width, self._idle_rounds = width, 0 if wanted else self._idle_rounds + 1
-        cache.keeps_coarse = self._insists or self._idle_rounds < IDLE_ROUNDS
+        cache.keeps_quantised = self._insists or self._idle_rounds < IDLE_ROUNDS
         growth = len(requests) * (cache.layout.pages_for(width) + 1)
         for request in requests if wanted else ():
-            cache.add_coarse(self._history(request), growth, self._runner.fetch)
+            cache.add_quantised(self._history(request), growth, self._runner.fetch)
         self._able = list(requests) if wanted else []
         # Two groups read the weights twice, which pays only if their drafting then hides behind the link.
         hides = self._token_seconds * width < transfer_seconds and 2 * width <= self._runner.shape.max_rows
@@ -128,17 +129,17 @@ class SelfDrafter(Drafter):
         return history
 
     def _has_copies(self, request: Request) -> bool:
-        """A request with nothing sealed is better served by the inner drafter alone."""
+        """A request with nothing offloaded is better served by the inner drafter alone."""
         history = self._history_of(request)
-        sealed = history.sealed_chunks() if history else []
-        lacking = not all(chunk.coarse for chunk in sealed)
+        offloaded = history.offloaded_chunks() if history else []
+        lacking = not all(chunk.quantised for chunk in offloaded)
         if lacking and self._insists and not self._warned:
             self._warned = True
             _log.warning(
                 "The device has no room for a 4-bit copy of every request's history, so some cannot draft for "
                 "themselves. The output is the same, but slower. Raise device_kv_bytes, or lower max_num_seqs."
             )
-        return bool(sealed) and not lacking
+        return bool(offloaded) and not lacking
 
     def _draft(self, wanted: Mapping[Request, int], first_row: int, beside: Pass | None = None) -> None:
         """Extends the guesses to the lengths that are wanted. The frontier must have one row for each token."""

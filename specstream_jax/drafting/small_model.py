@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 
-from offload import Program
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.request import Request
 from specstream_jax.drafting.draft_context import Contexts
 from specstream_jax.drafting.frontier import Frontier
-from specstream_jax.engine.pass_plan import Segment
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Logits, Sampler
+from specstream_jax.executor.metadata import Segment
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.sampler import Logits, Sampler
 
 
-class SmallModel:
+class DraftModel:
     def __init__(self, runner: Runner, sampler: Sampler) -> None:
         """With the target's settings and the target's noise in `sampler`, the two models tend to agree."""
         self.runner, self.sampler = runner, sampler

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from jaxtyping import Array, Float
 
-from offload import Program
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.request import Request
 from specstream_jax.drafting.drafter import Drafter, Outcome
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Node, Sampler
-from specstream_jax.engine.sampling import NO_TOKEN
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.sampler import Node, Sampler
+from specstream_jax.executor.sampling import NO_TOKEN
 
 
 class StreamDrafter(Drafter):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from jaxtyping import Array, Float
 
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.request import Request
 from specstream_jax.drafting.candidates import Candidate, as_proposal
-from specstream_jax.drafting.drafter import Guesser, Outcome
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.sampler import Node
+from specstream_jax.drafting.drafter import Outcome, Proposer
+from specstream_jax.executor.sampler import Node
 
 LONGEST_MATCH = 16  # longer ones are taken to be as reliable as this
 LEAST_CHANCE = 0.1  # of a node that is worth its row
@@ -58,7 +58,7 @@ class SuffixAutomaton:
         return len(self._link) - 1
 
 
-class SuffixDrafter(Guesser):
+class SuffixDrafter(Proposer):
     """Needs no model and no KV. It learns from all output how far a match of each length can be trusted."""
 
     def __init__(self) -> None:

@@ -5,29 +5,30 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from checkpoints_convert import Checkpoint, ModelConfig, context_remedy
-from offload import Devices, Tiering
-from specstream_jax import runtime
+from offload import Tiering
+from pallas_kernels.runtime import Devices
+from specstream_jax.core.options import Options
 from specstream_jax.drafting import (
     Drafter,
+    DraftModel,
     FunctionDrafter,
-    Guesser,
     ModelDrafter,
+    Proposer,
     SelfDrafter,
-    SmallModel,
     StreamDrafter,
     SuffixDrafter,
 )
+from specstream_jax.engine import runtime
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.forward import Forward
 from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, plan_memory
-from specstream_jax.engine.runner import Runner
-from specstream_jax.engine.sampler import Sampler
 from specstream_jax.engine.scheduler import Scheduler
-from specstream_jax.engine.shapes import RunnerShape
 from specstream_jax.engine.stream_forward import StreamForward
 from specstream_jax.engine.width import WidthController, width_choices
-from specstream_jax.models import Architecture, Weights, load_stream_weights, load_weights, weight_bytes
-from specstream_jax.options import Options
+from specstream_jax.executor.runner import Runner
+from specstream_jax.executor.sampler import Sampler
+from specstream_jax.executor.shapes import RunnerShape
+from specstream_jax.models import ShardedConfig, Weights, load_stream_weights, load_weights, weight_bytes
 
 _log = logging.getLogger("specstream")
 
@@ -35,7 +36,7 @@ _log = logging.getLogger("specstream")
 class Parts(NamedTuple):
     """How the replaceable parts of an engine are made."""
 
-    weights: Callable[[Architecture, Checkpoint, str], Weights] = load_weights
+    weights: Callable[[ShardedConfig, Checkpoint, str], Weights] = load_weights
     target_runner: Callable[[RunnerShape, Weights, Tiering], Runner] = Runner
     target_sampler: Callable[[Devices, int], Sampler] = Sampler
     draft_sampler: Callable[[Devices, int], Sampler] = Sampler
@@ -46,9 +47,9 @@ class Parts(NamedTuple):
 USUAL_PARTS = Parts()
 
 
-def architectures(
+def sharded_configs(
     options: Options, target: ModelConfig, draft: ModelConfig | None, devices: Devices
-) -> tuple[Architecture, Architecture | None]:
+) -> tuple[ShardedConfig, ShardedConfig | None]:
     max_context = options.max_context or target.context_length
     if max_context > target.longest_context:
         raise ValueError(
@@ -56,8 +57,8 @@ def architectures(
             + context_remedy(target, max_context)
         )
 
-    def architecture(config: ModelConfig) -> Architecture:
-        return Architecture(config, devices, options.dtype_for(config.dtype), min(max_context, config.longest_context))
+    def architecture(config: ModelConfig) -> ShardedConfig:
+        return ShardedConfig(config, devices, options.dtype_for(config.dtype), min(max_context, config.longest_context))
 
     return architecture(target), architecture(draft) if draft else None
 
@@ -71,7 +72,7 @@ def plan_for_this_machine(
 ) -> MemoryPlan:
     """Counts on `more` than the memory that is free, or on less if that is negative."""
     devices = runtime.start_jax(options)
-    models, free_host = architectures(options, target, draft, devices), runtime.free_host_bytes() + more.host
+    models, free_host = sharded_configs(options, target, draft, devices), runtime.free_host_bytes() + more.host
     free_device = runtime.free_device_bytes(devices) + more.device
     if devices.platform == "cpu":
         kv = plan_memory(options, *models, free_device, 0, batch_chunks).device_kv_bytes
@@ -145,13 +146,13 @@ def _announce(options: Options, plan: MemoryPlan) -> None:
         )
 
 
-def _guesser(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts) -> Guesser:
+def _guesser(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts) -> Proposer:
     if not (plan.draft and draft):
         return SuffixDrafter()
     runner, target = (
         draft_runner(options, plan.draft, parts.weights(plan.draft.model, draft, "the draft")),
         plan.target.model,
     )
-    model = SmallModel(runner, parts.draft_sampler(target.devices, target.config.vocab_size))
+    model = DraftModel(runner, parts.draft_sampler(target.devices, target.config.vocab_size))
     suffixes = None if options.drafter == "model" else SuffixDrafter()
     return ModelDrafter(model, options.draft_prompt_ratio, options.proposal_shape != "chain", suffixes)

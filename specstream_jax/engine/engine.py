@@ -1,4 +1,4 @@
-"""The round: schedule, propose, verify, accept, commit, seal."""
+"""The round: schedule, propose, verify, accept, commit, offload."""
 
 import time
 from collections import Counter
@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import jax
 from jax.profiler import TraceAnnotation
 
-from offload import Program, compile_together
+from pallas_kernels.runtime import Program, compile_together
+from specstream_jax.core.progress import report_progress
+from specstream_jax.core.proposal import Proposal, accept
+from specstream_jax.core.request import Request, SampledToken
+from specstream_jax.core.results import Stats
 from specstream_jax.drafting import Drafter, Outcome
 from specstream_jax.engine.forward import Computed, Forward
-from specstream_jax.engine.proposal import Proposal, accept
-from specstream_jax.engine.request import Pick, Request
-from specstream_jax.engine.sampler import Node, Sampler
+from specstream_jax.engine.runtime import explaining_memory
 from specstream_jax.engine.scheduler import Scheduler, Work
-from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, bucket, buckets
 from specstream_jax.engine.width import Load, Measurement, WidthController
-from specstream_jax.progress import report_progress
-from specstream_jax.results import Stats
-from specstream_jax.runtime import explaining_memory
+from specstream_jax.executor.sampler import Node, Sampler
+from specstream_jax.executor.shapes import FEWEST_PREFILL_ROWS, bucket, buckets
 
 
 class Engine:
@@ -84,7 +84,7 @@ class Engine:
         with TraceAnnotation("accept"):
             paths = list(map(self._accept, [item.request for item in work], computed.trees, picks))
         self._commit(work, computed, paths)
-        self._seal()
+        self._offload()
 
         if Program.compiled == compiled:
             offers = [(item.rows, path) for item, path in zip(work, paths, strict=True)]
@@ -108,18 +108,18 @@ class Engine:
         with TraceAnnotation("prefill"):
             computed, picks = self._prefill(work)
         for request, history, rows in work:
-            if len(request.tokens) > self.scheduler.limits.slice_tokens:
+            if len(request.tokens) > self.scheduler.limits.prefill_chunk_tokens:
                 report_progress("Reading the prompt", history.length + rows, len(request.tokens), "token")
             taken = request.extend([picks[request]]) if request in picks else 0
             self._totals.update(output_tokens=taken, prefill_tokens=rows)
         self._commit(work, computed, [range(item.rows) for item in work])
-        self._seal()
+        self._offload()
         self._totals.update(prefill_streamed_bytes=self.runner.staging.streamed_bytes - streamed)
         # Or the next decoding round would be timed with this slice in it.
         jax.block_until_ready([runner.store.pool[-1] for runner in (self.runner, *self.drafter.runners)])
         return work
 
-    def _verify(self, work: Sequence[Work], proposals: Sequence[Proposal]) -> tuple[Computed, list[list[Pick]]]:
+    def _verify(self, work: Sequence[Work], proposals: Sequence[Proposal]) -> tuple[Computed, list[list[SampledToken]]]:
         """With the target's pick at each node that the pass kept."""
         computed = self.forward.verify(work, proposals, self.drafter.verifying)
         trees = list(zip(work, computed.trees, strict=True))
@@ -127,7 +127,7 @@ class Engine:
         picks = iter(self._pick(computed, [row for rows in computed.rows for row in rows[:-1]], nodes))
         return computed, [[next(picks) for _ in tree.tokens] for tree in computed.trees]
 
-    def _prefill(self, work: Sequence[Work]) -> tuple[Computed, dict[Request, Pick]]:
+    def _prefill(self, work: Sequence[Work]) -> tuple[Computed, dict[Request, SampledToken]]:
         """With the first token of each request whose prompt has ended."""
         slices = [request.tokens[history.length : history.length + rows] for request, history, rows in work]
         computed = self.forward.prefill(work, list(map(Proposal.chain, slices)))
@@ -139,10 +139,10 @@ class Engine:
         picks = self._pick(computed, list(last_rows.values()), list(map(Node, last_rows)))
         return computed, dict(zip(last_rows, picks, strict=True))
 
-    def _pick(self, computed: Computed, rows: Sequence[int], nodes: Sequence[Node]) -> list[Pick]:
+    def _pick(self, computed: Computed, rows: Sequence[int], nodes: Sequence[Node]) -> list[SampledToken]:
         return self.sampler.pick(self.runner.logits(computed.hidden, rows, self.sampler.vocab_size), nodes)
 
-    def _accept(self, request: Request, proposal: Proposal, picks: Sequence[Pick]) -> list[int]:
+    def _accept(self, request: Request, proposal: Proposal, picks: Sequence[SampledToken]) -> list[int]:
         path = accept(proposal, [pick.token for pick in picks])
         taken = request.extend([picks[node] for node in path])
         request.rounds += 1
@@ -165,8 +165,8 @@ class Engine:
                 if item.request.done:
                     self.remove(item.request)
 
-    def _seal(self) -> None:
-        with TraceAnnotation("seal"):
+    def _offload(self) -> None:
+        with TraceAnnotation("offload"):
             self.scheduler.rebalance()
             self._note_peak()
 
@@ -184,9 +184,9 @@ class Engine:
 
     def _load(self) -> Load:
         histories = [self.scheduler.history(request) for request in self.scheduler.decoding()]
-        sealed = {chunk for history in histories if history for chunk in history.sealed_chunks()}
+        offloaded = {chunk for history in histories if history for chunk in history.offloaded_chunks()}
         tokens = sum(history.length for history in histories if history)
-        return Load(len(histories), tokens, self.runner.transfer_seconds(sealed))
+        return Load(len(histories), tokens, self.runner.transfer_seconds(offloaded))
 
     def _shed_longest(self, error: MemoryError) -> bool:
         """Fails the request that needs the most memory, so that the others can go on. False if there is none."""
@@ -207,11 +207,11 @@ class Engine:
         """Every program that this engine can ever run, or can while its requests are at most these, in tokens."""
         limits, runner, programs = self.scheduler.limits, self.runner, []
         lengths = (lengths or [runner.shape.model.max_context] * limits.max_requests)[: limits.max_requests]
-        offloads = runner.shape.staging_slots > 0 and runner.cache.may_seal(lengths)
+        offloads = runner.shape.staging_slots > 0 and runner.cache.may_offload(lengths)
         decoding = bucket(len(lengths) * self.widths.widest(offloads) * limits.rows_per_node)
         for rows in buckets(limits.max_rows):
             programs += self.drafter.programs(rows)
-            if rows <= decoding or min(FEWEST_PREFILL_ROWS, limits.max_rows) <= rows <= limits.slice_tokens:
+            if rows <= decoding or min(FEWEST_PREFILL_ROWS, limits.max_rows) <= rows <= limits.prefill_chunk_tokens:
                 programs += self.forward.programs(rows, offloads)
                 programs += self.sampler.programs(runner.shape.logit_tile(rows)).for_target
             programs += self.drafter.offloading_programs(rows, len(lengths)) if offloads else []
@@ -250,7 +250,7 @@ class Engine:
             peak_device_kv_bytes=self._peak_bytes,
             host_kv_used_bytes=(cache.host_bytes - cache.cached_host_bytes) * layout.devices.count,
             host_kv_cached_bytes=cache.cached_host_bytes * layout.devices.count,
-            draft_copy_bytes=cache.coarse_places.rows_used * layout.token_bytes,
+            draft_copy_bytes=cache.quantised_slots.rows_used * layout.token_bytes,
         )
 
     def _note_peak(self) -> None:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float
 
-from offload import Program
-from specstream_jax.engine.pass_plan import Segment
-from specstream_jax.engine.passes import Pass
-from specstream_jax.engine.programs import pass_programs
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.runner import Runner
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import Proposal
 from specstream_jax.engine.scheduler import Work
+from specstream_jax.executor.metadata import Segment
+from specstream_jax.executor.passes import Pass
+from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.runner import Runner
 
 
 class Computed(NamedTuple):

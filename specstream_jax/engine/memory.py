@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from offload import PACKABLE, Tiering
 from pallas_kernels import choose_backend
-from specstream_jax.engine.runner import fixed_kv_bytes
+from specstream_jax.core.options import Options
+from specstream_jax.core.sizes import format_bytes
 from specstream_jax.engine.scheduler import Limits, longest_request
-from specstream_jax.engine.shapes import FEWEST_PREFILL_ROWS, LOGIT_TILE, RunnerShape, bucket
 from specstream_jax.engine.width import Widths, width_choices
-from specstream_jax.models import Architecture, weight_bytes
-from specstream_jax.options import Options
-from specstream_jax.sizes import format_bytes
+from specstream_jax.executor.runner import fixed_kv_bytes
+from specstream_jax.executor.shapes import FEWEST_PREFILL_ROWS, LOGIT_TILE, RunnerShape, bucket
+from specstream_jax.models import ShardedConfig, weight_bytes
 
-# Every prefill slice streams the sealed history again, so on a GPU it must be long enough to hide that.
+# Every prefill slice streams the offloaded history again, so on a GPU it must be long enough to hide that.
 GPU_ROWS, CPU_ROWS = 2048, 256
 GPU_SLOTS, CPU_SLOTS = 4, 1  # chunks in a transfer batch; a CPU gains nothing from more, and compiles each size
 _GPU_RESERVE = 512 << 20  # for the autotuner, library workspaces and fragmentation
@@ -72,7 +72,7 @@ class MemoryPlan:
         )
 
 
-def working_bytes(model: Architecture, rows: int) -> int:
+def working_bytes(model: ShardedConfig, rows: int) -> int:
     """An upper estimate of what a pass needs on each device besides weights and KV."""
     config = model.config
     mlp = 3 * model.intermediate_size + (2 * config.hidden_size if config.experts else 0)
@@ -83,8 +83,8 @@ def working_bytes(model: Architecture, rows: int) -> int:
 
 def plan_memory(
     options: Options,
-    target: Architecture,
-    draft: Architecture | None,
+    target: ShardedConfig,
+    draft: ShardedConfig | None,
     free_device: int,
     host_budget: int,
     batch_chunks: int | None = None,
@@ -106,8 +106,8 @@ def plan_memory(
 
 def _plan(
     options: Options,
-    target: Architecture,
-    draft: Architecture | None,
+    target: ShardedConfig,
+    draft: ShardedConfig | None,
     free_device: int,
     host_budget: int,
     batch_chunks: int | None,
@@ -121,15 +121,15 @@ def _plan(
     # A small budget is better spent on pages than on a frontier for long slices.
     while not on_gpu and rows > fewest_rows and 8 * rows * token_bytes > budget:
         rows //= 2
-    slice_tokens = rows if on_gpu else min(rows, max(options.chunk_tokens, FEWEST_PREFILL_ROWS))
-    limits = Limits(options.max_num_seqs, rows, slice_tokens, width, target.rows_per_node)
+    prefill_chunk_tokens = rows if on_gpu else min(rows, max(options.chunk_tokens, FEWEST_PREFILL_ROWS))
+    limits = Limits(options.max_num_seqs, rows, prefill_chunk_tokens, width, target.rows_per_node)
 
     layout = target.kv_layout(options.chunk_tokens)
-    ever_seals = target.max_context >= options.tail_tokens + options.chunk_tokens
-    host_chunks = ever_seals * host_budget // (layout.chunk_bytes * target.devices.count)
+    may_offload = target.max_context >= options.tail_tokens + options.chunk_tokens
+    host_chunks = may_offload * host_budget // (layout.chunk_bytes * target.devices.count)
     tiering = Tiering(options.tail_tokens, host_chunks, options.residency == "offload", options.prefix_cache)
 
-    def shape(model: Architecture, slots: int) -> RunnerShape:
+    def shape(model: ShardedConfig, slots: int) -> RunnerShape:
         backend = choose_backend(options.attention_backend, model.devices.platform)
         own = dataclasses.replace(model.kv_layout(options.chunk_tokens), packs=bool(slots) and _packs(options, model))
         return RunnerShape(model, backend, own, 0, slots, rows, options.max_num_seqs)
@@ -145,7 +145,7 @@ def packs_over_a_link(dtype: str) -> bool:
     return dtype == "bfloat16"
 
 
-def _packs(options: Options, model: Architecture) -> bool:
+def _packs(options: Options, model: ShardedConfig) -> bool:
     """A GPU unpacks many times faster than its link delivers. A CPU has no link, and would only spend the time."""
     if options.pack_history and model.dtype not in PACKABLE:
         raise ValueError(f"pack_history cannot make {model.dtype} smaller. Use dtype=bfloat16, or leave it out.")
@@ -167,7 +167,7 @@ def held_bytes(plan: MemoryPlan) -> int:
     return plan.device_kv_bytes + sum(weight_bytes(shape.model) for shape in (plan.target, plan.draft) if shape)
 
 
-def _device_budget(options: Options, target: Architecture, draft: Architecture | None, free: int, rows: int) -> int:
+def _device_budget(options: Options, target: ShardedConfig, draft: ShardedConfig | None, free: int, rows: int) -> int:
     on_gpu = target.devices.platform == "gpu"
     weights = sum(weight_bytes(model) for model in (target, draft) if model)
     available = free - weights - working_bytes(target, rows) - on_gpu * _GPU_RESERVE
@@ -202,10 +202,10 @@ def _fill_pools(
     usable = [options.max_num_seqs * layout.pages_for(shape.model.max_context) for shape in shapes]
     if tiering.eager:
         tail = layout.pages_for(tiering.tail_tokens + layout.chunk_tokens + limits.max_width + layout.page_tokens)
-        tails = options.max_num_seqs * tail + layout.pages_for(limits.slice_tokens)
-        sealed = min(usable[0], tiering.host_chunks * layout.chunk_pages)
-        copies = self_drafts * (int(sealed * layout.coarse_share) + options.max_num_seqs + 2)
-        usable[0] = min(usable[0], max(tails, usable[0] - sealed) + copies)
+        tails = options.max_num_seqs * tail + layout.pages_for(limits.prefill_chunk_tokens)
+        offloaded = min(usable[0], tiering.host_chunks * layout.chunk_pages)
+        copies = self_drafts * (int(offloaded * layout.quantised_share) + options.max_num_seqs + 2)
+        usable[0] = min(usable[0], max(tails, usable[0] - offloaded) + copies)
     room, least = budget - fixed, layout.pages_for(limits.max_width) + 1
     if room < least * sum(page_bytes):
         remedy = "Raise device_kv_bytes" if options.device_kv_bytes is not None else "Free some device memory"
@@ -218,7 +218,9 @@ def _fill_pools(
 
     # The draft cannot offload, so it gets room for more tokens than the target, but never what the target needs
     # to hold one request of any length.
-    essential = layout.pages_for(tiering.tail_tokens + layout.chunk_tokens + limits.max_width + limits.slice_tokens)
+    essential = layout.pages_for(
+        tiering.tail_tokens + layout.chunk_tokens + limits.max_width + limits.prefill_chunk_tokens
+    )
     essential = min(essential, layout.pages_for(target.model.max_context))
     share = max(int(room * min(0.5, 2 * page_bytes[1] / sum(page_bytes))), room - usable[0] * page_bytes[0])
     draft_pages = min(usable[1], max(least, min(share, room - essential * page_bytes[0]) // page_bytes[1]))

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from offload import History, KVCache, KVLayout, PrefixKeys, Tiering
-from specstream_jax.engine.request import Request
+from specstream_jax.core.request import Request
 
 
 @dataclass(frozen=True)
 class Limits:
     max_requests: int
     max_rows: int  # of a decoding round
-    slice_tokens: int  # of a prefill round
+    prefill_chunk_tokens: int  # of a prefill round
     max_width: int
     rows_per_node: int = 1  # more with speculative streams
 
@@ -34,16 +34,16 @@ class _Running:
 def longest_request(layout: KVLayout, pool_pages: int, tiering: Tiering, limits: Limits) -> int:
     """Most tokens that a request can hold with both tiers to itself."""
     on_device = pool_pages * layout.page_tokens
-    can_seal = on_device >= _unsealable_tokens(layout, tiering, limits) + limits.slice_tokens
-    return on_device + can_seal * tiering.host_chunks * layout.chunk_tokens
+    can_offload = on_device >= _resident_tokens(layout, tiering, limits) + limits.prefill_chunk_tokens
+    return on_device + can_offload * tiering.host_chunks * layout.chunk_tokens
 
 
-def _unsealable_tokens(layout: KVLayout, tiering: Tiering, limits: Limits) -> int:
+def _resident_tokens(layout: KVLayout, tiering: Tiering, limits: Limits) -> int:
     return tiering.tail_tokens + layout.chunk_tokens + limits.max_width
 
 
 class Scheduler:
-    """First come, first served. Memory is found by sealing, then by queueing, and last by preempting the youngest."""
+    """First come, first served. Memory is found by offloading, then by queueing, and last by preempting."""
 
     def __init__(self, cache: KVCache, limits: Limits) -> None:
         self.cache, self.limits = cache, limits
@@ -121,8 +121,8 @@ class Scheduler:
         return self._reserve({request: min(width, request.max_length - len(request.tokens)) for request in chosen})
 
     def rebalance(self) -> None:
-        """Seals what is due, or brings history back if no request is about to need the room."""
-        self.cache.seal()
+        """Offloads what is due, or brings history back if no request is about to need the room."""
+        self.cache.offload()
         waits_for_room = self.waiting and len(self.running) < self.limits.max_requests
         if not waits_for_room and len(self.decoding()) == len(self.running):
             # Room for every request to grow, or a chunk would come back only to leave again.
@@ -130,7 +130,7 @@ class Scheduler:
             self.cache.restore(spare_pages=len(self.running) * growth)
 
     def _document(self, request: Request) -> object:
-        """Equal for requests that share sealed history, which crosses the link once if they share a round too."""
+        """Equal for requests that share offloaded history, which crosses the link once if they share a round too."""
         return next((chunk for chunk in self.running[request].history.chunks if chunk.pages is None), request)
 
     def _awaits_a_follower(self) -> bool:
@@ -142,7 +142,7 @@ class Scheduler:
         return any(
             state.prefilling
             and self._document(request) in documents
-            and len(request.tokens) - state.history.length <= 2 * self.limits.slice_tokens
+            and len(request.tokens) - state.history.length <= 2 * self.limits.prefill_chunk_tokens
             for request, state in self.running.items()
         )
 
@@ -156,10 +156,10 @@ class Scheduler:
 
         leaders = {next_page(request): request for request in reversed(left)}
         left = {request: tokens for request, tokens in left.items() if leaders[next_page(request)] is request}
-        oldest, room, rows = next(iter(left)), self.limits.slice_tokens, dict.fromkeys(left, 0)
+        oldest, room, rows = next(iter(left)), self.limits.prefill_chunk_tokens, dict.fromkeys(left, 0)
         for request in sorted(left, key=left.__getitem__):
             if 2 * left[request] <= left[oldest]:
-                rows[request] = min(left[request], room - self.limits.slice_tokens // 2)
+                rows[request] = min(left[request], room - self.limits.prefill_chunk_tokens // 2)
                 room -= rows[request]
         for request in left:
             more = min(left[request] - rows[request], room)
@@ -189,17 +189,17 @@ class Scheduler:
         if not self.running:
             return True
         cache, layout = self.cache, self.cache.layout
-        most_unsealable = _unsealable_tokens(layout, cache.tiering, self.limits)
-        total = unsealable = slice_pages = 0
+        most_resident = _resident_tokens(layout, cache.tiering, self.limits)
+        total = resident = slice_pages = 0
         chunks: set[bytes] = set()
         for request in (*self.running, candidate):
             tokens = min(request.max_length, len(request.tokens) + self.limits.max_width + layout.page_tokens)
-            keys = cache.chunk_keys(self._keys[request], cache.sealable_chunks(len(request.tokens) - 1))
+            keys = cache.chunk_keys(self._keys[request], cache.offloadable_chunks(len(request.tokens) - 1))
             total += layout.pages_for(tokens) - len(keys) * layout.chunk_pages
-            unsealable += layout.pages_for(min(tokens, most_unsealable))
+            resident += layout.pages_for(min(tokens, most_resident))
             chunks.update(keys)
-            if tokens > most_unsealable:
-                slice_pages = layout.pages_for(self.limits.slice_tokens)
+            if tokens > most_resident:
+                slice_pages = layout.pages_for(self.limits.prefill_chunk_tokens)
         on_device = total + max(0, len(chunks) - cache.tiering.packed_host_chunks(layout)) * layout.chunk_pages
         everything = total + len(chunks) * layout.chunk_pages
-        return everything <= cache.pages.count or max(on_device, unsealable + slice_pages) <= cache.pages.count
+        return everything <= cache.pages.count or max(on_device, resident + slice_pages) <= cache.pages.count

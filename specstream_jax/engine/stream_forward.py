@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from offload import Program
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import Proposal
 from specstream_jax.engine.forward import Computed, Forward, lay_out, rows_in
-from specstream_jax.engine.pass_plan import Segment
-from specstream_jax.engine.passes import Pass
-from specstream_jax.engine.programs import pass_programs
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.pruning import Guide, branching_program
-from specstream_jax.engine.runner import Runner, layers_per_program
 from specstream_jax.engine.scheduler import Work
-from specstream_jax.engine.shapes import FEWEST_ROWS
+from specstream_jax.executor.metadata import Segment
+from specstream_jax.executor.passes import Pass
+from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.pruning import Guide, branching_program
+from specstream_jax.executor.runner import Runner, layers_per_program
+from specstream_jax.executor.shapes import FEWEST_ROWS
 from specstream_jax.models import Weights
 
 _MOST_GROWTH = 4  # of the bucket between the two parts; each pair of buckets has a program

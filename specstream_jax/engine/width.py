@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from specstream_jax.core.options import Options
 from specstream_jax.engine.acceptance import Acceptance, Offer
-from specstream_jax.options import Options
 
 USUAL_WIDTHS, WIDE_WIDTHS = (1, 2, 4, 6, 8), (16, 32, 64)
 STREAM_WIDTHS = (1, 2, 4, 8, 16)
@@ -21,7 +21,7 @@ class Widths(NamedTuple):
     """What there is to choose from."""
 
     resident: Sequence[int]
-    streamed: Sequence[int]  # while there is sealed history
+    streamed: Sequence[int]  # while there is offloaded history
     self_drafted_from: float = math.inf  # among those
 
     @property
@@ -47,7 +47,7 @@ def width_choices(options: Options) -> Widths:
 class Load(NamedTuple):
     requests: int
     context_tokens: int
-    transfer_seconds: float  # what the link alone would need for all the requests' sealed history
+    transfer_seconds: float  # what the link alone would need for all the requests' offloaded history
 
     def level(self) -> tuple[int, ...]:
         """Timings carry over between loads of the same level."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from specstream_jax.files.text import FilePath
+from specstream_jax.core.text_files import FilePath
 
 
 @contextlib.contextmanager

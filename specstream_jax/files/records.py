@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from specstream_jax.files.text import NOT_TEXT, FilePath, is_text, text_lines
+from specstream_jax.core.text_files import NOT_TEXT, FilePath, is_text, text_lines
 
 Records = Iterator[tuple[int, Any]]
 Lines = Iterator[tuple[int, str]]

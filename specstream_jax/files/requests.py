@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from specstream_jax import checks
+from specstream_jax.core import checks
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.files.records import json_records, plain_name, plain_names
-from specstream_jax.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from specstream_jax.engine.request import Request
-    from specstream_jax.prompts import RequestMaker
+    from specstream_jax.api.prompts import RequestMaker
+    from specstream_jax.core.request import Request
 
 _PROMPTS = ("prompt", "prompt_ids", "messages")
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))

@@ -1,7 +1,7 @@
 """One decoder for every family."""
 
-from specstream_jax.models.architecture import Architecture
 from specstream_jax.models.decoder import DecoderLayer, Vocabulary
+from specstream_jax.models.sharded_config import ShardedConfig
 from specstream_jax.models.streams import StreamEnds
 from specstream_jax.models.weights import (
     Weights,
@@ -14,8 +14,8 @@ from specstream_jax.models.weights import (
 )
 
 __all__ = [
-    "Architecture",
     "DecoderLayer",
+    "ShardedConfig",
     "StreamEnds",
     "Vocabulary",
     "Weights",

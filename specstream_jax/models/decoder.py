@@ -7,17 +7,17 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from offload import AXIS
-from specstream_jax.models.architecture import Architecture
+from pallas_kernels.runtime import AXIS
 from specstream_jax.models.experts import GroupedMatmul, MixtureOfExperts
 from specstream_jax.models.layers import MLP, Linear, RMSNorm
 from specstream_jax.models.rope import rotate
+from specstream_jax.models.sharded_config import ShardedConfig
 
 Hidden = Float[Array, "rows hidden"]
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, model: Architecture, weights: Mapping[str, Array], matmuls: GroupedMatmul) -> None:
+    def __init__(self, model: ShardedConfig, weights: Mapping[str, Array], matmuls: GroupedMatmul) -> None:
         config, self.model = model.config, model
         self.attention_norm = RMSNorm(weights["attention_norm"], config.norm_eps)
         self.qkv = Linear.named("qkv", weights)
@@ -51,7 +51,7 @@ class DecoderLayer(nnx.Module):
 class Vocabulary(nnx.Module):
     """The two ends of the decoder: from tokens, and back to them."""
 
-    def __init__(self, model: Architecture, weights: Mapping[str, Array]) -> None:
+    def __init__(self, model: ShardedConfig, weights: Mapping[str, Array]) -> None:
         self.model = model
         self.embedding = nnx.Param(weights["embedding"])
         self.norm = RMSNorm(weights["final_norm"], model.config.norm_eps)
@@ -78,7 +78,7 @@ class Vocabulary(nnx.Module):
         return _sum_over_devices(jnp.where(here[:, None], found, 0), self.model)
 
 
-def _sum_over_devices(part: Hidden, model: Architecture) -> Hidden:
+def _sum_over_devices(part: Hidden, model: ShardedConfig) -> Hidden:
     if model.devices.count == 1:
         return part
     # In the weights' dtype, because this traffic may share the link with the history.

@@ -13,9 +13,9 @@ from jaxtyping import Array
 from checkpoints_convert import Checkpoint
 from checkpoints_convert.shapes import projections, stream_shapes
 from checkpoints_convert.streams import split_projection
-from offload import Spec
-from specstream_jax.models.architecture import Architecture
-from specstream_jax.progress import report_progress
+from pallas_kernels.runtime import Spec
+from specstream_jax.core.progress import report_progress
+from specstream_jax.models.sharded_config import ShardedConfig
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -33,20 +33,20 @@ class _Weight(NamedTuple):
     cut: Callable[[Tensors, int], np.ndarray]  # from a checkpoint's tensors and the device's index
 
 
-def shared_specs(model: Architecture) -> dict[str, Spec]:
+def shared_specs(model: ShardedConfig) -> dict[str, Spec]:
     return _specs(model, _shared(model))
 
 
-def layer_specs(model: Architecture) -> dict[str, Spec]:
+def layer_specs(model: ShardedConfig) -> dict[str, Spec]:
     return _specs(model, _layer(model))
 
 
-def stream_specs(model: Architecture) -> tuple[dict[str, Spec], dict[str, Spec]]:
+def stream_specs(model: ShardedConfig) -> tuple[dict[str, Spec], dict[str, Spec]]:
     """Of the streams' weights outside the layers, and of their adapters in each layer."""
     return _specs(model, _stream_ends(model)), _specs(model, _stream_adapters(model))
 
 
-def weight_bytes(model: Architecture) -> int:
+def weight_bytes(model: ShardedConfig) -> int:
     """On each device."""
     groups = [(_shared(model), 1), (_layer(model), model.config.layers)]
     if streams := model.config.streams:
@@ -55,7 +55,7 @@ def weight_bytes(model: Architecture) -> int:
     return size * jnp.dtype(model.dtype).itemsize
 
 
-def load_weights(model: Architecture, checkpoint: Checkpoint, label: str) -> Weights:
+def load_weights(model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
     weights = Weights(_place(model, _shared(model), checkpoint.read_shared()), [])
     for index in range(model.config.layers):
         weights.layers.append(_place(model, _layer(model), checkpoint.read_layer(index)))
@@ -63,7 +63,7 @@ def load_weights(model: Architecture, checkpoint: Checkpoint, label: str) -> Wei
     return weights
 
 
-def load_stream_weights(model: Architecture, tensors: Tensors) -> Weights:
+def load_stream_weights(model: ShardedConfig, tensors: Tensors) -> Weights:
     """Its layers are the top ones, in which the streams run."""
     adapters = _stream_adapters(model)
     layers = zip(*(tensors[name] for name in adapters), strict=True)
@@ -71,7 +71,7 @@ def load_stream_weights(model: Architecture, tensors: Tensors) -> Weights:
     return Weights(_place(model, _stream_ends(model), tensors), placed)
 
 
-def _place(model: Architecture, weights: dict[str, _Weight], tensors: Tensors) -> dict[str, Array]:
+def _place(model: ShardedConfig, weights: dict[str, _Weight], tensors: Tensors) -> dict[str, Array]:
     """Each piece goes straight to its device: no device ever holds a whole matrix."""
     placed = {}
     for name, spec in _specs(model, weights).items():
@@ -92,7 +92,7 @@ def _aligned_copy(piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return copy
 
 
-def _specs(model: Architecture, weights: dict[str, _Weight]) -> dict[str, Spec]:
+def _specs(model: ShardedConfig, weights: dict[str, _Weight]) -> dict[str, Spec]:
     return {name: model.devices.spec(weight.shape, model.dtype, weight.split) for name, weight in weights.items()}
 
 
@@ -100,7 +100,7 @@ def _whole(name: str, *shape: int) -> dict[str, _Weight]:
     return {name: _Weight(shape, None, lambda tensors, _: tensors[name])}
 
 
-def _shared(model: Architecture) -> dict[str, _Weight]:
+def _shared(model: ShardedConfig) -> dict[str, _Weight]:
     rows, hidden = model.vocab_size, model.config.hidden_size
 
     def table(name: str) -> dict[str, _Weight]:
@@ -109,7 +109,7 @@ def _shared(model: Architecture) -> dict[str, _Weight]:
     return table("embedding") | _whole("final_norm", hidden) | ({} if model.config.tied_embeddings else table("head"))
 
 
-def _layer(model: Architecture) -> dict[str, _Weight]:
+def _layer(model: ShardedConfig) -> dict[str, _Weight]:
     config, inner = model.config, model.intermediate_size
     hidden, head_dim, experts = config.hidden_size, config.head_dim, (config.experts.count,) if config.experts else ()
     query_size, qkv_size = (model.kv_heads * heads * head_dim for heads in (model.group, model.group + 2))
@@ -147,14 +147,14 @@ def _layer(model: Architecture) -> dict[str, _Weight]:
     return weights
 
 
-def _stream_ends(model: Architecture) -> dict[str, _Weight]:
+def _stream_ends(model: ShardedConfig) -> dict[str, _Weight]:
     assert model.config.streams
     shapes = stream_shapes(model.config, model.config.streams)
     names = ("embeddings", "exit_a", "exit_b", "exit_gate")
     return {name: _whole(name, *shapes[name])[name] for name in names}
 
 
-def _stream_adapters(model: Architecture) -> dict[str, _Weight]:
+def _stream_adapters(model: ShardedConfig) -> dict[str, _Weight]:
     """Of an adapter's two factors, one is cut like its matrix and the other is whole."""
     config, matrices, adapters = model.config, _layer(model), dict[str, _Weight]()
     assert config.streams
@@ -172,7 +172,7 @@ def _stream_adapters(model: Architecture) -> dict[str, _Weight]:
     return adapters
 
 
-def _heads(model: Architecture, device: int) -> tuple[list[int], list[int]]:
+def _heads(model: ShardedConfig, device: int) -> tuple[list[int], list[int]]:
     """The checkpoint's query heads and KV heads that a device holds. A head past the last is padding."""
     config, full_group = model.config, model.config.query_heads // model.config.kv_heads
     query_heads, kv_heads = [], []

@@ -11,20 +11,20 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from specstream_jax.prompts import RequestMaker
-from specstream_jax.results import Delta
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core.results import Delta
 from specstream_jax.serving import fields, tokens
 from specstream_jax.serving.chat import Chat
 from specstream_jax.serving.completions import Completion
 from specstream_jax.serving.errors import ApiError, encode, json_response
-from specstream_jax.serving.exchange import Exchange, Json
+from specstream_jax.serving.handler import Handler, Json
 from specstream_jax.serving.metrics import CONTENT_TYPE, Metrics
 from specstream_jax.serving.options import ServerOptions
 from specstream_jax.serving.worker import Mailbox, Worker
 
 if TYPE_CHECKING:
-    from specstream_jax.coexec.hosting import SideJob
-    from specstream_jax.pipeline import Pipeline
+    from specstream_jax.api.llm_engine import LLMEngine
+    from specstream_jax.draft_worker.hosting import SideJob
 
 KEEP_ALIVE_SECONDS = 5.0  # well inside the idle limits of proxies and clients
 
@@ -38,15 +38,15 @@ _STREAM_HEADERS = [
 class Service:
     """A warm engine on its thread, and the ASGI `app` in front of it. Put a `Guard` before that."""
 
-    def __init__(self, pipeline: "Pipeline", options: ServerOptions, side_job: "SideJob | None" = None) -> None:
-        pipeline.engine.warm_up()
-        self.names = options.served_model_name or (pipeline.options.model,)
-        self._maker, self._created = pipeline.requests, int(time.time())
+    def __init__(self, llm_engine: "LLMEngine", options: ServerOptions, side_job: "SideJob | None" = None) -> None:
+        llm_engine.engine.warm_up()
+        self.names = options.served_model_name or (llm_engine.options.model,)
+        self._maker, self._created = llm_engine.requests, int(time.time())
         # Few threads, to bound memory, and not the loop's own, on which finished replies are written.
         self._tokenising = ThreadPoolExecutor(2, thread_name_prefix="tokenise")
-        self.metrics = Metrics(pipeline, self.names[0])
+        self.metrics = Metrics(llm_engine, self.names[0])
         self.worker = Worker(
-            pipeline.engine, self.metrics, pipeline.options.max_num_seqs + options.max_queued_requests, side_job
+            llm_engine.engine, self.metrics, llm_engine.options.max_num_seqs + options.max_queued_requests, side_job
         )
         self.app = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
@@ -63,15 +63,15 @@ class Service:
         ):
             self.app.add_route(path, endpoint, [method])
 
-    def _generating(self, kind: Callable[[Json, RequestMaker, str], Exchange]) -> Any:
+    def _generating(self, kind: Callable[[Json, RequestMaker, str], Handler]) -> Any:
         async def endpoint(request: Request) -> Response:
             arrival = time.perf_counter()
             async with self._reading(request) as body:
-                exchange = kind(body, self._maker, body.get("model") or self.names[0])
+                handler = kind(body, self._maker, body.get("model") or self.names[0])
                 with contextlib.ExitStack() as held:
-                    held.enter_context(self.worker.reserving(exchange.choices))
-                    await asyncio.get_running_loop().run_in_executor(self._tokenising, exchange.prepare)
-                    return _Answer(exchange, self.worker, arrival, held.pop_all())
+                    held.enter_context(self.worker.reserving(handler.choices))
+                    await asyncio.get_running_loop().run_in_executor(self._tokenising, handler.prepare)
+                    return _Answer(handler, self.worker, arrival, held.pop_all())
 
         return endpoint
 
@@ -120,21 +120,21 @@ class Service:
 
 
 class _Answer(Response):
-    """Runs an exchange's requests while it is being sent, so that the end of the one is the end of the other."""
+    """Runs an handler's requests while it is being sent, so that the end of the one is the end of the other."""
 
-    def __init__(self, exchange: Exchange, worker: Worker, arrival: float, held: contextlib.ExitStack) -> None:
+    def __init__(self, handler: Handler, worker: Worker, arrival: float, held: contextlib.ExitStack) -> None:
         super().__init__()
-        self._exchange, self._worker, self._arrival, self._held = exchange, worker, arrival, held
+        self._handler, self._worker, self._arrival, self._held = handler, worker, arrival, held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = self._exchange
-        with self._held, self._worker.running(exchange.requests, exchange.stream, self._arrival) as mailbox:
-            if exchange.stream:
+        handler = self._handler
+        with self._held, self._worker.running(handler.requests, handler.stream, self._arrival) as mailbox:
+            if handler.stream:
                 return await self._stream(mailbox, send)
             deltas: dict[int, Delta] = {}
             while mailbox.unfinished:
                 deltas |= dict(await mailbox.take())
-            response = await asyncio.to_thread(lambda: json_response(exchange.whole(deltas)))
+            response = await asyncio.to_thread(lambda: json_response(handler.whole(deltas)))
             await response(scope, receive, send)
 
     async def _stream(self, mailbox: Mailbox, send: Send) -> None:
@@ -143,11 +143,11 @@ class _Answer(Response):
             due = time.monotonic() + KEEP_ALIVE_SECONDS
             while mailbox.unfinished:
                 # Tokens may come and show nothing, as in a long tool call.
-                data = _events(self._exchange.chunks(await mailbox.take(due - time.monotonic())))
+                data = _events(self._handler.chunks(await mailbox.take(due - time.monotonic())))
                 if data or time.monotonic() >= due:
                     await send({"type": "http.response.body", "body": data or b": keep-alive\n\n", "more_body": True})
                     due = time.monotonic() + KEEP_ALIVE_SECONDS
-            closing = self._exchange.closing_chunks()
+            closing = self._handler.closing_chunks()
         except ApiError as error:
             closing = [error.body]
         await send({"type": "http.response.body", "body": _events(closing) + b"data: [DONE]\n\n"})

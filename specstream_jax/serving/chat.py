@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from specstream_jax import checks
-from specstream_jax.prompts import RequestMaker
-from specstream_jax.results import Delta
-from specstream_jax.sampling_params import MAX_LOGPROBS, SamplingParams
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core import checks
+from specstream_jax.core.results import Delta
+from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.serving import fields
-from specstream_jax.serving.exchange import COMMON_FIELDS, Exchange, Json, finite
+from specstream_jax.serving.handler import COMMON_FIELDS, Handler, Json, finite
 from specstream_jax.text.reply import CALL, Content, Part, Reasoning, ReplyParser, ToolCall
 from specstream_jax.text.tools import tool_rule
 
@@ -26,7 +26,7 @@ def without_special_tokens(body: Json) -> Json:
     return body | {"add_special_tokens": None} if body.get("add_special_tokens") is False else body
 
 
-class Chat(Exchange):
+class Chat(Handler):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:

@@ -9,8 +9,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from specstream_jax import checks
-from specstream_jax.options import Options
+from specstream_jax.core import checks
+from specstream_jax.core.options import Options
 from specstream_jax.serving.options import ServerOptions, api_key
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"

@@ -2,15 +2,15 @@
 
 from collections import Counter
 
-from specstream_jax.prompts import RequestMaker
-from specstream_jax.results import Delta
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core.results import Delta
 from specstream_jax.serving import fields
-from specstream_jax.serving.exchange import COMMON_FIELDS, Exchange, Json, finite
+from specstream_jax.serving.handler import COMMON_FIELDS, Handler, Json, finite
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's; an explicit null lifts it
 
 
-class Completion(Exchange):
+class Completion(Handler):
     ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:

@@ -5,8 +5,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from specstream_jax import checks
-from specstream_jax.sampling_params import SamplingParams
+from specstream_jax.core import checks
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.serving.errors import ApiError
 
 SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))

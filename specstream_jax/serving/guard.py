@@ -7,8 +7,8 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from specstream_jax.core.sizes import format_bytes
 from specstream_jax.serving.errors import ApiError
-from specstream_jax.sizes import format_bytes
 
 _PUBLIC = ("/health", "/metrics")  # probes and scrapers carry no key
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from specstream_jax.engine.request import Request
+from specstream_jax.core.request import Request
 
 if TYPE_CHECKING:
-    from specstream_jax.pipeline import Pipeline
+    from specstream_jax.api.llm_engine import LLMEngine
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 
@@ -54,8 +54,8 @@ class Timeline:
 
 
 class Metrics:
-    def __init__(self, pipeline: "Pipeline", model: str) -> None:
-        self._engine, self._plan, self._model = pipeline.engine, pipeline.plan, model
+    def __init__(self, llm_engine: "LLMEngine", model: str) -> None:
+        self._engine, self._plan, self._model = llm_engine.engine, llm_engine.plan, model
         self._idle = self._stats = self._engine.stats()
         self._registry = CollectorRegistry()
         self._registry.register(self)  # type: ignore[arg-type]

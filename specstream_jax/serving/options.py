@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from specstream_jax import checks
-from specstream_jax.sizes import parse_bytes
+from specstream_jax.core import checks
+from specstream_jax.core.sizes import parse_bytes
 
 
 def _name(name: str, value: Any) -> str:

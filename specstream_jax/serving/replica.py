@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from ray import serve
 from starlette.types import Message, Scope
 
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
 from specstream_jax.serving.app import Service
 from specstream_jax.serving.guard import replay
 from specstream_jax.serving.options import ServerOptions
@@ -14,9 +14,9 @@ from specstream_jax.serving.options import ServerOptions
 
 class Replica:
     def __init__(self, options: Options, server_options: ServerOptions) -> None:
-        from specstream_jax.pipeline import Pipeline  # after Ray has chosen this process's GPUs
+        from specstream_jax.api.llm_engine import LLMEngine  # after Ray has chosen this process's GPUs
 
-        self._service = Service(Pipeline(options), server_options)
+        self._service = Service(LLMEngine(options), server_options)
         self._name = serve.get_replica_context().replica_id.unique_id
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:

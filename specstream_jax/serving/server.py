@@ -9,7 +9,7 @@ import socket
 
 import uvicorn
 
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
 from specstream_jax.serving.app import Service
 from specstream_jax.serving.guard import Guard
 from specstream_jax.serving.options import ServerOptions, api_key
@@ -27,16 +27,16 @@ def serve(options: Options, server_options: ServerOptions) -> None:
             "A server that drafts for others has no draft of its own. Leave out draft_model and draft_address."
         )
     with _bind(server_options.host, server_options.port) as listener:
-        from specstream_jax.pipeline import Pipeline
+        from specstream_jax.api.llm_engine import LLMEngine
 
         with contextlib.ExitStack() as held:
             address, side_job = server_options.draft_listen, None
-            pipeline = held.enter_context(contextlib.closing(Pipeline(options, lends_drafts=bool(address))))
+            llm_engine = held.enter_context(contextlib.closing(LLMEngine(options, lends_drafts=bool(address))))
             if address:
-                from specstream_jax.coexec.hosting import SideJob
+                from specstream_jax.draft_worker.hosting import SideJob
 
-                side_job = held.enter_context(contextlib.closing(SideJob(pipeline, address)))
-            service = Service(pipeline, server_options, side_job)
+                side_job = held.enter_context(contextlib.closing(SideJob(llm_engine, address)))
+            service = Service(llm_engine, server_options, side_job)
             try:
                 _Server(service, server_options).run_on(listener)
             finally:

@@ -1,10 +1,10 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
-from specstream_jax import checks
-from specstream_jax.prompts import RequestMaker
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core import checks
 from specstream_jax.serving import fields
 from specstream_jax.serving.chat import without_special_tokens
-from specstream_jax.serving.exchange import Json
+from specstream_jax.serving.handler import Json
 
 _OF_TEXT = ("prompt", "add_special_tokens")
 _OF_CHAT = ("messages", "tools", "chat_template_kwargs", "add_generation_prompt")

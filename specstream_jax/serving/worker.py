@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from specstream_jax.engine.request import Request
-from specstream_jax.results import Delta
+from specstream_jax.core.request import Request
+from specstream_jax.core.results import Delta
 from specstream_jax.serving.errors import ApiError, queue_is_full
 from specstream_jax.serving.metrics import Metrics, Timeline
 
 if TYPE_CHECKING:
-    from specstream_jax.coexec.hosting import SideJob
+    from specstream_jax.draft_worker.hosting import SideJob
     from specstream_jax.engine.engine import Engine
 
 _log = logging.getLogger("specstream")

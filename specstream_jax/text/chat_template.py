@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specstream_jax import checks
+from specstream_jax.core import checks
 from specstream_jax.text.config import CONFIG_FILE
 from specstream_jax.text.files import damaged, read_json, read_text, reading
 from specstream_jax.text.messages import Message, normalize_messages, normalize_tools, with_parsed_arguments

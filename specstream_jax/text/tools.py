@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from specstream_jax import checks
+from specstream_jax.core import checks
 from specstream_jax.text.messages import normalize_tools
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

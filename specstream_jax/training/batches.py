@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from pallas_kernels import tree_intervals
-from specstream_jax.engine.shapes import bucket
+from specstream_jax.executor.shapes import bucket
 from specstream_jax.training.pairs import Pair, Tokens
 
 NO_TARGET = -1

@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float
 
 from checkpoints_convert import Checkpoint
 from checkpoints_convert.shapes import projections
-from specstream_jax.models import Architecture, DecoderLayer, StreamEnds, Vocabulary
-from specstream_jax.progress import report_progress
+from specstream_jax.core.progress import report_progress
+from specstream_jax.models import DecoderLayer, ShardedConfig, StreamEnds, Vocabulary
 from specstream_jax.training.batches import Pack
 
 Tensors = Mapping[str, Any]  # arrays, on the host or the devices
@@ -37,7 +37,7 @@ class Outputs(NamedTuple):
     early: Float[Array, "sites hidden"]
 
 
-def read_frozen(model: Architecture, checkpoint: Checkpoint) -> Frozen:
+def read_frozen(model: ShardedConfig, checkpoint: Checkpoint) -> Frozen:
     config, dtype, stacks = model.config, jnp.dtype(model.dtype), dict[str, np.ndarray]()
     assert config.streams
     fused = projections(config) | {"gate_up": ("gate", "up")} | {"qkv_bias": ("q_bias", "k_bias", "v_bias")}
@@ -55,7 +55,7 @@ def read_frozen(model: Architecture, checkpoint: Checkpoint) -> Frozen:
     return Frozen(shared, *_split(stacks, config.streams.layers))
 
 
-def forward(model: Architecture, frozen: Frozen, learned: Tensors, pack: Pack) -> Outputs:
+def forward(model: ShardedConfig, frozen: Frozen, learned: Tensors, pack: Pack) -> Outputs:
     """With no adapters of the main stream in `learned`, nothing of it is differentiated."""
     assert model.config.streams
     count, vocabulary = model.config.streams.count, Vocabulary(model, frozen.shared)
@@ -85,7 +85,7 @@ def forward(model: Architecture, frozen: Frozen, learned: Tensors, pack: Pack) -
     )
 
 
-def insertion_size(model: Architecture, frozen: Frozen, pack: Pack) -> Float[Array, ""]:
+def insertion_size(model: ShardedConfig, frozen: Frozen, pack: Pack) -> Float[Array, ""]:
     """The typical root mean square of the hidden state from which streams start."""
     below, _ = lax.scan(
         partial(_main_layer, model, pack), Vocabulary(model, frozen.shared).embed(pack.tokens), frozen.lower
@@ -94,7 +94,7 @@ def insertion_size(model: Architecture, frozen: Frozen, pack: Pack) -> Float[Arr
     return jnp.nanmedian(jnp.where(pack.targets[:, 0] >= 0, sizes, jnp.nan))
 
 
-def _main_layer(model: Architecture, pack: Pack, hidden: Array, weights: Tensors) -> tuple[Array, Array]:
+def _main_layer(model: ShardedConfig, pack: Pack, hidden: Array, weights: Tensors) -> tuple[Array, Array]:
     layer = DecoderLayer(model, weights, _grouped_matmul)
     queries, kv = layer.before_attention(hidden, pack.positions)
     return layer.after_attention(hidden, _attend(queries, kv, _ancestors(pack))), kv

@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from checkpoints_convert.shapes import stream_shapes
-from offload import AXIS, Devices
-from specstream_jax.models import Architecture
+from pallas_kernels.runtime import AXIS, Devices
+from specstream_jax.models import ShardedConfig
 from specstream_jax.training.batches import NO_TARGET, Pack, Sample
 from specstream_jax.training.forward import Frozen, Tensors, forward, insertion_size
 
@@ -29,7 +29,7 @@ class State(NamedTuple):
 
 class Learner:
     def __init__(
-        self, model: Architecture, devices: Devices, frozen: Frozen, first_batch: Pack, steps: int, rate: float
+        self, model: ShardedConfig, devices: Devices, frozen: Frozen, first_batch: Pack, steps: int, rate: float
     ) -> None:
         """`model` describes one device, since each of `devices` holds all of it."""
         self._model, self._devices, self._frozen = model, devices, devices.upload(frozen)
@@ -72,7 +72,7 @@ class Learner:
         return State(optax.apply_updates(state.learned, steps), moments), loss
 
 
-def joint_loss(model: Architecture, frozen: Frozen, learned: Tensors, batch: Pack, sample: Sample) -> Float[Array, ""]:
+def joint_loss(model: ShardedConfig, frozen: Frozen, learned: Tensors, batch: Pack, sample: Sample) -> Float[Array, ""]:
     """The paper's, with the early exit as one more stream. A frozen model's own term is constant, and left out."""
     main, streams, early = jax.vmap(partial(forward, model, frozen, learned))(batch)
     guesses, targets = _with_early(streams, early), _with_early(batch.targets[..., 1:], batch.targets[..., 0])
@@ -90,7 +90,7 @@ def _cross_entropy(
     return jnp.where(targets == NO_TARGET, 0, jax.nn.logsumexp(logits, -1) - right).sum()
 
 
-def _count_hits(model: Architecture, frozen: Frozen, learned: Tensors, batch: Pack) -> Int[Array, "2 1+streams+1"]:
+def _count_hits(model: ShardedConfig, frozen: Frozen, learned: Tensors, batch: Pack) -> Int[Array, "2 1+streams+1"]:
     main, streams, early = jax.vmap(partial(forward, model, frozen, learned))(batch)
     normal = jnp.moveaxis(_with_early(jnp.concatenate([main[:, :, None], streams], 2), early), 2, 0)
     best = lax.map(lambda rows: _logits(rows, _head(frozen)).argmax(-1), normal)
@@ -114,7 +114,7 @@ def _share(name: str) -> float:
     return _MAIN_RATE if name.startswith("main_") else 1.0 if name.startswith("stream_") else _ENDS_RATE
 
 
-def _natural_sizes(model: Architecture, frozen: Frozen, start: float) -> dict[str, np.float32]:
+def _natural_sizes(model: ShardedConfig, frozen: Frozen, start: float) -> dict[str, np.float32]:
     """For each learned tensor, the size of entries with which it would matter as much as what it is added to."""
     assert model.config.streams
     sizes = {"embeddings": start, "exit_gate": 1.0}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from specstream_jax import checks
+from specstream_jax.core import checks
 
 MODES = ("lossless", "finetune")
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from specstream_jax import checks
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core import checks
 from specstream_jax.files.records import json_or_csv_records, plain_names
 from specstream_jax.files.requests import RequestFile, RequestLine
-from specstream_jax.prompts import RequestMaker
 from specstream_jax.text.messages import normalize_messages
 
 Tokens = tuple[int, ...]

@@ -16,17 +16,17 @@ import numpy as np
 from checkpoints_convert import Checkpoint, ModelConfig, Streams
 from checkpoints_convert.staging import check_stageable
 from checkpoints_convert.streams import fingerprints, write_streams
-from offload import Devices
-from specstream_jax import runtime
+from pallas_kernels.runtime import Devices
+from specstream_jax.api.interrupts import deferring_interrupt
+from specstream_jax.api.llm_engine import LLMEngine
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core.options import Options
+from specstream_jax.core.progress import report_progress
+from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.engine import runtime
+from specstream_jax.engine.opening import open_models
 from specstream_jax.files.requests import RequestFile
-from specstream_jax.interrupts import deferring_interrupt
-from specstream_jax.models import Architecture
-from specstream_jax.opening import open_models
-from specstream_jax.options import Options
-from specstream_jax.pipeline import Pipeline
-from specstream_jax.progress import report_progress
-from specstream_jax.prompts import RequestMaker
-from specstream_jax.sampling_params import SamplingParams
+from specstream_jax.models import ShardedConfig
 from specstream_jax.training.batches import Pack, VocabularySampler, batches, fit_shape, shuffled
 from specstream_jax.training.forward import read_frozen
 from specstream_jax.training.learner import Learner, State
@@ -62,7 +62,7 @@ def train_streams(options: Options, training: TrainingOptions, file: RequestFile
         devices = Devices.first(jax.local_device_count())
         # A CPU is fastest in float32, and gradients vanish in float16.
         narrow = devices.platform == "gpu" and options.dtype_for(config.dtype) != "float32"
-        model = Architecture(config, Devices.first(1), "bfloat16" if narrow else "float32", context)
+        model = ShardedConfig(config, Devices.first(1), "bfloat16" if narrow else "float32", context)
         with runtime.explaining_memory("batch_tokens or dtype: each device holds the whole model"):
             learned = jax.device_get(_learn(model, devices, base, pairs, training, workspace).learned)
         assert config.streams
@@ -87,12 +87,12 @@ def _completed(pairs: list[Pair], options: Options, max_tokens: int, longest: in
     """Each distinct prompt that lacks a completion gets the model's likeliest."""
     prompts = list(dict.fromkeys(prompt for prompt, completion in pairs if not completion))
     if missing := [index for index in range(len(prompts)) if index not in workspace.completions]:
-        with contextlib.closing(Pipeline(dataclasses.replace(options, drafter="none", host_kv_bytes=0))) as pipeline:
+        with contextlib.closing(LLMEngine(dataclasses.replace(options, drafter="none", host_kv_bytes=0))) as llm_engine:
             places = {}
             for index in missing:
                 params = SamplingParams(temperature=0, max_tokens=min(max_tokens, longest - len(prompts[index])))
-                places[pipeline.requests.make(prompts[index], params)] = index
-            for request in pipeline.run(places):
+                places[llm_engine.requests.make(prompts[index], params)] = index
+            for request in llm_engine.run(places):
                 if request.error:
                     raise request.error
                 workspace.add_completion(places[request], request.result().token_ids)
@@ -102,7 +102,7 @@ def _completed(pairs: list[Pair], options: Options, max_tokens: int, longest: in
 
 
 def _learn(
-    model: Architecture,
+    model: ShardedConfig,
     devices: Devices,
     base: Checkpoint,
     pairs: Sequence[Pair],

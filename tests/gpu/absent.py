@@ -12,9 +12,9 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from offload import AXIS, Devices
 from pallas_kernels import choose_backend
-from specstream_jax.engine.assembly import architectures
+from pallas_kernels.runtime import AXIS, Devices
+from specstream_jax.engine.assembly import sharded_configs
 from specstream_jax.engine.memory import plan_memory
 from tests.gpu.schedule import Schedule
 
@@ -41,7 +41,7 @@ class Card:
 
     def plan(self, options, target, draft=None, host_bytes=64 << 30):
         """What the engine would allocate on these cards."""
-        models = architectures(options, target, draft, self.devices(options.tensor_parallel))
+        models = sharded_configs(options, target, draft, self.devices(options.tensor_parallel))
         free = int(self.memory_bytes * options.gpu_memory_utilization)
         plan = plan_memory(options, *models, free, options.host_kv_bytes or host_bytes)
         backend = self.backend(options.attention_backend)

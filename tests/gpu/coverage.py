@@ -3,7 +3,7 @@
 import numpy as np
 
 from pallas_kernels import plan_work
-from specstream_jax.engine.shapes import bucket
+from specstream_jax.executor.shapes import bucket
 
 
 def busy_blocks(backend, rows, group, kv_heads, tokens=8192):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxlib.mlir import ir
 
-from offload import Program
 from pallas_kernels import SoftmaxState, Source, TreeMask, work_shape
+from pallas_kernels.runtime import Program
 
 FORMS = ("resident", "streamed", "4-bit")
 
@@ -32,7 +32,9 @@ def fold_program(card, backend, form, rows, group, dtype="bfloat16", head_dim=12
     queries = devices.spec((heads, rows, group, head_dim), dtype)
     # A pool is large enough to need 64-bit offsets.
     pool, chunk = (devices.spec((pages, 2, heads, page_tokens, head_dim), dtype) for pages in (1 << 16, 32))
-    sums, vectors = (devices.spec((tiling.lanes, *part), jnp.float32) for part in (queries.shape[:-1], queries.shape))
+    sums, vectors = (
+        devices.spec((tiling.kv_splits, *part), jnp.float32) for part in (queries.shape[:-1], queries.shape)
+    )
     state, mask = SoftmaxState(sums, sums, vectors), TreeMask(integers(rows), *[integers(32 * page_tokens)] * 2)
     sources = {
         "resident": [Source(pool, integers(32)), Source(chunk, mask=mask)],

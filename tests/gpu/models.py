@@ -4,8 +4,8 @@ import dataclasses
 import functools
 
 from checkpoints_convert import Experts, ModelConfig, Rope
+from specstream_jax.core.options import Options
 from specstream_jax.models import layer_specs, shared_specs
-from specstream_jax.options import Options
 
 QWEN3_32B = ModelConfig(
     family="qwen3",

@@ -8,10 +8,10 @@ from absl import flags
 import launch
 from checkpoints_convert import read_config
 from launch import flag_sets
+from specstream_jax.core.options import Options
 from specstream_jax.engine.memory import working_bytes
-from specstream_jax.engine.programs import pass_programs
+from specstream_jax.executor.programs import pass_programs
 from specstream_jax.models import weight_bytes
-from specstream_jax.options import Options
 from tests.gpu.absent import A100, RTX_4090
 from tests.gpu.models import weights_and_pool
 from tests.gpu.schedule import spanned

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from checkpoints_convert import read_config
-from specstream_jax.checkup.findings import Finding
-from specstream_jax.checkup.isolation import child_environment
+from specstream_jax.diagnostics.findings import Finding
+from specstream_jax.diagnostics.isolation import child_environment
 
 CHECKS = """
 import os, time
-from specstream_jax.checkup.findings import Finding, Skip
+from specstream_jax.diagnostics.findings import Finding, Skip
 
 def give(**figures):
     yield Finding("figure", "ok", "fine", figures=figures)
@@ -36,7 +36,7 @@ import gpu_check, host_overhead
 for stage in gpu_check.STAGES:
     for part in stage.parts:
         inspect.signature(pkgutil.resolve_name(part.check)).bind(**part.arguments)
-from gpu_parts.compiling import only_buckets
+from scripts.gpu_parts.compiling import only_buckets
 with only_buckets(32):
     pass
 """
@@ -100,14 +100,14 @@ def test_every_part_can_be_called_without_the_optional_packages(script):
 
 
 def test_the_shapes_are_the_real_models(script, test_data):
-    from gpu_parts import configs
+    from scripts.gpu_parts import configs
 
     for name, config in {"32B": configs.QWEN3_32B, "8B": configs.QWEN3_8B, "0.6B": configs.QWEN3_06B}.items():
         assert configs.with_random_weights(config).config == read_config(test_data / f"models/configs/Qwen3-{name}")
 
 
 def test_timed_attention_fails_if_it_skips_keys(script, monkeypatch):
-    from gpu_parts import attention
+    from scripts.gpu_parts import attention
 
     assert [each.status for each in attention.measure_backend("xla")] == ["ok"]
     plan = attention.plan_work

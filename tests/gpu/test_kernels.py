@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
-from offload import Program
+from pallas_kernels.runtime import Program
 from tests.gpu.absent import A100, H100, RTX_4090
 from tests.gpu.coverage import busy_blocks
 from tests.gpu.machine_code import fold_program, usage

@@ -7,12 +7,12 @@ import pytest
 
 from checkpoints_convert import Streams
 from offload import staging_bytes
-from offload.store import coarsen_program, commit_program, read_program, restore_program, seal_program
+from offload.store import commit_program, load_back_program, offload_program, quantise_program, read_program
 from specstream_jax.engine.memory import working_bytes
-from specstream_jax.engine.programs import pass_programs
-from specstream_jax.engine.pruning import branching_program
-from specstream_jax.engine.sampler import Sampler
-from specstream_jax.engine.shapes import LOGIT_TILE
+from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.pruning import branching_program
+from specstream_jax.executor.sampler import Sampler
+from specstream_jax.executor.shapes import LOGIT_TILE
 from tests.gpu.absent import A100, H100, RTX_4090
 from tests.gpu.models import QWEN3_0_6B, QWEN3_30B_A3B, QWEN3_32B, shape_on, weights_and_pool
 from tests.gpu.schedule import device_bytes, spanned
@@ -90,7 +90,7 @@ def test_a_drafting_layer_carries_the_copies_of_another_pass(card, count):
 def test_the_words_of_a_4_bit_copy_reach_the_pool_as_bits(card):
     """Many of them are NaNs, which any conversion between floats may change."""
     shape = shape_on(card, 2)
-    read, coarsen = (card.compile(make(shape.layout, shape.pool_pages)) for make in (read_program, coarsen_program))
+    read, coarsen = (card.compile(make(shape.layout, shape.pool_pages)) for make in (read_program, quantise_program))
     assert not read.copies_of([pool_of(shape)]) + coarsen.copies_of([pool_of(shape)])
     assert coarsen.working_bytes < buffer_bytes(shape) / SLOTS
     ((kind, update, combiner),) = re.findall(
@@ -137,14 +137,14 @@ def test_staging_is_two_buffers_whatever_the_history():
 
 
 @pytest.mark.parametrize(("card", "count", "raw"), [(A100, 2, True), (H100, 1, True), (A100, 2, False)], ids=str)
-def test_sealing_and_restoring_are_one_dma_and_leave_the_pool_in_place(card, count, raw):
+def test_offloading_and_restoring_are_one_dma_and_leave_the_pool_in_place(card, count, raw):
     shape = shape_on(card, count)
-    seal, restore = (
-        card.compile(make(shape.layout, shape.pool_pages, raw)) for make in (seal_program, restore_program)
+    offload, restore = (
+        card.compile(make(shape.layout, shape.pool_pages, raw)) for make in (offload_program, load_back_program)
     )
     slot_bytes = buffer_bytes(shape) // SLOTS
-    assert seal.host_bytes_written == restore.host_bytes_read == (slot_bytes if raw else link_bytes(shape) // SLOTS)
-    for schedule in (seal, restore):
+    assert offload.host_bytes_written == restore.host_bytes_read == (slot_bytes if raw else link_bytes(shape) // SLOTS)
+    for schedule in (offload, restore):
         assert schedule.events() == spanned(1)
         assert not schedule.kernels_on_host_memory()
         assert not schedule.rewrites_of(pool_of(shape)) + schedule.copies_of([pool_of(shape)])

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from offload import KVLayout, Program
+from offload import KVLayout
 from pallas_kernels import Source, choose_backend, empty_state
+from pallas_kernels.runtime import Program
 from tests.gpu.absent import A100
 from tests.gpu.schedule import device_bytes, spanned
 

@@ -10,10 +10,10 @@ import pytest
 from launch.main import run
 from offload import KVLayout
 from pallas_kernels.xla_fold import XlaBackend
-from specstream_jax.checkup import doctor, kernels, link, machine, sharing, versions
-from specstream_jax.checkup.findings import Finding, within
-from specstream_jax.coexec.gpus import Gpu
-from specstream_jax.options import Options
+from specstream_jax.core.options import Options
+from specstream_jax.diagnostics import doctor, kernels, link, machine, sharing, versions
+from specstream_jax.diagnostics.findings import Finding, within
+from specstream_jax.draft_worker.gpus import Gpu
 
 ROOT, GIB = Path(__file__).parents[2], 1 << 30
 CARD = Gpu("GPU-1", 80 * GIB, 54, (8, 0))
@@ -106,7 +106,7 @@ def test_a_wrong_kernel_fails(monkeypatch):
 
 def test_a_link_that_is_slow_or_changes_chunks(monkeypatch):
     assert [link.judge_link("link", speed, on_gpu=True).status for speed in (3e9, 25e9)] == ["warning", "ok"]
-    monkeypatch.setattr("specstream_jax.checkup.timing._SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("specstream_jax.diagnostics.timing._SAMPLE_SECONDS", 0)
     assert statuses(link.check_link()) == {"link to device 0": "ok", "chunk copies": "ok"}
     to_device = KVLayout.to_device
     monkeypatch.setattr(KVLayout, "to_device", lambda layout, layer: to_device(layout, layer) | 1)

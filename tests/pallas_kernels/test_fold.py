@@ -61,7 +61,7 @@ def test_a_4_bit_channel_may_span_more_than_the_largest_float16(backend):
     queries, tiling = jnp.ones((1, 2, 1, 16), jnp.float16), backend.tiling(2, 1, 1)
     work = plan_work(np.array([[0, 2]]), np.array([[[0, 16]]]), tiling, 16)
     source = Source(pages, jnp.array([0]), scales=jnp.array([4]))
-    state = jax.jit(backend.fold)(empty_state(tiling.lanes, queries.shape), queries, [source], work)
+    state = jax.jit(backend.fold)(empty_state(tiling.kv_splits, queries.shape), queries, [source], work)
     np.testing.assert_array_equal(finish(state), 60000)
 
 
@@ -102,7 +102,7 @@ def test_a_block_with_nothing_to_see_leaves_the_state_as_it_was(backend, end):
         work = plan_work(np.array([[0, 2]]), np.array([[[0, end]]]), tiling, 16)
         return jax.jit(backend.fold)(state, queries, [source], work)
 
-    state = fold(empty_state(tiling.lanes, queries.shape), hidden, end)
+    state = fold(empty_state(tiling.kv_splits, queries.shape), hidden, end)
     np.testing.assert_array_equal(finish(state), 0)
     state = fold(state, Source(pages), 1)
     np.testing.assert_allclose(finish(fold(state, hidden, end))[0, 0, 0], pages[0, 1, 0, 0], rtol=1e-6)
@@ -112,7 +112,7 @@ def test_more_sources_than_one_triton_launch_takes(backend):
     queries, tiling = np.zeros((1, 2, 1, 16), np.float32), backend.tiling(2, 1, 1)
     sources = [Source(np.full((1, 2, 1, 16, 16), index, np.float32)) for index in range(6)]
     work = plan_work(np.array([[0, 2]]), np.array([[[0, index + 1] for index in range(6)]]), tiling, 16)
-    state = jax.jit(backend.fold)(empty_state(tiling.lanes, queries.shape), queries, sources, work)
+    state = jax.jit(backend.fold)(empty_state(tiling.kv_splits, queries.shape), queries, sources, work)
     np.testing.assert_allclose(finish(state), np.average(range(6), weights=range(1, 7)), rtol=1e-6)
 
 

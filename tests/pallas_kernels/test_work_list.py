@@ -8,11 +8,11 @@ spans = st.tuples(st.integers(0, 200), st.integers(0, 200)).map(sorted)
 
 
 @given(st.lists(st.tuples(spans, spans), min_size=1, max_size=5), st.integers(1, 8))
-def test_lanes_cover_each_token_once(block_spans, lanes):
+def test_lanes_cover_each_token_once(block_spans, kv_splits):
     blocks = np.array([(4 * index, 4) for index in range(len(block_spans))])
-    work = plan_work(blocks, np.array(block_spans), Tiling(4, lanes, 16), 16)
+    work = plan_work(blocks, np.array(block_spans), Tiling(4, kv_splits, 16), 16)
     live = work[work[:, 2] > 0]
-    assert len({(lane, row) for lane, row in live[:, :2].tolist()}) == len(live)
+    assert len({(kv_split, row) for kv_split, row in live[:, :2].tolist()}) == len(live)
     for (row, _), sources in zip(blocks, block_spans, strict=True):
         for source, span in enumerate(sources):
             pieces = live[live[:, 1] == row, 3 + 2 * source : 5 + 2 * source]

@@ -40,9 +40,9 @@ def test_every_interface_gives_one_bos_and_hides_the_end_of_turn(folder, tmp_pat
     with tiny.load(folder, **tiny.ALONE) as llm:
         for answer in (*llm.chat(HI, params), *llm.stream(HI, params)):
             assert (answer.token_ids, answer.text, answer.finish_reason) == ([END_OF_TURN], "", "stop")
-        served = Chat({"messages": HI}, llm._pipeline.requests, "m")
+        served = Chat({"messages": HI}, llm._llm_engine.requests, "m")
         served.prepare()
-        prompts += [served.requests[0].tokens, tokenize({"messages": HI}, llm._pipeline.requests)["tokens"]]
+        prompts += [served.requests[0].tokens, tokenize({"messages": HI}, llm._llm_engine.requests)["tokens"]]
 
     flags = [str(folder), *(f"--{name}={value}" for name, value in tiny.ALONE.items()), "--dtype=float32"]
     flags += ["--drafter=none", f'--logit_bias={{"{END_OF_TURN}": 100}}', "--max_tokens=5"]

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from specstream_jax import LLM, SamplingParams
+from specstream_jax.core.options import Options
 from specstream_jax.engine.memory import working_bytes
-from specstream_jax.options import Options
 from tests import tiny
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
@@ -202,14 +202,14 @@ def test_an_llm_that_has_ended_frees_every_array(talking_model, closes):
 
 def test_an_idle_llm_gives_way_to_a_new_one_and_comes_back(talking_model, monkeypatch, caplog):
     """On a device that one LLM fills, as on a GPU."""
-    monkeypatch.setattr("specstream_jax.tenancy.tenants", weakref.WeakSet())
+    monkeypatch.setattr("specstream_jax.api.tenancy.tenants", weakref.WeakSet())
     options = tiny.ALONE | {"device_kv_bytes": "1MiB"}
     gc.collect()
     others = live_bytes()
     with tiny.load(talking_model, **options) as first:
         one = live_bytes() - others
-        size = one + working_bytes(first._pipeline.plan.target.model, 256) + 200_000
-        monkeypatch.setattr("specstream_jax.runtime.free_device_bytes", lambda _: size + others - live_bytes())
+        size = one + working_bytes(first._llm_engine.plan.target.model, 256) + 200_000
+        monkeypatch.setattr("specstream_jax.engine.runtime.free_device_bytes", lambda _: size + others - live_bytes())
         expected, stream = first.generate("a", SHORT)[0].token_ids, first.stream("a", SHORT)
         next(stream)
         with pytest.raises(ValueError, match="no room for KV"):
@@ -248,7 +248,8 @@ def test_memory_limits_and_the_cache_are_set_before_jax_starts_unless_the_user_d
     script = """
 import os, sys, specstream_jax
 assert "jax" not in sys.modules
-from specstream_jax import options, runtime
+from specstream_jax.core import options
+from specstream_jax.engine import runtime
 runtime.start_jax(options.Options(model="m", gpu_memory_utilization=0.5, host_kv_bytes="100GiB"))
 import jax
 jax.jit(lambda x: x + 1)(1)

@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 
 from launch.main import run
-from offload import Program
+from pallas_kernels.runtime import Program
 from specstream_jax.bench import engine_client, in_process
 from specstream_jax.bench.in_process import InProcessBenchmark
-from specstream_jax.engine.runner import Runner
+from specstream_jax.executor.runner import Runner
 
 ROOT = Path(__file__).parents[3]
 TINY = ROOT / "tests/data/tiny"
 MODELS = [f"--model={TINY / 'llama'}", f"--draft_model={TINY / 'llama3_rope'}"]
-# A budget this small caps a pass at 32 rows. 97 to 111 tokens are five sealed chunks.
+# A budget this small caps a pass at 32 rows. 97 to 111 tokens are five offloaded chunks.
 SHAPES = ["--dtype=float32", "--chunk_tokens=16", "--tail_tokens=16", "--max_num_seqs=2", "--device_kv_bytes=700KB"]
 WORKLOAD = ["--random_prompt_tokens=97", "--max_tokens=14"]
 PAPER_MODES = ["ar", "sd", "sd_offload", "k1", "k2", "k3", "k4", "k5"]
@@ -43,7 +43,7 @@ def one_bucket(monkeypatch):
 
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory):
-    """The report of all modes, and the programs that each ran on sealed history, in shorthand."""
+    """The report of all modes, and the programs that each ran on offloaded history, in shorthand."""
     shorthand = {
         r"transfer of (\d)": r"copy\1",
         r"streaming of (\d)": r"fold+\1",
@@ -141,7 +141,7 @@ def test_warm_up_finds_every_bucket_and_the_trace_names_the_steps(tmp_path):
     assert (report["timed_compilations"], report["cached_tokens"], report["output_tokens"]) == (0, 0, 6)
     (trace,) = (tmp_path / "trace/specstream-all").rglob("perfetto_trace.json.gz")
     names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
-    assert names >= {"schedule", "prefill", "propose", "verify", "accept", "commit", "seal"}
+    assert names >= {"schedule", "prefill", "propose", "verify", "accept", "commit", "offload"}
 
 
 def test_a_compilation_in_the_timed_part_is_reported(tmp_path, one_bucket, monkeypatch):

@@ -8,9 +8,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from offload import Program
+from pallas_kernels.runtime import Program
 from specstream_jax import SamplingParams
-from specstream_jax.drafting import FunctionDrafter, ModelDrafter, SelfDrafter, SmallModel, SuffixDrafter
+from specstream_jax.drafting import DraftModel, FunctionDrafter, ModelDrafter, SelfDrafter, SuffixDrafter
 from specstream_jax.engine.width import WidthController
 from tests import tiny
 from tests.tiny import engine_of, random_prompt
@@ -49,7 +49,7 @@ def configure(talking_model, near_draft):
         llm, draft = engines[placement, packs]
         engine = engine_of(llm)
         engine.runner.cache.clear()
-        engine.runner.cache.keeps_coarse = False
+        engine.runner.cache.keeps_quantised = False
         engine.drafter, engine.widths = make_drafter(drafter, engine, draft), WidthController(widths)
         engine.reset_stats()
         return llm
@@ -63,7 +63,7 @@ def make_drafter(name, engine, draft):
     suffixes = SuffixDrafter() if "suffix" in inner else None
     if inner == "function":
         return FunctionDrafter(lambda tokens: tokens[-3:] * 9, engine.sampler.vocab_size)
-    model = ModelDrafter(SmallModel(draft, engine.sampler), 1.0, "tree" in inner, suffixes)
+    model = ModelDrafter(DraftModel(draft, engine.sampler), 1.0, "tree" in inner, suffixes)
     guesser = suffixes if inner == "suffix" else model
     if not outer:
         return guesser
@@ -116,7 +116,7 @@ def test_the_target_drafts_better_than_its_draft_and_streams_nothing_for_it(conf
         llm = configure(drafter, [16])
         llm.generate(random_prompt(100), GREEDY)
         found[drafter] = stats = llm.stats()
-        assert 0 < stats.streamed_bytes <= stats.rounds * 8 * engine_of(llm).runner.shape.layout.sealed_bytes
+        assert 0 < stats.streamed_bytes <= stats.rounds * 8 * engine_of(llm).runner.shape.layout.offloaded_bytes
     assert found["self on tree"].accept_length > 1.3 * found["chain"].accept_length
 
 
@@ -130,9 +130,9 @@ def test_a_drafting_group_carries_the_copies_of_the_streaming_one(configure, pla
     assert "drafting layer carrying 2 chunks for 32 rows" in names
 
 
-def test_copies_are_made_late_for_history_that_was_sealed_under_pressure(configure, plain):
+def test_copies_are_made_late_for_history_that_was_offloaded_under_pressure(configure, plain):
     llm, documents = configure("self on suffix", [4], "crowded"), [random_prompt(260, seed) for seed in range(2)]
-    engine_of(llm).drafter._insists = engine_of(llm).runner.cache.keeps_coarse = False
+    engine_of(llm).drafter._insists = engine_of(llm).runner.cache.keeps_quantised = False
     assert tokens(llm, documents) == tokens(plain, documents)
     assert llm.stats().streamed_bytes > 0 and llm.stats().accept_length > 1.5
 

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from offload import KVCache, KVLayout, Tiering
+from specstream_jax.core.request import Request
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.drafting.draft_context import Contexts
-from specstream_jax.engine.request import Request
-from specstream_jax.sampling_params import SamplingParams
 
 DOCUMENT = list(range(3000))
 

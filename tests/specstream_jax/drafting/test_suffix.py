@@ -1,12 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specstream_jax.core.request import Request
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.drafting import SuffixDrafter
 from specstream_jax.drafting.candidates import Candidate, as_proposal
 from specstream_jax.drafting.suffix import SuffixAutomaton
-from specstream_jax.engine.request import Request
-from specstream_jax.engine.sampler import Node
-from specstream_jax.sampling_params import SamplingParams
+from specstream_jax.executor.sampler import Node
 
 texts = st.lists(st.integers(0, 2), min_size=1, max_size=40)
 

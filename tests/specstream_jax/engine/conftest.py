@@ -2,8 +2,8 @@
 
 import pytest
 
+from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting import Drafter
-from specstream_jax.engine.proposal import Proposal
 from specstream_jax.engine.width import WidthController
 from tests import tiny
 from tests.specstream_jax.engine.helpers import but

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specstream_jax import SamplingParams
+from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting import Drafter
-from specstream_jax.engine.pass_plan import Segment
-from specstream_jax.engine.proposal import Proposal
+from specstream_jax.executor.metadata import Segment
 from tests.specstream_jax.engine.helpers import GREEDY, but, outputs
 from tests.tiny import engine_of, random_prompt
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from offload import Program
+from pallas_kernels.runtime import Program
 from tests.specstream_jax.engine.helpers import GREEDY, but, held, outputs
 from tests.tiny import engine_of, random_prompt
 

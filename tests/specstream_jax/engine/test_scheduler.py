@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from offload import KVCache, KVLayout, Tiering
-from specstream_jax.engine.request import Pick, Request
+from specstream_jax.core.request import Request, SampledToken
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.engine.scheduler import Limits, Scheduler, longest_request
-from specstream_jax.sampling_params import SamplingParams
 
-PAGE, LIMITS = 64, Limits(max_requests=6, max_rows=16, slice_tokens=128, max_width=8)
+PAGE, LIMITS = 64, Limits(max_requests=6, max_rows=16, prefill_chunk_tokens=128, max_width=8)
 
 
 class PrefixStore:
@@ -33,11 +33,11 @@ class PrefixStore:
         chunk = self.read(pages)
         return None if self.layout.packs and not raw and chunk[-1] % 4 == 0 else chunk
 
-    def write_coarse(self, chunk, copy):
-        for place in self.coarse_rows(copy):
+    def write_quantised(self, chunk, copy):
+        for place in self.quantised_rows(copy):
             self.pool[place] = ("copy of", chunk[-1])
 
-    def coarse_rows(self, copy):
+    def quantised_rows(self, copy):
         return [
             start + row
             for starts, rows in zip(copy, (16, 2, 4), strict=True)
@@ -76,10 +76,10 @@ class Simulation:
         scheduler.admit()
         prefill = scheduler.prefill_is_next()
         work = scheduler.schedule_prefill() if prefill else scheduler.schedule_decode(8, groups)
-        assert sum(item.rows for item in work) <= (LIMITS.slice_tokens if prefill else LIMITS.max_rows)
+        assert sum(item.rows for item in work) <= (LIMITS.prefill_chunk_tokens if prefill else LIMITS.max_rows)
         for request, history, rows in work:
             picks = history.length + rows == len(request.tokens) if prefill else min(rows, accepted)
-            request.extend([Pick(1)] * picks)
+            request.extend([SampledToken(1)] * picks)
             new = prefixes(request.tokens)[history.length : history.length + (rows if prefill else picks)]
             commits.append((history, range(len(self.store.frontier), len(self.store.frontier) + len(new))))
             self.store.frontier += new
@@ -98,8 +98,8 @@ class Simulation:
             self.step()
         raise AssertionError("the requests never end")
 
-    def sealed(self, request):
-        return len(self.scheduler.history(request).sealed_chunks())
+    def offloaded(self, request):
+        return len(self.scheduler.history(request).offloaded_chunks())
 
 
 class Traffic(RuleBasedStateMachine):
@@ -117,9 +117,9 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(wanted=st.booleans())
     def self_draft(self, wanted):
-        self.run.cache.keeps_coarse = wanted
+        self.run.cache.keeps_quantised = wanted
         for history in self.run.cache.histories * wanted:
-            self.run.cache.add_coarse(history, 1, lambda chunk: chunk.host)
+            self.run.cache.add_quantised(history, 1, lambda chunk: chunk.host)
 
     @rule(document=st.integers(0, 1), shared=st.integers(0, 700), own=st.integers(1, 300), output=st.integers(1, 400))
     def arrive(self, document, shared, own, output):
@@ -149,19 +149,19 @@ class Traffic(RuleBasedStateMachine):
         cache = self.run.cache
         chunks = Counter(chunk for history in cache.histories for chunk in history.chunks)
         pages = Counter(page for holder in (*chunks, *cache.histories) for page in holder.pages or ())
-        copied = [chunk for chunk in cache._chunks.values() if chunk.coarse]
-        pages.update(place // PAGE for chunk in copied for places in chunk.coarse for place in places)
+        copied = [chunk for chunk in cache._chunks.values() if chunk.quantised]
+        pages.update(place // PAGE for chunk in copied for places in chunk.quantised for place in places)
         for chunk in copied:
-            rows = self.run.store.coarse_rows(chunk.coarse)
+            rows = self.run.store.quantised_rows(chunk.quantised)
             assert {self.run.store.pool[row] for row in rows} == {("copy of", chunk.host[-1])}
         assert all(chunk.references == count for chunk, count in chunks.items())
         assert cache.pages.references == [pages[page] for page in range(cache.pages.count)]
         assert cache.pages.used == len(pages)
         layout = cache.layout
-        sealed = sum(
-            layout.chunk_bytes if chunk.raw else layout.sealed_bytes for chunk in chunks if chunk.pages is None
+        offloaded = sum(
+            layout.chunk_bytes if chunk.raw else layout.offloaded_bytes for chunk in chunks if chunk.pages is None
         )
-        assert sealed + cache.cached_host_bytes == cache.host_bytes <= cache.tiering.host_chunks * layout.chunk_bytes
+        assert offloaded + cache.cached_host_bytes == cache.host_bytes <= cache.tiering.host_chunks * layout.chunk_bytes
 
     def teardown(self):
         if hasattr(self, "run"):
@@ -169,19 +169,19 @@ class Traffic(RuleBasedStateMachine):
             assert self.run.cache.host_bytes == self.run.cache.cached_host_bytes
             # All that is left is 4-bit copies of cached chunks, and those give way.
             assert self.run.cache.reserve(self.run.cache.open(None), self.run.cache.pages.count * PAGE)
-            assert self.run.cache.coarse_places.rows_used == 0
+            assert self.run.cache.quantised_slots.rows_used == 0
 
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=120, stateful_step_count=25)
 
 
-def test_pressure_seals_only_what_is_needed_and_history_comes_back():
+def test_pressure_offloads_only_what_is_needed_and_history_comes_back():
     run = Simulation(pool_pages=16, host_chunks=20)
     long = run.add([0] * 800, 150)
     for _ in range(8):
         run.step(1)
-    assert run.sealed(long) == 0
+    assert run.offloaded(long) == 0
     short = run.add([2] * 200, 5)
     while not short.output_length:
         run.step(1)
@@ -271,11 +271,11 @@ def test_history_comes_back_while_the_queue_waits_only_for_a_place():
     run.cache.close(hog)
     for document in range(8):
         run.add([document + 2], 800)
-    assert run.sealed(long)
+    assert run.offloaded(long)
     for _ in range(3):
         run.step(1)
     assert run.scheduler.waiting
-    assert not run.sealed(long)
+    assert not run.offloaded(long)
 
 
 def test_requests_on_one_document_share_their_rounds_from_the_first():
@@ -308,16 +308,16 @@ def test_two_groups_take_turns():
     assert [[item.request for item in run.step(1, groups=2)] for _ in range(4)] == [[first], [second]] * 2
 
 
-def test_copies_are_made_by_sealing_more_and_are_given_up_before_anyone_is_preempted():
+def test_copies_are_made_by_offloading_more_and_are_given_up_before_anyone_is_preempted():
     run = Simulation(pool_pages=16, host_chunks=40)
     request = run.add([0] * 1600, 3000)
     while not request.output_length:
         run.step()
-    history, sealed, run.cache.keeps_coarse = run.scheduler.history(request), run.sealed(request), True
-    run.cache.add_coarse(history, 2, lambda chunk: chunk.host)
-    assert run.sealed(request) > sealed > 0
-    assert all(chunk.coarse for chunk in history.sealed_chunks())
-    assert run.cache.coarse_places.rows_used <= 0.3 * 128 * run.sealed(request)
+    history, offloaded, run.cache.keeps_quantised = run.scheduler.history(request), run.offloaded(request), True
+    run.cache.add_quantised(history, 2, lambda chunk: chunk.host)
+    assert run.offloaded(request) > offloaded > 0
+    assert all(chunk.quantised for chunk in history.offloaded_chunks())
+    assert run.cache.quantised_slots.rows_used <= 0.3 * 128 * run.offloaded(request)
     run.drain()
     assert (request.output_length, run.scheduler.preemptions) == (3000, 0)
 
@@ -332,9 +332,9 @@ def test_two_groups_do_not_split_a_document():
 
 def test_the_copies_of_a_finished_request_do_not_keep_history_off_the_device():
     run = Simulation(pool_pages=24, host_chunks=60)
-    run.cache.keeps_coarse = True
+    run.cache.keeps_quantised = True
     short, long = run.add([0] * 1200, 200), run.add([1] * 2500, 1)
     while not long.done:
         run.step(1)
     run.step(1)
-    assert not (short.done or run.sealed(short))
+    assert not (short.done or run.offloaded(short))

@@ -16,21 +16,23 @@ def test_device_memory_does_not_grow_with_the_prompt_and_each_chunk_crosses_once
         llm = configure(drafter="none", widths=[1])
         stream = llm.stream(random_prompt(length, 11), but(max_tokens=12))
         next(stream)
-        sealed = llm.stats().host_kv_used_bytes
+        offloaded = llm.stats().host_kv_used_bytes
         list(stream)
         stats = llm.stats()
-        assert sealed == (length - 16) // 16 * layout.chunk_bytes  # equation 5
-        assert stats.streamed_bytes == sealed * stats.rounds > 0
+        assert offloaded == (length - 16) // 16 * layout.chunk_bytes  # equation 5
+        assert stats.streamed_bytes == offloaded * stats.rounds > 0
         peaks.append(stats.peak_device_kv_bytes)
     assert peaks[0] == peaks[1]
 
 
-def test_sealed_chunks_are_in_pinned_host_memory(configure):
+def test_offloaded_chunks_are_in_pinned_host_memory(configure):
     llm = configure()
     stream = llm.stream(random_prompt(100), GREEDY)
     next(stream)
     [history] = engine_of(llm).runner.cache.histories
-    assert {layer.sharding.memory_kind for chunk in history.sealed_chunks() for layer in chunk.host} == {"pinned_host"}
+    assert {layer.sharding.memory_kind for chunk in history.offloaded_chunks() for layer in chunk.host} == {
+        "pinned_host"
+    }
     stream.close()
 
 
@@ -75,7 +77,7 @@ def test_cancellations_and_mid_round_ends_leak_nothing(configure, placement):
     llm = configure(placement, widths=[8])
     engine, baseline = engine_of(llm), held(llm)
     for index in range(50):
-        request = llm._pipeline.requests.make(random_prompt(300, 100 + index), GREEDY)
+        request = llm._llm_engine.requests.make(random_prompt(300, 100 + index), GREEDY)
         engine.add(request)
         for _ in range(index % 13):
             engine.step()

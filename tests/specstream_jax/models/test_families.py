@@ -71,14 +71,14 @@ def test_each_device_holds_and_streams_only_its_own_heads():
         tiny.use_one_bucket(llm)
         stream, runner = llm.stream(tiny.random_prompt(64), PARAMS), tiny.engine_of(llm).runner
         next(stream)
-        sealed = runner.cache.histories[0].chunks[0].host[0]
+        offloaded = runner.cache.histories[0].chunks[0].host[0]
         matrices = [
             array
             for group in (runner.weights.shared, *runner.weights.layers)
             for array in group.values()
             if array.ndim > 1
         ]
-        for array in (sealed, runner.store.pool[0], runner.staging.current[0], *matrices):
+        for array in (offloaded, runner.store.pool[0], runner.staging.current[0], *matrices):
             assert [shard.data.size for shard in array.addressable_shards] == [array.size // 2] * 2
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from launch.main import main
-from specstream_jax.engine.adjustments import Change
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core.logits_processors import LogitsEdit
 from specstream_jax.engine.engine import Engine
-from specstream_jax.engine.runner import Runner
-from specstream_jax.prompts import RequestMaker
+from specstream_jax.executor.runner import Runner
 from specstream_jax.serving import app
 
 FOLDER = Path(os.environ["SCRIPTS"])
@@ -26,8 +26,8 @@ class Script:
 
     def change(self, tokens, path):
         if (place := len(tokens) + len(path) - self._start) < len(self._ids):
-            return Change(np.array([[self._ids[place], 0, np.float32(1000).view(np.int32)]], np.int32))
-        return Change()
+            return LogitsEdit(np.array([[self._ids[place], 0, np.float32(1000).view(np.int32)]], np.int32))
+        return LogitsEdit()
 
 
 def make(maker, prompt, params, tools=None, real=RequestMaker.make):
@@ -35,7 +35,10 @@ def make(maker, prompt, params, tools=None, real=RequestMaker.make):
     if (path := FOLDER / f"{params.seed}.json").exists():
         script = json.loads(path.read_text())
         request.pause = script["pause"]
-        request.adjustments = [*request.adjustments, Script(maker.tokenizer.encode(script["text"]), len(prompt))]
+        request.logits_processors = [
+            *request.logits_processors,
+            Script(maker.tokenizer.encode(script["text"]), len(prompt)),
+        ]
     return request
 
 

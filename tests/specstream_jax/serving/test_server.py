@@ -235,7 +235,7 @@ def test_a_disconnect_cancels(server, stream, in_prefill):
 def test_a_client_that_does_not_read_holds_up_nobody(llm, monkeypatch):
     """In this process, since a kernel's socket buffers would take all that a test has time to generate."""
     monkeypatch.setattr(tiny.engine_of(llm), "warm_up", lambda: None)
-    service, heard = Service(llm._pipeline, ServerOptions()), []
+    service, heard = Service(llm._llm_engine, ServerOptions()), []
     llm.reset_stats()
 
     async def complete(tokens, send):
@@ -311,7 +311,7 @@ def test_when_the_engine_dies_open_requests_and_health_fail(llm, monkeypatch):
 
     monkeypatch.setattr(engine, "warm_up", lambda: warmed.append(True))
     monkeypatch.setattr(engine, "step", step)
-    service = Service(llm._pipeline, ServerOptions())
+    service = Service(llm._llm_engine, ServerOptions())
     with TestClient(service.app) as client, ThreadPoolExecutor() as pool:
         assert warmed and client.get("/health").status_code == 200
         whole, stream = pool.map(

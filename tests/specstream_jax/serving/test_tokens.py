@@ -3,9 +3,9 @@
 import pytest
 
 from checkpoints_convert import open_checkpoint
-from specstream_jax.opening import load_text
-from specstream_jax.options import Options
-from specstream_jax.prompts import RequestMaker
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core.options import Options
+from specstream_jax.engine.opening import load_text
 from specstream_jax.serving.chat import Chat
 from specstream_jax.serving.completions import Completion
 from specstream_jax.serving.tokens import tokenize

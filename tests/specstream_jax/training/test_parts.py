@@ -4,14 +4,14 @@ import json
 import numpy as np
 import pytest
 
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core.options import Options
+from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting.streams import likeliest_paths
-from specstream_jax.engine.pass_plan import Plan
-from specstream_jax.engine.proposal import Proposal
-from specstream_jax.engine.pruning import Guide, likeliest
+from specstream_jax.engine.opening import open_models
+from specstream_jax.executor.metadata import Plan
+from specstream_jax.executor.pruning import Guide, likeliest
 from specstream_jax.files.requests import RequestFile
-from specstream_jax.opening import open_models
-from specstream_jax.options import Options
-from specstream_jax.prompts import RequestMaker
 from specstream_jax.training.batches import PackShape, VocabularySampler, batches, fit_shape, shuffled
 from specstream_jax.training.pairs import Pair, hold_out, read_pairs
 from tests.tiny import random_prompt

@@ -18,10 +18,10 @@ from checkpoints_convert import Streams, add_streams, convert, open_checkpoint, 
 from checkpoints_convert.shapes import stream_shapes
 from checkpoints_convert.streams import fingerprints, write_streams
 from launch.main import run
-from offload import Devices, Program
+from pallas_kernels.runtime import Devices, Program
 from specstream_jax import SamplingParams
 from specstream_jax.engine.width import WidthController
-from specstream_jax.models import Architecture
+from specstream_jax.models import ShardedConfig
 from specstream_jax.training.batches import Pack, PackShape, Sample, batches
 from specstream_jax.training.forward import forward, read_frozen
 from specstream_jax.training.learner import Learner, joint_loss
@@ -48,7 +48,7 @@ def random_streams(folder, model, main_rank=0, size=0.1, layers=1):
 def for_training(model, folder):
     base = open_checkpoint(model)
     tuned = add_streams(base, folder)
-    architecture = Architecture(tuned.config, Devices.first(1), "float32", tuned.config.context_length)
+    architecture = ShardedConfig(tuned.config, Devices.first(1), "float32", tuned.config.context_length)
     return architecture, *jax.device_put((read_frozen(architecture, base), dict(tuned.stream_tensors)))
 
 
@@ -158,7 +158,7 @@ def test_streams_are_accepted_and_move_no_bytes_of_their_own(trained, temperatur
     trained.generate(PROMPTS[0], dataclasses.replace(GREEDY, max_tokens=10, temperature=temperature, seed=1))
     stats = trained.stats()
     assert stats.accept_length > (1 if temperature else 2)
-    assert stats.streamed_bytes == stats.rounds * 3 * engine_of(trained).runner.shape.layout.sealed_bytes
+    assert stats.streamed_bytes == stats.rounds * 3 * engine_of(trained).runner.shape.layout.offloaded_bytes
 
 
 def test_nothing_is_compiled_after_warm_up(plain):

@@ -1,0 +1,1 @@
+"""A loaded model as Python programs and the commands use it."""

@@ -1,0 +1,153 @@
+"""A loaded model, from prompts to results. The Python API and the commands drive this."""
+
+import gc
+import logging
+import threading
+import traceback
+from collections.abc import Generator, Iterable
+
+from specstream_jax.api.interrupts import deferring_interrupt
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.api.tenancy import plan_with_room
+from specstream_jax.core.options import Options
+from specstream_jax.core.request import Request
+from specstream_jax.core.results import Delta
+from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine
+from specstream_jax.engine.engine import Engine
+from specstream_jax.engine.memory import Room, held_bytes
+from specstream_jax.engine.opening import open_models
+from specstream_jax.engine.runtime import explaining_memory, return_freed_memory
+
+_log = logging.getLogger("specstream")
+
+
+class LLMEngine:
+    def __init__(self, options: Options, lends_drafts: bool = False) -> None:
+        """Everything that can be refused is refused before any weights are loaded.
+
+        With `lends_drafts`, the plan's `draft` is room in which this model can draft for remote targets.
+        """
+        self.options, self.placement, self._models = options, None, open_models(options)
+        for name in options.idle_draft_options():
+            _log.warning("%s has no effect while the draft's placement is %s.", name, options.placement)
+        if options.placement != "inline":
+            from specstream_jax.draft_worker.placement import place_draft
+
+            self.placement = place_draft(options, self._models)
+        self.lock = threading.RLock()  # callers on several threads take turns at running rounds for all
+        self._abandoned: list[Request] = []
+        self._lends_drafts, self._closed = lends_drafts, False
+        self._engine: Engine | None = self._load()
+
+    @property
+    def engine(self) -> Engine:
+        if self._closed:
+            raise ValueError("This LLM is closed. Make a new one.")
+        if self._engine is None:
+            self._engine = self._load()
+        return self._engine
+
+    @property
+    def requests(self) -> RequestMaker:
+        """Its limits are those of the engine, which may have less room after it was unloaded."""
+        if self._engine is None:
+            with self.lock:
+                _ = self.engine
+        return self._maker
+
+    def run(self, requests: Iterable[Request | None]) -> Generator[Request, None, None]:
+        """Yields each request as it ends, and draws new ones only as they are needed.
+
+        While some are open, None stands for one that has yet to arrive.
+        """
+        source, open_requests = iter(requests), list[Request]()
+        try:
+            while True:
+                while len(open_requests) < 2 * self.options.max_num_seqs and (request := next(source, None)):
+                    open_requests.append(request)
+                    self._add(request)
+                if not open_requests:
+                    return
+                self._step()
+                for request in [request for request in open_requests if request.done]:
+                    open_requests.remove(request)
+                    yield request
+        finally:
+            self._abandon(open_requests)
+
+    def stream(self, request: Request) -> Generator[Delta, None, None]:
+        try:
+            self._add(request)
+            while True:
+                with self.lock:
+                    delta, done = request.take_delta(), request.done
+                if delta:
+                    yield delta
+                if request.error:
+                    raise request.error
+                if done:
+                    return
+                self._step()
+        finally:
+            self._abandon([request])
+
+    def idle_room(self) -> Room | None:
+        engine = self._engine
+        return Room(held_bytes(self.plan), engine.stats().host_kv_cached_bytes) if engine and not engine.busy else None
+
+    def unload(self) -> None:
+        """Gives back all memory until the next use, unless it is in use now."""
+        if self.lock.acquire(blocking=False):
+            try:
+                if self.idle_room():
+                    self._release()
+            finally:
+                self.lock.release()
+
+    def close(self) -> None:
+        with self.lock:
+            self._closed = True
+            self._release()
+
+    def _load(self) -> Engine:
+        options, parts, (target, draft, tokenizer, template) = self.options, Parts(), self._models
+        if self.placement:
+            options, draft, parts = self.placement.target_options, None, Parts(outside_drafter=self.placement.drafter)
+        configs = target.config, target.config if self._lends_drafts else draft.config if draft else None
+        self.plan = plan_with_room(lambda more: plan_for_this_machine(options, *configs, more=more))
+        max_context = self.plan.target.model.max_context
+        self._maker = RequestMaker(target, tokenizer, template, max_context, self.plan.longest_request)
+        with explaining_memory():
+            try:
+                return build_engine(options, self.plan, target, draft, parts)
+            except BaseException as error:
+                # A notebook keeps the traceback, and with it whatever was loaded so far.
+                traceback.clear_frames(error.__traceback__)
+                gc.collect()
+                return_freed_memory()
+                raise
+
+    def _release(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+            return_freed_memory()
+
+    def _add(self, request: Request) -> None:
+        with self.lock:
+            engine = self.engine
+            if request.max_length > self._maker.max_model_len:
+                raise ValueError("This LLM was unloaded, and now has too little room for the request. Close the other.")
+            engine.add(request)
+
+    def _step(self) -> None:
+        with self.lock, deferring_interrupt():
+            self.engine.step()
+            self._abandon([])
+
+    def _abandon(self, requests: list[Request]) -> None:
+        # The garbage collector may close a forgotten stream in the middle of a round, which then frees it at its end.
+        self._abandoned += requests
+        with self.lock:
+            while self._abandoned and self._engine and not self._engine.stepping:
+                self._engine.remove(self._abandoned.pop())

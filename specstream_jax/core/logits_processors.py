@@ -1,0 +1,58 @@
+"""What a request changes in its logits before sampling."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from specstream_jax.core.sampling_params import SamplingParams
+
+
+class LogitsEdit(NamedTuple):
+    """For one node. It is sparse, since it crosses the link that the history needs."""
+
+    # Token id; its uses, 0 if unseen and else 1 more than its count in the output; and the bits of its bias.
+    entries: Int[np.ndarray, "entries 3"] | None = None
+    allowed: Bool[np.ndarray, "vocab"] | None = None
+
+
+class LogitsProcessor(Protocol):
+    def change(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
+        """At the node that `path` leads to from the committed `tokens`."""
+
+
+class Penalties:
+    """The bias, and the counts that penalties need. A node counts its ancestors, as if they were committed."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+        self._counts = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        bias, seen = params.logit_bias or {}, set(prompt if params.repetition_penalty != 1 else ())
+        self._row_of = {token: row for row, token in enumerate(seen.union(bias))}
+        self._entries = np.array([(token, token in seen, 0) for token in self._row_of], np.int32).reshape(-1, 3)
+        self._entries[:, 2] = np.array([bias.get(token, 0) for token in self._row_of], np.float32).view(np.int32)
+        self._counted = len(prompt)
+
+    def change(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
+        if not self._counts:
+            return LogitsEdit(self._entries)
+        if len(tokens) > self._counted:
+            self._entries, new_rows = self._count(tokens[self._counted :])
+            self._row_of, self._counted = self._row_of | new_rows, len(tokens)
+        return LogitsEdit(self._count(path)[0])
+
+    def _count(self, output: Sequence[int]) -> tuple[np.ndarray, dict[int, int]]:
+        unseen = dict.fromkeys(token for token in output if token not in self._row_of)
+        new_rows = {token: row for row, token in enumerate(unseen, len(self._entries))}
+        entries = np.concatenate(
+            [self._entries, np.array([(token, 0, 0) for token in unseen], np.int32).reshape(-1, 3)]
+        )
+        for token in output:
+            row = new_rows[token] if token in new_rows else self._row_of[token]
+            entries[row, 1] = max(entries[row, 1], 1) + 1
+        return entries, new_rows
+
+
+def logits_processors_for(params: SamplingParams, prompt: Sequence[int]) -> list[LogitsProcessor]:
+    changes = params.logit_bias or params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    return [Penalties(params, prompt)] if changes else []

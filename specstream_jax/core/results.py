@@ -1,0 +1,90 @@
+"""What the engine gives back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from specstream_jax.core.sizes import format_bytes
+
+_SHOWN = 4  # items of a long list in a repr
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # without the stop token or stop string
+    token_ids: list[int]  # with the stop token, where one ended the request
+    finish_reason: str  # "stop" or "length"
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, whose KV was reused
+    seed: int  # gives the same tokens again
+    rounds: int  # of decoding; the first token comes from the prefill
+    first_token_seconds: float  # from the request's arrival, as is total_seconds
+    total_seconds: float
+    logprobs: list[float] | None = None  # from the model's raw logits
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={_short(value)}" for name, value in vars(self).items() if value is not None)
+        return f"Result({', '.join(shown)})"
+
+    def __str__(self) -> str:
+        return f"{self.text or _short(self.token_ids)}\n[{summary(self)}; seed {self.seed}]"
+
+
+def summary(result: Result) -> str:
+    decoding, tokens = result.total_seconds - result.first_token_seconds, len(result.token_ids)
+    cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
+    cut = ", cut off" if result.finish_reason == "length" else ""
+    speed = f", then {(tokens - 1) / decoding:.1f} tokens/s" if decoding else ""
+    counts = f"{result.prompt_tokens} tokens in{cached}, {tokens} out{cut}"
+    return f"{counts}; first after {result.first_token_seconds:.1f} s{speed}"
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, list):
+        more = [f"... {len(value)} in all"] * (len(value) > 2 * _SHOWN)
+        return f"[{', '.join([*map(_short, value[:_SHOWN] if more else value), *more])}]"
+    return repr(round(value, 3) if isinstance(value, float) else value)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a stream adds to its result. Only the last has a finish reason."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    logprobs: list[float] | None = None
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the start or `reset_stats()`, and the memory in use now."""
+
+    output_tokens: int
+    rounds: int  # of decoding
+    accept_length: float  # tokens committed for each request and round
+    draft_tokens: int
+    accepted_tokens: int
+    streamed_bytes: int  # from host to devices, in decoding rounds
+    prefill_streamed_bytes: int
+    prefill_tokens: int  # computed, not reused
+    preemptions: int
+    draft_outages: int  # times that a draft in another process failed, and decoding went on without it
+    draft_messages_dropped: int  # stale, repeated or malformed
+    device_kv_used_bytes: int  # on each device: pages in use, staging, frontiers and the drafter's KV
+    peak_device_kv_bytes: int
+    host_kv_used_bytes: int  # by running requests
+    host_kv_cached_bytes: int  # kept for later requests, until the room is needed
+    draft_copy_bytes: int = 0  # of device_kv_used_bytes: the 4-bit copies from which the target drafts for itself
+
+    def __str__(self) -> str:
+        lines = []
+        for name, value in vars(self).items():
+            shown = format_bytes(value) if name.endswith("_bytes") else f"{round(value, 2):,}"
+            lines.append(f"{name:<24}{shown:>12}")
+        return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For IPython."""
+        printer.text(str(self))

@@ -1,0 +1,104 @@
+"""How one request is sampled, and when it ends."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from specstream_jax.core import checks
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS, MAX_STOP_CHARACTERS = 256, 4096  # every token of output is searched for each of them
+
+
+def _field(description: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:
+    return checks.field(default, description, check)
+
+
+def _list(name: str, value: Any, wanted: str) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple | set | frozenset | range):
+        raise checks.invalid(name, value, wanted)
+    return tuple(value)
+
+
+def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
+    strings = (value,) if isinstance(value, str) else _list(name, value, "a string or a list of strings")
+    if not all(isinstance(string, str) and string for string in strings):
+        raise checks.invalid(name, value, "strings that are not empty")
+    if len(strings) > MAX_STOP_STRINGS or max(map(len, strings), default=0) > MAX_STOP_CHARACTERS:
+        raise checks.invalid(
+            name, value, f"at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_CHARACTERS} characters"
+        )
+    return strings
+
+
+def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(checks.integer(f"Each of {name}", token, 0) for token in _list(name, value, "a list of token ids"))
+
+
+def _bias(name: str, value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, value, "a mapping from token ids to numbers")
+    # JSON can write a key only as a string.
+    ids = (int(key) if isinstance(key, str) and key.isdecimal() else key for key in value)
+    return {
+        checks.integer(f"Each key of {name}", token, 0): checks.number(f"{name}[{token}]", bias, -100, 100)
+        for token, bias in zip(ids, value.values(), strict=True)
+    }
+
+
+def _penalty(name: str, value: Any) -> float:
+    return checks.number(name, value, -2, 2)
+
+
+def _response_format(name: str, value: Any) -> dict[str, Any] | None:
+    match value:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"} | {"type": "json_schema", "json_schema": {"schema": Mapping()}}:
+            return dict(checks.shallow(name, value))
+    wanted = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": {...}}}'
+    raise checks.invalid(name, value, wanted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The names are vLLM's. What is left unset comes from the model's generation_config.json."""
+
+    max_tokens: int | None = _field(
+        "Most tokens to generate. By default, until a stop or max_context.", partial(checks.integer, low=1)
+    )
+    temperature: float | None = _field("0 always picks the likeliest token.", partial(checks.number, low=0))
+    top_k: int | None = _field(
+        "Sample from so many of the likeliest tokens; 0 or -1 for all.", partial(checks.integer, low=-1, high=2**31)
+    )
+    top_p: float | None = _field(
+        "Sample from the likeliest tokens that hold this much probability.",
+        partial(checks.number, low=0, high=1, above=True),
+    )
+    min_p: float | None = _field(
+        "Drop tokens less likely than this share of the likeliest.", partial(checks.number, low=0, high=1)
+    )
+    seed: int | None = _field(
+        "The same seed gives the same tokens. By default each request gets a fresh one.",
+        partial(checks.integer, low=-(2**63), high=2**64 - 1),
+    )
+    stop: str | Sequence[str] = _field("Text that ends the output, and is left out of it.", _stop_strings, ())
+    stop_token_ids: Sequence[int] = _field("Tokens that end the output, besides the model's own.", _token_ids, ())
+    ignore_eos: bool = _field("Go on past the model's own stop tokens.", checks.boolean, False)
+    presence_penalty: float = _field("Subtracted from the logit of a token that is in the output.", _penalty, 0.0)
+    frequency_penalty: float = _field("Subtracted for each time that a token is in the output.", _penalty, 0.0)
+    repetition_penalty: float | None = _field(
+        "Above 1, discourages tokens that are in the prompt or the output.", partial(checks.number, low=0, above=True)
+    )
+    logit_bias: Mapping[int, float] | None = _field("Added to the logits of these token ids, -100 to 100.", _bias)
+    logprobs: int | None = _field(
+        "Report each token's log-probability, and so many of the likeliest tokens.",
+        partial(checks.integer, low=0, high=MAX_LOGPROBS),
+    )
+    response_format: Mapping[str, Any] | None = _field(
+        'Constrain the answer to JSON, in OpenAI\'s shape: {"type": "json_object"}, or a json_schema.', _response_format
+    )
+
+    def __post_init__(self) -> None:
+        checks.check_fields(self)

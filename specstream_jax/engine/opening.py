@@ -1,0 +1,71 @@
+"""Opens the models that options name, and reads no more of them than is needed to check them."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from checkpoints_convert import Checkpoint, ModelConfig, add_streams, find_folder, open_checkpoint, read_config
+from checkpoints_convert.hub import SIDE_FILES
+from checkpoints_convert.streams import read_streams_config
+from specstream_jax.core.options import Options
+from specstream_jax.core.text_files import checksum
+from specstream_jax.text import ChatTemplate, Tokenizer, check_draft_tokenizer, load_chat_template, load_tokenizer
+
+Opener = Callable[..., Checkpoint]
+
+
+class Models(NamedTuple):
+    """Opened and checked, with no weights read yet."""
+
+    target: Checkpoint
+    draft: Checkpoint | None
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+
+
+def open_models(options: Options, opener: Opener = open_checkpoint) -> Models:
+    target, draft = opener(options.model, revision=options.revision, rope_scaling=options.rope_scaling), None
+    tokenizer, template = load_text(options, target.folder)
+    if options.speculative_streams:
+        target = add_streams(target, options.speculative_streams, drafts=options.uses_streams)
+    if options.uses_draft_model:
+        draft = opener(options.draft_model, rope_scaling=options.rope_scaling)
+        if tokenizer and (draft_tokenizer := load_tokenizer(draft.folder)):
+            check_draft_tokenizer(tokenizer, draft_tokenizer)
+    return Models(target, draft, tokenizer, template)
+
+
+def read_configs(options: Options) -> tuple[ModelConfig, ModelConfig | None]:
+    """The target's and the draft's, as `open_models` would find them, with no weights downloaded."""
+    target, draft = read_config(find_folder(options.model, options.revision, weights=False), options.rope_scaling), None
+    if options.speculative_streams and options.uses_streams:
+        target = dataclasses.replace(target, streams=read_streams_config(options.speculative_streams))
+    if options.draft_model and options.uses_draft_model:
+        draft = read_config(find_folder(options.draft_model, weights=False), options.rope_scaling)
+    return target, draft
+
+
+def load_text(options: Options, model_folder: Path) -> tuple[Tokenizer | None, ChatTemplate | None]:
+    folder = find_folder(options.tokenizer, weights=False) if options.tokenizer else model_folder
+    tokenizer = load_tokenizer(folder)
+    if tokenizer is None and (options.tokenizer or options.chat_template):
+        raise ValueError(f"{folder} holds no tokenizer. Set tokenizer to a hub name or a folder that has one.")
+    return tokenizer, load_chat_template(folder, tokenizer, options.chat_template) if tokenizer else None
+
+
+def model_checksum(options: Options) -> str:
+    """A name may come to mean another model. Its small files and a sample of its weights tell, and cost little."""
+    checkpoint = open_checkpoint(options.model, options.revision, options.rope_scaling)
+    if options.speculative_streams and read_streams_config(options.speculative_streams).main_rank:
+        checkpoint = add_streams(checkpoint, options.speculative_streams)
+    folders = [checkpoint.folder, *([find_folder(options.tokenizer, weights=False)] if options.tokenizer else [])]
+    files = [str(file) for folder in folders for pattern in SIDE_FILES for file in sorted(folder.glob(pattern))]
+    files += filter(os.path.isfile, [os.path.expanduser(options.chat_template or "")])
+    digest = hashlib.sha256(checksum(files).encode())
+    for part in (checkpoint.read_shared(), *map(checkpoint.read_layer, (0, checkpoint.config.layers - 1))):
+        for _, array in sorted(part.items()):
+            digest.update(array.flat[:65536].tobytes())
+    return digest.hexdigest()[:16]

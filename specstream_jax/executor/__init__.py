@@ -1,0 +1,1 @@
+"""Runs a model's passes, and owns all of its device state."""

@@ -1,0 +1,1 @@
+"""Predicts what fits a machine, and how fast it runs."""

@@ -1,0 +1,132 @@
+import dataclasses
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from checkpoints_convert import open_checkpoint
+from launch.main import run
+from offload import KVCache
+from pallas_kernels.runtime import Devices
+from specstream_jax import SamplingParams
+from specstream_jax.core.options import Options
+from specstream_jax.core.request import Request
+from specstream_jax.engine.scheduler import Scheduler
+from specstream_jax.executor.runner import Runner
+from specstream_jax.models import load_weights, weight_bytes
+from specstream_jax.planning.hardware import GPUS, choose_gpu
+from specstream_jax.planning.planner import predict
+
+GIB = 2**30
+TINY = Path(__file__).parents[2] / "data/tiny/qwen3"
+SMALL = {"model": TINY, "chunk_tokens": 64, "tail_tokens": 32, "device_kv_bytes": "2MiB", "host_kv_bytes": "1MiB"}
+PAIRS = {"qwen3": ("Qwen3-32B", "Qwen3-0.6B"), "internlm": ("internlm2_5-20b-chat", "internlm2_5-1_8b-chat")}
+
+
+def papers_machine(test_data, pair, **options):
+    model, draft = (test_data / "models/configs" / name for name in PAIRS[pair])
+    both = Options(model=model, draft_model=draft, tensor_parallel=2, host_kv_bytes="120GB", **options)
+    return predict(both, GPUS["a800"], 32768)
+
+
+# The paper measures at a few concurrencies, so offloading began after the one before that which it names.
+@pytest.mark.parametrize(
+    ("pair", "pool", "resident", "offloading"), [("qwen3", 40.5, 4, 8), ("internlm", 52.15, 8, 16)]
+)
+def test_figure_6(test_data, pair, pool, resident, offloading):
+    ours = papers_machine(test_data, pair).memory
+    assert 0 < pool - ours.device_kv_bytes / GIB < 3  # docs/planning.md accounts for the gap
+    theirs = papers_machine(test_data, pair, device_kv_bytes=f"{pool}GiB", gpu_memory_utilization=0.95)
+    assert theirs.memory.device_kv_bytes / GIB == pytest.approx(pool, abs=0.01)
+    assert resident < theirs.first_offloading <= offloading
+
+
+def test_bounds_agree_with_arithmetic_on_published_sizes(test_data):
+    options = Options(model=test_data / "models/configs/Qwen3-32B", tensor_parallel=2, residency="offload")
+    packed, options = predict(options, GPUS["a800"], 32768), dataclasses.replace(options, pack_history=False)
+    long, short = (predict(options, GPUS["a800"], tokens) for tokens in (32768, 2048))
+    # 15 offloaded chunks at 128 KiB a token and GPU; 31.2 billion parameters besides the embeddings.
+    assert long.link_bound(1) == long.link_bound(4) == pytest.approx(31.5e9 / (15 * 2048 * 128 * 1024))
+    assert packed.link_bound(1) / long.link_bound(1) == pytest.approx(16 / 12.2, rel=0.01)
+    assert short.gpu_bound(1) == pytest.approx(1935e9 / (31.2e9 + 2048 * 128 * 1024), rel=0.01)
+    attention = 4 * 64 * 64 * 128 * 32768**2 / 2
+    assert long.first_token_seconds == pytest.approx((2 * 31.2e9 * 32768 + attention) / (2 * 312e12), rel=0.01)
+    # On a slow link the 16 slices wait for 0, 0, 1, ... 14 chunks.
+    slow = predict(options, choose_gpu("a800", link=0.1), 32768)
+    assert slow.first_token_seconds == pytest.approx(105 * 2048 * 128 * 1024 / 0.1e9, rel=0.01)
+
+
+def test_a_mixture_of_experts_reads_only_those_it_uses(test_data):
+    prediction = predict(Options(model=test_data / "models/configs/Qwen3-30B-A3B"), GPUS["h100"], 1)
+    active = 3.3e9 - 2 * 151936 * 2048  # as published, less the embeddings
+    assert prediction.gpu_bound(1) == pytest.approx(3350e9 / (2 * active), rel=0.03)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_predicted_bytes_are_those_that_the_engine_allocates(devices):
+    options = Options(**SMALL | {"device_kv_bytes": "4MiB"}, draft_model=TINY, tensor_parallel=devices)
+    plan, checkpoint = predict(options, GPUS["a800"]).memory, open_checkpoint(TINY)
+
+    def held(arrays):
+        return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(arrays))
+
+    kv_bytes = 0
+    for shape in (plan.target, plan.draft):  # the GPU's shapes, on CPU devices
+        model = dataclasses.replace(shape.model, devices=Devices.first(devices))
+        weights = load_weights(model, checkpoint, "the model")
+        runner = Runner(dataclasses.replace(shape, model=model, layout=model.kv_layout(64)), weights, plan.tiering)
+        assert held(weights) == weight_bytes(shape.model)
+        kv_bytes += held([runner.store.pool, runner.store.frontier, runner.staging.current, runner.staging.spare])
+    assert kv_bytes == plan.device_kv_bytes > 3.9 * 2**20
+
+
+@pytest.mark.parametrize("residency", ["gpu_first", "offload"])
+@pytest.mark.parametrize(("tokens", "device"), [(40, "2MiB"), (500, "2MiB"), (500, "3MiB"), (1000, "4MiB")])
+def test_requests_and_offloading_are_those_of_the_scheduler(residency, tokens, device):
+    prediction = predict(Options(**SMALL | {"device_kv_bytes": device}, residency=residency), GPUS["a800"], tokens)
+    plan, layout = prediction.memory, prediction.memory.target.layout
+    store = SimpleNamespace(
+        layout=layout, pool_pages=plan.target.pool_pages, commit=lambda *_: None, copy_to_host=lambda pages, _: pages
+    )
+    scheduler = Scheduler(cache := KVCache(store, plan.tiering), plan.limits)
+    for number in range(plan.limits.max_requests):
+        scheduler.add(Request([number] * tokens, SamplingParams(), tokens))
+    scheduler.admit()
+    assert len(scheduler.running) == prediction.most_requests < plan.limits.max_requests
+
+    streamed = []
+    for request in scheduler.running:
+        assert cache.reserve(scheduler.history(request), tokens)
+        cache.commit(tokens, [(scheduler.history(request), range(tokens))])
+        cache.offload()
+        streamed.append(cache.host_bytes)
+    assert streamed == [prediction.host_bytes(requests + 1) for requests in range(len(streamed))]
+    assert prediction.first_offloading == next((place for place, size in enumerate(streamed, 1) if size), None)
+
+
+def test_the_command_needs_only_a_config(tmp_path, capsys):
+    shutil.copy(TINY / "config.json", tmp_path)
+    card = ["--gpu_memory=24GiB", "--gpu_bandwidth=1000", "--gpu_tflops=165", "--link=pcie4", "--nopack_history"]
+    assert run(["plan", str(tmp_path), *card, "--tensor_parallel=8", "--residency=offload", "--chunk_tokens=64"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert printed.startswith("A prediction") and "8 x GPU: 24.0 GiB, 1000 GB/s, 165 TFLOP/s" in printed
+    assert "1,024 tokens, set by max_context" in printed and "Offloading starts with request 1" in printed
+    assert f"1 112.0 KiB {31.5e9 / (112 * 1024):,.1f}" in printed  # 7 chunks of 64 tokens, at 256 bytes
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "No GPU was given"),
+        ("--gpu=t4 --gpu_memory=16GiB", "'t4' is not in the table"),
+        ("--gpu=H100 --link=fast", "link must be one of pcie3"),
+        ("--gpu=h100 --gpu_tflops=0", "gpu_tflops must be"),
+        ("--gpu=h100 --gpu_memory=100MB", "leave no room for KV"),
+        ("--gpu=h100 --request_tokens=2000", "past the longest context, 1024"),
+        ("--gpu=h100 --accept_length=3 --drafter=none", "choose a drafter"),
+    ],
+)
+def test_bad_input(flags, message, capsys):
+    assert run(["plan", str(TINY), *flags.split()]) == 2 and message in capsys.readouterr().err
