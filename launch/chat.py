@@ -24,7 +24,7 @@ def run(values: flags.FlagValues) -> None:
     messages = [{"role": "system", "content": values.system}] if values.system else []
     from specstream_jax.api.llm_engine import LLMEngine
 
-    with contextlib.closing(LLMEngine(options)) as llm_engine:
+    with contextlib.closing(LLMEngine(options, compiles_ahead=True)) as llm_engine:
         maker = llm_engine.requests
         # What would fail on every turn fails now, before anything is typed.
         maker.make(maker.encode_chat([*messages, {"role": "user", "content": "Hi"}], None, template_kwargs), params)

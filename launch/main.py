@@ -9,6 +9,7 @@ from absl import flags
 from launch import console
 from launch.flag_sets import blaming_lines, parse_flags
 from specstream_jax.core import checks
+from specstream_jax.core.cuda_notices import import_jax_quietly
 
 COMMANDS = {
     "generate": "Continue a prompt, or answer a file of requests.",
@@ -62,6 +63,7 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     with blaming_lines() as origins, console.showing_progress():
         parse_flags(values, rest, origins)
+        import_jax_quietly()
         return command.run(values) or 0
 
 

@@ -1,24 +1,34 @@
 """Where KV lives and how it moves: the page pool, offloaded chunks in pinned host memory, and staging."""
 
-from offload.cache import KVCache, Tiering
+from offload.cache import KVCache
+from offload.chunk_store import ChunkStore
 from offload.history import Chunk, History, PrefixKeys
 from offload.layout import KVLayout, read_tokens, write_tokens
 from offload.packing import PACKABLE
+from offload.placement import Tiering
 from offload.quantised_copies import SINK_TOKENS
-from offload.staging import Staging, staging_bytes
-from offload.store import KVStore
+from offload.staging import NO_COPY, Buffer, Copy, Link, Staging, fetch, fetch_program, staging_bytes
+from offload.store import HostCopy, KVStore
 
 __all__ = [
+    "NO_COPY",
     "PACKABLE",
     "SINK_TOKENS",
+    "Buffer",
     "Chunk",
+    "ChunkStore",
+    "Copy",
     "History",
+    "HostCopy",
     "KVCache",
     "KVLayout",
     "KVStore",
+    "Link",
     "PrefixKeys",
     "Staging",
     "Tiering",
+    "fetch",
+    "fetch_program",
     "read_tokens",
     "staging_bytes",
     "write_tokens",

@@ -6,8 +6,11 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from jaxtyping import Array
+
 from offload.quantised_copies import QuantisedCopy
-from offload.store import HostChunk
+
+HostChunk = tuple[Array, ...]  # one pinned array for each layer
 
 
 @dataclass(eq=False)
@@ -27,23 +30,28 @@ class PrefixKeys:
     """A key for each full page of a growing list of tokens: the hash of all tokens up to the page's end."""
 
     def __init__(self, tokens: Sequence[int], page_tokens: int, shared: bool) -> None:
-        self.tokens, self._page_tokens = tokens, page_tokens
+        self._tokens = tokens
+        self._page_tokens = page_tokens
         self._keys = [b"" if shared else os.urandom(16)]  # a random start matches nobody
+        self._shared = None if shared else PrefixKeys(tokens, page_tokens, shared=True)
 
     def __getitem__(self, page: int) -> bytes:
         while len(self._keys) <= page + 1:
             start = (len(self._keys) - 1) * self._page_tokens
-            tokens = array("i", self.tokens[start : start + self._page_tokens])
+            tokens = array("i", self._tokens[start : start + self._page_tokens])
             self._keys.append(hashlib.blake2b(self._keys[-1] + tokens.tobytes(), digest_size=16).digest())
         return self._keys[page + 1]
+
+    def shared(self) -> "PrefixKeys":
+        """The keys that these tokens have wherever prefixes are shared."""
+        return self._shared or self
 
 
 @dataclass(eq=False)
 class History:
-    """`length` tokens: whole chunks, then pages, of which the last may be partial or only reserved."""
+    """A sequence's block table: whole chunks, then pages, of which the last may be partial or only reserved."""
 
     keys: PrefixKeys
-    max_length: int = 0  # what it may grow to, where that is known; nothing is reserved for it
     length: int = 0
     chunks: list[Chunk] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)

@@ -85,11 +85,15 @@ class KVLayout:
         shape = (pages, 2, self.kv_heads, self.page_tokens, self.head_dim)
         return self.devices.spec(shape, self.stored_dtype, split=2, host=host)
 
-    def host_spec(self, raw: bool = False) -> Spec:
-        """One layer of a offloaded chunk. A `raw` one is not packed, although others are."""
-        if self.packs and not raw:
+    def host_spec(self) -> Spec:
+        """One layer of an offloaded chunk, unless it failed to pack."""
+        if self.packs:
             return self.devices.spec((self.packing.words,), jnp.uint16, split=0, host=True)
         return self.spec(self.chunk_pages, host=True)
+
+    def is_raw(self, layer: Array) -> bool:
+        """Whether it is of a chunk that failed to pack."""
+        return self.packs and layer.ndim > 1
 
     def to_device(self, layer: Array) -> Shaped[Array, "chunk_pages 2 kv_heads page_tokens head_dim"]:
         """In a program: one DMA from host memory, and then any unpacking."""
@@ -110,24 +114,24 @@ class KVLayout:
 
 
 def read_tokens(
-    pages: Shaped[Array, "pages 2 kv_heads page_tokens head_dim"], places: Int[Array, "tokens"]
+    pages: Shaped[Array, "pages 2 kv_heads page_tokens head_dim"], slots: Int[Array, "tokens"]
 ) -> Shaped[Array, "tokens 2 kv_heads head_dim"]:
-    return pages.reshape(-1, pages.shape[-1]).at[_vectors(pages, places)].get(mode="clip")
+    return pages.reshape(-1, pages.shape[-1]).at[_vectors(pages, slots)].get(mode="clip")
 
 
 def write_tokens(
     pages: Shaped[Array, "pages 2 kv_heads page_tokens head_dim"],
-    places: Int[Array, "tokens"],
+    slots: Int[Array, "tokens"],
     kv: Float[Array, "tokens 2 kv_heads head_dim"],
 ) -> Shaped[Array, "pages 2 kv_heads page_tokens head_dim"]:
-    """A place is `page * page_tokens + offset`. Tokens whose place is negative are dropped."""
+    """A slot is `page * page_tokens + offset`. Tokens whose slot is negative are dropped."""
     # Scattering along the first axis alone is what XLA does in place, with no transpose of the pool.
     flat = pages.reshape(-1, pages.shape[-1])
-    vectors = jnp.where(places[:, None, None] < 0, len(flat), _vectors(pages, places))
+    vectors = jnp.where(slots[:, None, None] < 0, len(flat), _vectors(pages, slots))
     return flat.at[vectors].set(lax.bitcast_convert_type(kv, pages.dtype), mode="drop").reshape(pages.shape)
 
 
-def _vectors(pages: Array, places: Int[Array, "tokens"]) -> Int[Array, "tokens 2 kv_heads"]:
+def _vectors(pages: Array, slots: Int[Array, "tokens"]) -> Int[Array, "tokens 2 kv_heads"]:
     page_tokens, planes = pages.shape[3], math.prod(pages.shape[1:3])
-    page, offset = jnp.divmod(places[:, None, None], page_tokens)
+    page, offset = jnp.divmod(slots[:, None, None], page_tokens)
     return (page * planes + jnp.arange(planes).reshape(pages.shape[1:3])) * page_tokens + offset

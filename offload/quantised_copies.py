@@ -11,7 +11,7 @@ SINK_TOKENS = 4  # a text's first tokens draw much attention and lie far from al
 
 
 class QuantisedCopy(NamedTuple):
-    """Places in the pool: `page * page_tokens + row`."""
+    """Slots in the pool: `page * page_tokens + row`."""
 
     codes: list[int]  # one for each page of the chunk
     scales: list[int]
@@ -22,7 +22,8 @@ class QuantisedSlots:
     """Cuts pages into runs of rows, all of one length in a page. A page goes back when its last run does."""
 
     def __init__(self, layout: KVLayout, pages: PageAllocator) -> None:
-        self._layout, self._pages = layout, pages
+        self._layout = layout
+        self._pages = pages
         self._lengths = (layout.code_rows, quantised_kv.SCALE_ROWS, SINK_TOKENS)
         self._free: defaultdict[int, dict[int, None]] = defaultdict(dict)  # by length, in the order of use
         self.rows_used = 0
@@ -39,10 +40,12 @@ class QuantisedSlots:
         return QuantisedCopy(*([self._take(length) for _ in range(count)] for length, count in counts))
 
     def release(self, copy: QuantisedCopy) -> None:
-        for length, places in zip(self._lengths, copy, strict=True):
-            for place in places:
-                page, free = place // self._layout.page_tokens, self._free[length]
-                free[place], self.rows_used = None, self.rows_used - length
+        for length, slots in zip(self._lengths, copy, strict=True):
+            for slot in slots:
+                page = slot // self._layout.page_tokens
+                free = self._free[length]
+                free[slot] = None
+                self.rows_used -= length
                 self._pages.release([page])
                 if not self._pages.references[page]:
                     for run in self._runs(page, length):
@@ -54,10 +57,10 @@ class QuantisedSlots:
             self._pages.hold([next(iter(free)) // self._layout.page_tokens])
         else:
             free.update(dict.fromkeys(self._runs(self._pages.take(1)[0], length)))
-        place = next(iter(free))
-        del free[place]
+        slot = next(iter(free))
+        del free[slot]
         self.rows_used += length
-        return place
+        return slot
 
     def _counts(self, chunks: int, first_chunks: int) -> tuple[int, int, int]:
         return chunks * self._layout.chunk_pages, chunks * self._layout.chunk_pages, first_chunks

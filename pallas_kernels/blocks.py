@@ -46,13 +46,13 @@ class BlockedBackend:
     def architecture(self) -> int:
         return self.capability or _local_capability()
 
-    def tiling(self, rows: int, group: int, segments: int) -> Tiling:
+    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
         query_rows = min(rows, self.tile(rows, group) // group)
         covering_lines = -(-self.blocks.multiprocessors // _FEWEST_HEADS)
         # Two thread blocks fit a multiprocessor, so these run as whole waves.
         parallel_lines = 2 * covering_lines
-        # A request may have just over half the rows of its bucket.
-        fewest_blocks, full_blocks = (-(-count // query_rows) for count in (rows // 2 + 1, rows))
+        fewest_blocks = -(-(fewest_rows or rows // 2 + 1) // query_rows)
+        full_blocks = -(-rows // query_rows)
         kv_splits = max(parallel_lines // full_blocks, -(-covering_lines // fewest_blocks))
         return Tiling(query_rows, kv_splits, max(min(rows, full_blocks + segments - 1), parallel_lines))
 

@@ -11,6 +11,7 @@ they can run at once. A line with no rows is padding. Tokens outside a line's sp
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import chex
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.state import SoftmaxState
@@ -54,8 +55,11 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def tiling(self, rows: int, group: int, segments: int) -> Tiling:
-        """For `rows` query rows that belong to at most `segments` requests."""
+    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
+        """For `rows` query rows that belong to at most `segments` requests.
+
+        One request of `fewest_rows`, by default just over half of them, should still fill the device.
+        """
 
     def fold(
         self,
@@ -69,3 +73,12 @@ class Backend(Protocol):
         self, tiles: Float[Array, "tiles tile in"], weights: Float[Array, "groups out in"], groups: Int[Array, "tiles"]
     ) -> Float[Array, "tiles tile out"]:
         """Each tile times its group's weights, in float32. Unused tiles cost nothing, and may give anything."""
+
+
+def check_fold_shapes(state: SoftmaxState, queries: Array, sources: Sequence[Source], work: Array) -> None:
+    """A kernel indexes by arithmetic, so arrays that do not agree would be misread and not refused."""
+    heads, rows, group, head_dim = queries.shape
+    chex.assert_shape([state.maximum, state.total], (None, heads, rows, group))
+    chex.assert_shape(state.weighted, (len(state.maximum), heads, rows, group, head_dim))
+    chex.assert_shape([source.pages for source in sources], (None, 2, heads, None, head_dim))
+    chex.assert_shape(work, (None, SPANS + 2 * len(sources)))

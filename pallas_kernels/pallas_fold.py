@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import quantised_kv
 from pallas_kernels.blocks import BlockedBackend, check_head_size
-from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source
+from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source, check_fold_shapes
 from pallas_kernels.pallas_matmul import exact_dot, grouped_matmul
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
 
@@ -35,6 +35,7 @@ class PallasBackend(BlockedBackend):
     ) -> SoftmaxState:
         heads, rows, group, head_dim = queries.shape
         check_head_size(self.name, head_dim)
+        check_fold_shapes(state, queries, sources, work)
         flat = SoftmaxState(*(part.reshape(-1, heads, rows * group, *part.shape[4:]) for part in state))
         folded = pl.pallas_call(
             functools.partial(_kernel, group=group, tile=self.tile(rows, group)),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.blocks import BlockedBackend, check_head_size
-from pallas_kernels.contract import Source
+from pallas_kernels.contract import Source, check_fold_shapes
 from pallas_kernels.pallas_matmul import grouped_matmul
 from pallas_kernels.state import SoftmaxState, score_scale
 
@@ -44,6 +44,7 @@ class TritonBackend(BlockedBackend):
 
         heads, rows, group, head_dim = queries.shape
         check_head_size(self.name, head_dim)
+        check_fold_shapes(state, queries, sources, work)
         for first in range(0, len(sources), SOURCES):
             batch = sources[first : first + SOURCES]
             tables, forms = _join_tables(batch)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import quantised_kv
-from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source, Tiling
+from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source, Tiling, check_fold_shapes
 from pallas_kernels.cpu_sums import MOST_SUMS, joint_sums
 from pallas_kernels.state import SoftmaxState, absorb, score_scale
 
@@ -32,7 +32,7 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 class XlaBackend:
     name: str = "xla"
 
-    def tiling(self, rows: int, group: int, segments: int) -> Tiling:
+    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
         return Tiling(min(rows, max(TILES)), 1, min(rows, -(-rows // max(TILES)) + segments - 1))
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)  # traced once for all programs of one shape
@@ -43,6 +43,7 @@ class XlaBackend:
         sources: Sequence[Source],
         work: Int[Array, "lines fields"],
     ) -> SoftmaxState:
+        check_fold_shapes(state, queries, sources, work)
         rows, counts, shorter = queries.shape[1], work[:, ROW_COUNT], 0
         wide_queries = queries.astype(jnp.float32)  # on a CPU, small dots are faster in float32
 

@@ -1,9 +1,9 @@
 """Tiny models, and engines on them. Engines with equal options share their compiled programs."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import ml_dtypes  # noqa: F401 (lets NumPy read bfloat16)
 import numpy as np
@@ -23,14 +23,35 @@ def expected(name):
     return json.loads((TINY / name / "expected.json").read_text())
 
 
-def load(model, slots=1, **options):
-    """In float32. A CPU moves one chunk at a time, unless `slots` gives it transfer batches like a GPU's."""
+def few_buckets():
+    """A CPU's programs, with every round padded to 32 or 256 tokens. That halves what a short test compiles."""
+    from specstream_jax.executor.program_set import CPU
+
+    sizes = dict.fromkeys(("buckets", "streamed_buckets", "quantised_buckets"), (32, 256))
+    return dataclasses.replace(CPU, **sizes, timed_buckets=(32,), head_buckets=(8,), commit_buckets=(32,))
+
+
+def small_gpu(transfer_chunks=2, buckets=(8, 32)):
+    """A GPU's programs, at sizes that fit the budgets above."""
+    from specstream_jax.executor.program_set import GPU
+
+    sizes = dict.fromkeys(("buckets", "streamed_buckets", "head_buckets", "commit_buckets"), buckets)
+    others = {"quantised_buckets": (32, 64), "timed_buckets": buckets[:1], "sampler_rows": buckets[0]}
+    return dataclasses.replace(GPU, **sizes, **others, transfer_chunks=transfer_chunks)
+
+
+def load(model, program_set=None, **options):
+    """In float32, and compiling each program only when it is called."""
     from specstream_jax import LLM
+    from specstream_jax.api.llm_engine import LLMEngine
+    from specstream_jax.core.options import Options
 
     # Each width has its own programs, so a test drafts only if it asks to.
     drafter = "model" if {"draft_model", "draft_address"} & options.keys() else "none"
-    with mock.patch("specstream_jax.engine.memory.CPU_SLOTS", slots):
-        return LLM(model, **{"dtype": "float32", "host_kv_bytes": "64MiB", "drafter": drafter} | options)
+    defaults = {"model": model, "dtype": "float32", "host_kv_bytes": "64MiB", "drafter": drafter}
+    llm = LLM.__new__(LLM)
+    llm._wrap(LLMEngine(Options.from_keywords(**defaults | options), program_set=program_set))
+    return llm
 
 
 def engine_of(llm):
@@ -66,9 +87,3 @@ def add_byte_tokenizer(folder, reverse=False):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": controls[2], "chat_template": TEMPLATE}))
     return folder
-
-
-def use_one_bucket(llm):
-    """Pads decoding rounds to a prefill slice's 32 rows, which halves what a short test compiles."""
-    for runner in (engine_of(llm).runner, *engine_of(llm).drafter.runners):
-        runner.rows_for = lambda rows, prefill=False: max(32, 1 << (rows - 1).bit_length())

@@ -4,6 +4,9 @@ import dataclasses
 import itertools
 from typing import NamedTuple
 
+from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.runner import Runner
+
 from offload import Chunk, History, PrefixKeys, Tiering
 from pallas_kernels import Backend, choose_backend
 from pallas_kernels.runtime import Devices, compile_together
@@ -12,8 +15,6 @@ from specstream_jax.diagnostics.link import RandomChunks
 from specstream_jax.engine.memory import GPU_SLOTS
 from specstream_jax.executor.metadata import Segment
 from specstream_jax.executor.passes import Pass
-from specstream_jax.executor.programs import pass_programs
-from specstream_jax.executor.runner import Runner
 from specstream_jax.executor.shapes import RunnerShape, bucket
 from specstream_jax.models import ShardedConfig, Weights, load_weights
 

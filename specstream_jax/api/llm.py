@@ -5,13 +5,17 @@ import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specstream_jax.core import checks
+from specstream_jax.core.cuda_notices import import_jax_quietly
 from specstream_jax.core.options import Options
 from specstream_jax.core.results import Delta, Result, Stats
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.text.tools import ToolRule, tool_rule
+
+if TYPE_CHECKING:
+    from specstream_jax.api.llm_engine import LLMEngine
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -28,12 +32,10 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         checked = Options.from_keywords(model=model, **options)
+        import_jax_quietly()
         from specstream_jax.api.llm_engine import LLMEngine  # imports JAX, which takes seconds
-        from specstream_jax.api.tenancy import tenants
 
-        self._llm_engine = LLMEngine(checked)
-        tenants.add(self._llm_engine)
-        weakref.finalize(self, self._llm_engine.close).atexit = False
+        self._wrap(LLMEngine(checked, compiles_ahead=True))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Result]:
         """Continues each prompt, text or token ids, and returns the results in the same order."""
@@ -78,9 +80,9 @@ class LLM:
         return self._stream(requests.make(ids, sampling_params, _rule(tools, tool_choice)))
 
     def warm_up(self) -> None:
-        """Compiles every program now, rather than each when it is first needed."""
+        """Compiles every program now, rather than in the first call that may need it."""
         with self._llm_engine.lock:
-            self._llm_engine.engine.warm_up()
+            self._llm_engine.engine.warm_up.now()
 
     def stats(self) -> Stats:
         with self._llm_engine.lock:
@@ -102,6 +104,13 @@ class LLM:
 
     def __repr__(self) -> str:
         return f"<LLM {self._llm_engine.options.model}. {self._llm_engine.plan.describe()}>"
+
+    def _wrap(self, llm_engine: "LLMEngine") -> None:
+        from specstream_jax.api.tenancy import tenants
+
+        self._llm_engine = llm_engine
+        tenants.add(llm_engine)
+        weakref.finalize(self, llm_engine.close).atexit = False
 
     def _stream(self, request: Any) -> Iterator[Delta]:
         """A method, so that this LLM lives for as long as the stream does."""

@@ -4,12 +4,13 @@ import gc
 import logging
 import threading
 import traceback
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Hashable, Iterable
 
 from specstream_jax.api.interrupts import deferring_interrupt
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.api.tenancy import plan_with_room
 from specstream_jax.core.options import Options
+from specstream_jax.core.progress import clear_progress
 from specstream_jax.core.request import Request
 from specstream_jax.core.results import Delta
 from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine
@@ -17,26 +18,40 @@ from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.memory import Room, held_bytes
 from specstream_jax.engine.opening import open_models
 from specstream_jax.engine.runtime import explaining_memory, return_freed_memory
+from specstream_jax.executor import ProgramSet
 
 _log = logging.getLogger("specstream")
 
 
 class LLMEngine:
-    def __init__(self, options: Options, lends_drafts: bool = False) -> None:
+    def __init__(
+        self,
+        options: Options,
+        *,
+        lends_drafts: bool = False,
+        compiles_ahead: bool = False,
+        program_set: ProgramSet | None = None,
+    ) -> None:
         """Everything that can be refused is refused before any weights are loaded.
 
-        With `lends_drafts`, the plan's `draft` is room in which this model can draft for remote targets.
+        With `lends_drafts`, the plan's `draft` is room in which this model can draft for remote targets. If it
+        `compiles_ahead`, a first call compiles what later ones may need too. `program_set` replaces the device's own.
         """
-        self.options, self.placement, self._models = options, None, open_models(options)
+        self.options = options
+        self.placement = None
+        self._models = open_models(options)
         for name in options.idle_draft_options():
             _log.warning("%s has no effect while the draft's placement is %s.", name, options.placement)
         if options.placement != "inline":
             from specstream_jax.draft_worker.placement import place_draft
 
-            self.placement = place_draft(options, self._models)
+            self.placement = place_draft(options, self._models, program_set)
         self.lock = threading.RLock()  # callers on several threads take turns at running rounds for all
         self._abandoned: list[Request] = []
-        self._lends_drafts, self._closed = lends_drafts, False
+        self._lends_drafts = lends_drafts
+        self._compiles_ahead = compiles_ahead
+        self._program_set = program_set
+        self._closed = False
         self._engine: Engine | None = self._load()
 
     @property
@@ -60,12 +75,18 @@ class LLMEngine:
 
         While some are open, None stands for one that has yet to arrive.
         """
-        source, open_requests = iter(requests), list[Request]()
+        source = iter(requests)
+        open_requests: list[Request] = []
+        call = object()
         try:
             while True:
-                while len(open_requests) < 2 * self.options.max_num_seqs and (request := next(source, None)):
+                while len(open_requests) < 2 * self.options.max_num_seqs:
+                    request = next(source, None)
+                    if request is None:
+                        call = object()  # what comes later comes by the clock
+                        break
                     open_requests.append(request)
-                    self._add(request)
+                    self._add(request, call)
                 if not open_requests:
                     return
                 self._step()
@@ -77,10 +98,11 @@ class LLMEngine:
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         try:
-            self._add(request)
+            self._add(request, call=None)
             while True:
                 with self.lock:
-                    delta, done = request.take_delta(), request.done
+                    delta = request.take_delta()
+                    done = request.done
                 if delta:
                     yield delta
                 if request.error:
@@ -110,11 +132,16 @@ class LLMEngine:
             self._release()
 
     def _load(self) -> Engine:
-        options, parts, (target, draft, tokenizer, template) = self.options, Parts(), self._models
+        target, draft, tokenizer, template = self._models
+        options = self.options
+        parts = Parts()
         if self.placement:
-            options, draft, parts = self.placement.target_options, None, Parts(outside_drafter=self.placement.drafter)
-        configs = target.config, target.config if self._lends_drafts else draft.config if draft else None
-        self.plan = plan_with_room(lambda more: plan_for_this_machine(options, *configs, more=more))
+            options = self.placement.target_options
+            draft = None
+            parts = Parts(outside_drafter=self.placement.drafter)
+        drafts = target if self._lends_drafts else draft
+        configs = target.config, drafts.config if drafts else None
+        self.plan = plan_with_room(lambda more: plan_for_this_machine(options, *configs, self._program_set, more))
         max_context = self.plan.target.model.max_context
         self._maker = RequestMaker(target, tokenizer, template, max_context, self.plan.longest_request)
         with explaining_memory():
@@ -128,17 +155,28 @@ class LLMEngine:
                 raise
 
     def _release(self) -> None:
-        engine, self._engine = self._engine, None
+        engine = self._engine
+        self._engine = None
         if engine:
             engine.close()
             return_freed_memory()
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: Request, call: Hashable) -> None:
         with self.lock:
             engine = self.engine
             if request.max_length > self._maker.max_model_len:
                 raise ValueError("This LLM was unloaded, and now has too little room for the request. Close the other.")
-            engine.add(request)
+            engine.add(request, call)
+            if self._compiles_ahead:
+                self._compile_ahead(engine)
+
+    def _compile_ahead(self, engine: Engine) -> None:
+        """Offloading's programs only once a call comes near to needing them, so that a longer question finds them."""
+        scheduler = engine.scheduler
+        lengths = sorted((request.max_length for request in (*scheduler.running, *scheduler.waiting)), reverse=True)
+        at_once = [length + length // 4 for length in lengths[: self.options.max_num_seqs]]
+        with explaining_memory():
+            engine.warm_up.now(offloading=scheduler.cache.may_offload(at_once))
 
     def _step(self) -> None:
         with self.lock, deferring_interrupt():
@@ -148,6 +186,8 @@ class LLMEngine:
     def _abandon(self, requests: list[Request]) -> None:
         # The garbage collector may close a forgotten stream in the middle of a round, which then frees it at its end.
         self._abandoned += requests
+        if requests:
+            clear_progress()
         with self.lock:
             while self._abandoned and self._engine and not self._engine.stepping:
                 self._engine.remove(self._abandoned.pop())

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from checkpoints_convert import Checkpoint, context_remedy
+from specstream_jax.api.grammar import Grammars
 from specstream_jax.core import checks
-from specstream_jax.core.grammar import Grammars
 from specstream_jax.core.logits_processors import LogitsProcessor, logits_processors_for
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams

@@ -18,7 +18,7 @@ class LogitsEdit(NamedTuple):
 
 
 class LogitsProcessor(Protocol):
-    def change(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
+    def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
         """At the node that `path` leads to from the committed `tokens`."""
 
 
@@ -27,18 +27,20 @@ class Penalties:
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
         self._counts = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        bias, seen = params.logit_bias or {}, set(prompt if params.repetition_penalty != 1 else ())
+        bias = params.logit_bias or {}
+        seen = set(prompt if params.repetition_penalty != 1 else ())
         self._row_of = {token: row for row, token in enumerate(seen.union(bias))}
         self._entries = np.array([(token, token in seen, 0) for token in self._row_of], np.int32).reshape(-1, 3)
         self._entries[:, 2] = np.array([bias.get(token, 0) for token in self._row_of], np.float32).view(np.int32)
         self._counted = len(prompt)
 
-    def change(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
+    def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
         if not self._counts:
             return LogitsEdit(self._entries)
         if len(tokens) > self._counted:
             self._entries, new_rows = self._count(tokens[self._counted :])
-            self._row_of, self._counted = self._row_of | new_rows, len(tokens)
+            self._row_of |= new_rows
+            self._counted = len(tokens)
         return LogitsEdit(self._count(path)[0])
 
     def _count(self, output: Sequence[int]) -> tuple[np.ndarray, dict[int, int]]:

@@ -1,7 +1,10 @@
-"""Progress travels as log records, so that the library prints nothing and its user decides how to show it."""
+"""Progress of the slow steps: as log records for a program that listens, and otherwise as a bar for a person."""
 
 import logging
-from typing import NamedTuple
+import sys
+from typing import Any, NamedTuple
+
+_DELAY_SECONDS = 1.0  # a step that ends sooner shows nothing
 
 _log = logging.getLogger("specstream.progress")
 
@@ -13,5 +16,45 @@ class Progress(NamedTuple):
     unit: str
 
 
+class _Bar:
+    def __init__(self) -> None:
+        self._tqdm: Any = None
+        self._step: tuple[str, int] | None = None
+
+    def show(self, progress: Progress) -> None:
+        from tqdm import tqdm
+
+        label, done, total, unit = progress
+        if (label, total) != self._step:
+            self.clear()
+            self._step = label, total
+            self._tqdm = tqdm(desc=label, total=total, unit=f" {unit}s", leave=False, delay=_DELAY_SECONDS, miniters=0)
+        self._tqdm.update(done - self._tqdm.n)
+        if done == total:
+            self.clear()
+
+    def clear(self) -> None:
+        if self._step:
+            self._tqdm.close()
+        self._step = None
+
+
+_bar = _Bar()
+
+
 def report_progress(label: str, done: int, total: int, unit: str) -> None:
-    _log.info("%s: %d of %d %ss", label, done, total, unit, extra={"progress": Progress(label, done, total, unit)})
+    progress = Progress(label, done, total, unit)
+    if _log.isEnabledFor(logging.INFO):
+        _log.info("%s: %d of %d %ss", label, done, total, unit, extra={"progress": progress})
+    elif _log.level == logging.NOTSET and _someone_watches():
+        _bar.show(progress)
+
+
+def clear_progress() -> None:
+    """For a step that will not reach its end."""
+    _bar.clear()
+
+
+def _someone_watches() -> bool:
+    in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())

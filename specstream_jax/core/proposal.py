@@ -3,6 +3,21 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from specstream_jax.core.request import Request
+
+NO_TOKEN = -1  # sampled where the logits hold NaN, or allow nothing
+
+
+class Node(NamedTuple):
+    """A place in a request's future."""
+
+    request: Request
+    path: Sequence[int] = ()  # draft tokens from the request's last one to this node; NO_TOKEN where not known
+
+    @property
+    def token(self) -> int:
+        return (self.path or self.request.tokens)[-1]
+
 
 class Proposal(NamedTuple):
     """Node 0 is the root, the request's last token. Parents precede their children."""
@@ -15,10 +30,23 @@ class Proposal(NamedTuple):
     def chain(cls, tokens: Sequence[int]) -> "Proposal":
         return cls(tokens, range(-1, len(tokens) - 1))
 
+    def after(self, stem: Sequence[int]) -> "Proposal":
+        """This tree, with its root at the end of a chain."""
+        if not stem:
+            return self
+        if len(self.tokens) == 1:
+            return Proposal.chain([*stem, *self.tokens])
+        stem_parents = range(-1, len(stem) - 1)
+        own_parents = (parent + len(stem) for parent in self.parents)
+        return Proposal([*stem, *self.tokens], [*stem_parents, *own_parents])
+
     def pruned(self, nodes: Sequence[int]) -> "Proposal":
         """The tree of these nodes, which are in order and include their ancestors."""
-        index = {-1: -1} | {node: place for place, node in enumerate(nodes)}
-        return Proposal([self.tokens[node] for node in nodes], [index[self.parents[node]] for node in nodes])
+        new_index = {node: index for index, node in enumerate(nodes)}
+        new_index[-1] = -1
+        tokens = [self.tokens[node] for node in nodes]
+        parents = [new_index[self.parents[node]] for node in nodes]
+        return Proposal(tokens, parents)
 
     def paths(self) -> list[tuple[int, ...]]:
         """For each node, the tokens that lead to it from the root."""
@@ -28,14 +56,14 @@ class Proposal(NamedTuple):
         return paths
 
 
-def accept(proposal: Proposal, picks: Sequence[int]) -> list[int]:
-    """The nodes from the root down for as long as a child equals the target's pick at its parent.
+def accept(proposal: Proposal, sampled: Sequence[int]) -> list[int]:
+    """The nodes from the root down, for as long as a child equals the token that the target sampled at its parent.
 
-    The picks along them are what plain decoding would have given, whoever made the proposal.
+    The tokens sampled along them are what plain decoding would have given, whoever made the proposal.
     """
     path = [0]
     for node in range(1, len(proposal.tokens)):
-        if proposal.parents[node] == path[-1] and proposal.tokens[node] == picks[path[-1]]:
+        if proposal.parents[node] == path[-1] and proposal.tokens[node] == sampled[path[-1]]:
             path.append(node)
     return path
 
@@ -44,6 +72,8 @@ def follow(tree: Proposal, tokens: Sequence[int]) -> list[int]:
     """The nodes from the root down, for as long as the tree holds these tokens."""
     path = [0]
     for node in range(1, len(tree.tokens)):
-        if len(path) <= len(tokens) and (tree.parents[node], tree.tokens[node]) == (path[-1], tokens[len(path) - 1]):
+        if len(path) > len(tokens):
+            break
+        if tree.parents[node] == path[-1] and tree.tokens[node] == tokens[len(path) - 1]:
             path.append(node)
     return path

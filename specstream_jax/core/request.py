@@ -2,18 +2,29 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from specstream_jax.core.logits_processors import LogitsProcessor
 from specstream_jax.core.results import Delta, Result
 from specstream_jax.core.sampling_params import SamplingParams
-from specstream_jax.text import TextStream
 
 
 class SampledToken(NamedTuple):
     token: int
     logprob: float | None = None
     top_logprobs: list[tuple[int, float]] | None = None
+
+
+class Detokenizer(Protocol):
+    """Turns a request's output into text as it comes, and watches for stop strings."""
+
+    stopped: bool
+
+    def push(self, token: int, /) -> str:
+        """The text that this token releases."""
+
+    def flush(self) -> str:
+        """What was held back, at the end of the output."""
 
 
 class Request:
@@ -23,17 +34,22 @@ class Request:
         params: SamplingParams,
         max_length: int,
         stop_tokens: frozenset[int] = frozenset(),
-        text: TextStream | None = None,
+        text: Detokenizer | None = None,
         logits_processors: Sequence[LogitsProcessor] = (),
     ) -> None:
         """`params` has every field resolved, the seed included. `max_length` counts prompt and output."""
-        self.tokens, self.prompt_length = list(prompt), len(prompt)
-        self.params, self.max_length, self.logits_processors = params, max_length, logits_processors
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.params = params
+        self.max_length = max_length
+        self.stop_tokens = stop_tokens
+        self.logits_processors = logits_processors
         self.finish_reason: str | None = None
         self.error: Exception | None = None
-        self.cached_tokens = self.rounds = 0
-        self.stop_tokens, self._text = stop_tokens, text
-        self._picks: list[SampledToken] = []
+        self.cached_tokens = 0
+        self.rounds = 0
+        self._text = text
+        self._sampled: list[SampledToken] = []
         self._pieces: list[str] = []  # the text that each token released
         self._delivered = 0
         self._arrival = self._first_token = self._last_token = time.perf_counter()
@@ -46,20 +62,22 @@ class Request:
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def extend(self, picks: Sequence[SampledToken]) -> int:
+    def extend(self, sampled: Sequence[SampledToken]) -> int:
         """Takes tokens one at a time, as plain decoding would, until one ends the request. Returns how many."""
-        start, self._last_token = len(self.tokens), time.perf_counter()
-        if not self._picks:
+        start = len(self.tokens)
+        self._last_token = time.perf_counter()
+        if not self._sampled:
             self._first_token = self._last_token
-        for pick in picks:
-            self._append(pick)
+        for each in sampled:
+            self._append(each)
             if self.done:
                 break
         return len(self.tokens) - start
 
     def take_delta(self) -> Delta | None:
         """What is new since the last call."""
-        start, self._delivered = self._delivered, len(self._picks)
+        start = self._delivered
+        self._delivered = len(self._sampled)
         if start == self._delivered:
             return None
         text, token_ids, logprobs, top_logprobs = self._output(start)
@@ -82,34 +100,37 @@ class Request:
             top_logprobs=top_logprobs,
         )
 
-    def _append(self, pick: SampledToken) -> None:
-        if pick.token < 0:
-            self.error = ValueError(
+    def _append(self, sampled: SampledToken) -> None:
+        if sampled.token < 0:
+            message = (
                 f"The logits for output token {self.output_length + 1} are not finite. If the model runs in float16, "
                 "use dtype=bfloat16; otherwise its weights may be damaged."
-                + (
-                    " A response_format or tool_choice may also be too complex to go on."
-                    if self.logits_processors
-                    else ""
-                )
             )
+            if self.logits_processors:
+                message += " A response_format or tool_choice may also be too complex to go on."
+            self.error = ValueError(message)
             return
-        stopped = pick.token in self.stop_tokens
-        piece = self._text.push(pick.token) if self._text and not stopped else ""
+        stopped = sampled.token in self.stop_tokens
         full = len(self.tokens) + 1 >= self.max_length
+        piece = ""
         if self._text:
-            piece += self._text.flush() if (stopped or full) and not self._text.stopped else ""
+            if not stopped:
+                piece = self._text.push(sampled.token)
+            if (stopped or full) and not self._text.stopped:
+                piece += self._text.flush()
             stopped = stopped or self._text.stopped
-        self.tokens.append(pick.token)
-        self._picks.append(pick)
+        self.tokens.append(sampled.token)
+        self._sampled.append(sampled)
         self._pieces.append(piece)
-        self.finish_reason = "stop" if stopped else "length" if full else None
+        if stopped:
+            self.finish_reason = "stop"
+        elif full:
+            self.finish_reason = "length"
 
     def _output(self, start: int) -> tuple[str, list[int], list | None, list | None]:
-        picks, asked = self._picks[start:], self.params.logprobs is not None
-        return (
-            "".join(self._pieces[start:]),
-            [pick.token for pick in picks],
-            [pick.logprob for pick in picks] if asked else None,
-            [pick.top_logprobs for pick in picks] if asked else None,
-        )
+        sampled = self._sampled[start:]
+        text = "".join(self._pieces[start:])
+        token_ids = [each.token for each in sampled]
+        if self.params.logprobs is None:
+            return text, token_ids, None, None
+        return text, token_ids, [each.logprob for each in sampled], [each.top_logprobs for each in sampled]

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from offload import Chunk, KVLayout, KVStore, Staging
+from offload import Chunk, KVLayout, KVStore, Staging, fetch_program
 from specstream_jax.diagnostics.findings import Finding
 from specstream_jax.diagnostics.machine import first_device
 from specstream_jax.diagnostics.timing import seconds_per_call
-from specstream_jax.engine.memory import GPU_SLOTS
-from specstream_jax.executor.programs import fetch_program
+from specstream_jax.executor.program_set import GPU
 
+GPU_SLOTS = GPU.transfer_chunks
 SLOW_LINK = 10e9  # bytes a second; 16 lanes of PCIe 3 deliver about 12e9
 _BATCHES = 8  # of distinct chunks, which together outgrow a processor's cache
 
@@ -29,7 +29,7 @@ class RandomChunks:
         store.pool[0] = jax.device_put(self._batch, pool.sharding)
         pages = np.arange(store.pool_pages).reshape(GPU_SLOTS, -1).tolist()
         offloaded = [store.copy_to_host(pages[index % GPU_SLOTS]) for index in range(count)]
-        self.layers: list[Array] = jax.block_until_ready([chunk[0] for chunk in offloaded if chunk])
+        self.layers: list[Array] = jax.block_until_ready([copy.layers[0] for copy in offloaded if copy.is_whole()])
         if len(self.layers) < count:
             raise RuntimeError("Chunks of normally distributed values could not be packed.")
 
@@ -73,7 +73,7 @@ def _compare_copies(layout: KVLayout) -> Finding:
     chunks, staging = RandomChunks(layout, _BATCHES * GPU_SLOTS), Staging(layout, GPU_SLOTS)
     batches = [chunks.layers[first : first + GPU_SLOTS] for first in range(0, len(chunks.layers), GPU_SLOTS)]
     records = [[Chunk(b"", host=(layer,)) for layer in batch] for batch in batches]
-    fetch = fetch_program(layout, GPU_SLOTS, False)
+    fetch = fetch_program(layout, GPU_SLOTS)
 
     def stream() -> list[Array]:
         for batch in records:

@@ -39,6 +39,7 @@ def check_machine(**given: Any) -> Iterator[Finding]:
     for index, gpu in enumerate(visible_gpus() if devices.platform == "gpu" else []):
         yield judge_gpu(f"GPU {index}", gpu, usage.get(gpu.uuid), options)
     yield judge_host_memory(options, devices, runtime.free_host_bytes())
+    yield _compilation_cache()
 
 
 def judge_gpu(name: str, gpu: Gpu, usage: Usage | None, options: Options) -> Finding:
@@ -67,6 +68,16 @@ def judge_host_memory(options: Options, devices: Devices, free: int) -> Finding:
         remedy = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB holds it below the default of one half. Unset it, or raise it."
         return Finding(name, "warning" if budget else "failed", detail, remedy, figures)
     return Finding(name, "ok", detail, figures=figures)
+
+
+def _compilation_cache() -> Finding:
+    name = "compilation cache"
+    folder = runtime.compilation_folder()
+    figures = {"folder": str(folder)}
+    if os.access(folder, os.W_OK):
+        return Finding(name, "ok", f"{folder}; delete it if JAX warns of an entry that it cannot read", figures=figures)
+    remedy = "Every start compiles anew. Set JAX_COMPILATION_CACHE_DIR to a writable folder."
+    return Finding(name, "warning", f"{folder} cannot be written", remedy, figures)
 
 
 def _platform(devices: Devices) -> Finding:

@@ -3,16 +3,15 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from jaxtyping import Array, Float
-
 from pallas_kernels.runtime import Program
+from specstream_jax.core.batch import Batch, RoundResult
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.draft_worker.admission import Admission, Regime
 from specstream_jax.draft_worker.link import DraftLink
 from specstream_jax.draft_worker.spectre import ModeSwitch
-from specstream_jax.drafting import Drafter, Outcome
-from specstream_jax.executor.passes import Pass
+from specstream_jax.drafting import Drafter
+from specstream_jax.executor import Pending
 
 _POLL_SECONDS = 1e-3
 
@@ -50,9 +49,9 @@ class SerialDrafter(Drafter):
                 self._ahead[request] = min(len(request.tokens) + len(drafts) + width, request.max_length - 1)
         return proposals
 
-    def observe(self, outcomes: Sequence[Outcome], hidden: Float[Array, "rows hidden"]) -> None:
-        for outcome in outcomes:
-            self.link.mirrors[outcome.request].computed = outcome.computed
+    def observe(self, batch: Batch, result: RoundResult) -> None:
+        for entry in batch.entries:
+            self.link.mirrors[entry.request].computed = entry.history.length
         self.link.sync()
         self._ahead = {}
 
@@ -96,17 +95,18 @@ class SpectreDrafter(SerialDrafter):
         self._drafted = {request for request, tree in zip(requests, proposals, strict=True) if len(tree.tokens) > 1}
         return proposals
 
-    def verifying(self, target: Pass) -> None:
+    def while_verifying(self, pending: Pending) -> None:
         for request, until in self._ahead.items():
             self.link.mirrors[request].until = until
         self.link.sync()
         self._start = time.monotonic()
 
-    def observe(self, outcomes: Sequence[Outcome], hidden: Float[Array, "rows hidden"]) -> None:
+    def observe(self, batch: Batch, result: RoundResult) -> None:
         speculated, seconds = self._ahead, time.monotonic() - self._start
-        super().observe(outcomes, hidden)
+        super().observe(batch, result)
         if speculated:
-            lengths = [len(outcome.path) for outcome in outcomes if outcome.request in self._drafted]
+            outcomes = zip(batch.entries, result.accepted, strict=True)
+            lengths = [len(accepted.path) for entry, accepted in outcomes if entry.request in self._drafted]
             self._switch.record(seconds, lengths, [not self.link.mirrors[request].guess for request in speculated])
 
     def _waits(self) -> bool:
@@ -127,7 +127,7 @@ class SharedGpuDrafter(SerialDrafter):
         self._open_grant: int | None = None
         self._compiled: int | None = None  # set while a round is being timed
 
-    def verifying(self, target: Pass) -> None:
+    def while_verifying(self, pending: Pending) -> None:
         if not self._ahead or not self.link.breaker.closed:
             return
         regime = Regime.of(len(self._ahead), sum(len(request.tokens) for request in self._ahead), self._width)
@@ -135,9 +135,9 @@ class SharedGpuDrafter(SerialDrafter):
         self._open_grant, self._compiled, issuing = None, Program.compiled, True
         while True:
             # The target's programs are issued first and nothing waits meanwhile, so granting never stalls the link.
-            issuing = issuing and target.advance()
+            issuing = issuing and pending.advance()
             self._take_ack(0 if issuing else _POLL_SECONDS)
-            latest_start = self.admission.latest_start(target.stages_done(), target.stages, time.monotonic())
+            latest_start = self.admission.latest_start(*pending.progress(), time.monotonic())
             short = self._short() if latest_start else []
             if not (latest_start and short):
                 return
@@ -145,12 +145,12 @@ class SharedGpuDrafter(SerialDrafter):
                 self._open_grant = self.link.grant(short, latest_start)
                 self.admission.granted()
 
-    def observe(self, outcomes: Sequence[Outcome], hidden: Float[Array, "rows hidden"]) -> None:
+    def observe(self, batch: Batch, result: RoundResult) -> None:
         if self._compiled == Program.compiled:
             self._take_ack(0)
             self.admission.end(time.monotonic(), self.link.step_seconds)
         self._compiled = None
-        super().observe(outcomes, hidden)
+        super().observe(batch, result)
 
     def _take_ack(self, timeout: float) -> None:
         if self._open_grant is not None:

@@ -22,7 +22,8 @@ from specstream_jax.draft_worker.transport import Endpoint
 from specstream_jax.draft_worker.worker_process import TPC_MASK_BITS, WorkerProcess
 from specstream_jax.engine import runtime
 from specstream_jax.engine.assembly import sharded_configs
-from specstream_jax.engine.memory import device_bytes, kv_bytes, plan_memory
+from specstream_jax.engine.memory import device_bytes, plan_memory
+from specstream_jax.executor import ProgramSet
 from specstream_jax.text import check_draft_tokens
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Remote:
 
 
 class CoResident:
-    def __init__(self, options: Options, models: "Models", batch_chunks: int | None = None) -> None:
+    def __init__(self, options: Options, models: "Models", program_set: ProgramSet | None = None) -> None:
         self._options, self._models = options, models
         self._profile = read_profile(options.draft_profile) if options.draft_profile else None
         if self._profile and (self._profile.model, self._profile.draft_model) != (options.model, options.draft_model):
@@ -55,7 +56,7 @@ class CoResident:
         gpus = visible_gpus()[: options.tensor_parallel] if runtime.may_use_gpu() else []
         self.gpu = gpus[0] if gpus else None
         self.tpcs = self._check_tpcs(options.draft_tpcs or (self._profile.default_tpcs if self._profile else None))
-        self.target_options, self._draft_options = self._split_memory(batch_chunks)
+        self.target_options, self._draft_options = self._split_memory(program_set)
         self._daemon = None
         if self.gpu:
             try:
@@ -111,7 +112,7 @@ class CoResident:
             raise ValueError("libsmctrl works up to compute capability 8.9. Leave draft_libsmctrl out, to cap by MPS.")
         return tpcs
 
-    def _split_memory(self, batch_chunks: int | None) -> tuple[Options, Options]:
+    def _split_memory(self, program_set: ProgramSet | None) -> tuple[Options, Options]:
         """The draft gets the KV that it would get inline, and the target all the rest."""
         options, gpu, draft = self._options, self.gpu, self._models.draft
         assert draft
@@ -120,19 +121,19 @@ class CoResident:
         free = int(gpu.memory_bytes * options.gpu_memory_utilization) - _CONTEXT_BYTES if gpu else host // devices.count
         models = sharded_configs(options, self._models.target.config, draft.config, devices)
         host_budget = host // 2 if options.host_kv_bytes is None else options.host_kv_bytes
-        shape = plan_memory(options, *models, free, host_budget, batch_chunks).draft
+        shape = plan_memory(options, *models, free, host_budget, program_set).draft
         assert shape
         shared = ("dtype", "rope_scaling", "tensor_parallel", "attention_backend", "max_num_seqs", "chunk_tokens")
         own = Options(
             model=str(draft.folder),
             max_context=shape.model.max_context,
-            device_kv_bytes=kv_bytes(shape),
+            device_kv_bytes=shape.kv_bytes,
             host_kv_bytes=0,
             prefix_cache=options.prefix_cache,
             **{name: getattr(options, name) for name in shared},
         )
         target = dataclasses.replace(
-            options, device_kv_bytes=options.device_kv_bytes and options.device_kv_bytes - kv_bytes(shape)
+            options, device_kv_bytes=options.device_kv_bytes and options.device_kv_bytes - shape.kv_bytes
         )
         return _share_gpu(target, own, device_bytes(shape) + _SLACK_BYTES, gpu) if gpu else (target, own)
 
@@ -173,5 +174,5 @@ def _connect(options: Options, models: "Models", address: str, key_file: str | N
     return link
 
 
-def place_draft(options: Options, models: "Models", batch_chunks: int | None = None) -> Remote | CoResident:
-    return Remote(options, models) if options.placement == "remote" else CoResident(options, models, batch_chunks)
+def place_draft(options: Options, models: "Models", program_set: ProgramSet | None = None) -> Remote | CoResident:
+    return Remote(options, models) if options.placement == "remote" else CoResident(options, models, program_set)

@@ -13,6 +13,7 @@ from specstream_jax.core.options import MAX_WIDTH
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.draft_worker import protocol
+from specstream_jax.draft_worker.chains import Chains
 from specstream_jax.draft_worker.protocol import (
     Ack,
     Drafts,
@@ -26,7 +27,6 @@ from specstream_jax.draft_worker.protocol import (
     Welcome,
 )
 from specstream_jax.draft_worker.transport import Endpoint
-from specstream_jax.drafting.chains import Chains
 
 HEARTBEAT_SECONDS = 1.0
 FORGET_SECONDS = 60.0  # of silence, after which a target's KV is freed; it is rebuilt if the target returns
@@ -85,22 +85,22 @@ class DraftWorker:
                 self._report(peer, target)
 
     def work(self) -> None:
-        """One draft step for all targets together, or one prefill slice. Then it reports."""
+        """One draft step for all targets together, or one prefill chunk. Then it reports."""
         chains, jobs = self.chains, [job for target in self._targets.values() for job in target.jobs.values()]
         chains.reconcile(job.request for job in jobs)
         wanted = {job.request: min(job.until - len(job.request.tokens), 2 * MAX_WIDTH) for job in jobs}
         granted = [target for target in self._targets.values() if self._admit(target, wanted)]
-        behind = {job.request: job for job in jobs if chains.pending(job.request) > READY_TOKENS}
+        behind = {job.request: job for job in jobs if chains.model.pending(job.request) > READY_TOKENS}
         leave = {request: max(1, len(request.tokens) - job.computed) for request, job in behind.items()}
 
         start, grown = time.perf_counter(), []
-        prefilled = self._steps_in_a_row >= PREFILL_EVERY and not granted and chains.prefill(leave)
+        prefilled = self._steps_in_a_row >= PREFILL_EVERY and not granted and chains.model.prefill(leave)
         if not prefilled:
             grown = chains.step({request: length for request, length in wanted.items() if request not in behind})
         seconds = time.perf_counter() - start
         self._step_seconds = seconds if grown else self._step_seconds
         self._steps_in_a_row = self._steps_in_a_row + 1 if grown else 0
-        self.busy = bool(grown) or prefilled or chains.prefill(leave)
+        self.busy = bool(grown) or prefilled or chains.model.prefill(leave)
 
         for target in granted:
             assert target.grant
@@ -113,14 +113,13 @@ class DraftWorker:
     def recover(self) -> None:
         """Forgets everything after a step has failed. Targets shake hands again, and send their requests anew."""
         self._targets.clear()
-        self.chains.clear()
-        self.chains.runner.recover()
+        self.chains.recover()
         self.busy = False
 
     def close(self) -> None:
         self.endpoint.close()
-        self.chains.clear()
-        self.chains.runner.close()
+        self.chains.model.executor.wait()
+        self.chains.model.shut_down()
 
     def _take(self, peer: bytes, message: protocol.Message) -> None:
         target = self._targets.get(peer)
@@ -159,7 +158,7 @@ class DraftWorker:
             job.computed, job.until = update.computed, update.until
 
     def _open(self, update: Update, opening: Opening) -> _Job:
-        fields, size = msgspec.structs.asdict(opening), self.chains.sampler.vocab_size
+        fields, size = msgspec.structs.asdict(opening), self.chains.model.executor.vocab_size
         prompt_length, prompt_ratio = fields.pop("prompt_length"), fields.pop("prompt_ratio")
         if not 0 < prompt_length <= len(update.tokens):
             raise protocol.Malformed("a request opens without its prompt")
@@ -173,7 +172,7 @@ class DraftWorker:
 
     def _embeddable(self, tokens: list[int]) -> list[int]:
         """The target may have more rows than the draft."""
-        return [min(token, self.chains.sampler.vocab_size - 1) for token in tokens]
+        return [min(token, self.chains.model.executor.vocab_size - 1) for token in tokens]
 
     def _close(self, target: _Target, keep: set[int] | tuple[()]) -> None:
         for number in [number for number in target.jobs if number not in keep]:
@@ -186,7 +185,7 @@ class DraftWorker:
             self._refuse_grant(target)
             return False
         for job in filter(None, map(target.jobs.get, grant.requests)):
-            wanted[job.request] = min(len(self.chains.guess(job.request)) + 1, 2 * MAX_WIDTH)
+            wanted[job.request] = min(len(self.chains.drafts(job.request)) + 1, 2 * MAX_WIDTH)
         return True
 
     def _refuse_grant(self, target: _Target) -> None:
@@ -196,10 +195,10 @@ class DraftWorker:
     def _report(self, peer: bytes, target: _Target) -> None:
         guesses = [Guess(number, 0, [], False, True) for number in target.gaps if number not in target.jobs]
         for number, job in target.jobs.items():
-            guess, base = self.chains.guess(job.request), len(job.request.tokens)
-            far_behind = self.chains.pending(job.request) > self.chains.runner.shape.max_rows
+            guess, base = self.chains.drafts(job.request), len(job.request.tokens)
+            far_behind = self.chains.model.pending(job.request) > self.chains.model.executor.shape.max_tokens
             settled = base + len(guess) >= job.until or (far_behind and not self.shares_devices) or not self.busy
             guesses.append(Guess(number, base, guess, settled, number in target.gaps))
         target.sent, target.told = target.sent + 1, time.monotonic()
-        state = (guesses, self._step_seconds, self.chains.runner.used_bytes, target.ack, target.dropped)
+        state = (guesses, self._step_seconds, self.chains.model.executor.used_bytes, target.ack, target.dropped)
         self.endpoint.send(Drafts(target.instance, target.sent, target.answers, target.round, *state), peer)

@@ -48,8 +48,6 @@ def limit_tpcs(library: str, tpcs: int) -> None:
 
 
 def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None:
-    import jax
-
     from specstream_jax.draft_worker.hosting import draft_worker
     from specstream_jax.engine.assembly import plan_for_this_machine
     from specstream_jax.engine.opening import open_models
@@ -68,7 +66,6 @@ def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None
         worker.receive(0 if worker.busy else 0.1)
         if worker.busy:
             worker.work()
-    jax.block_until_ready(worker.chains.runner.store.pool)
     worker.close()
 
 

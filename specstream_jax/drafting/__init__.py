@@ -1,10 +1,10 @@
-"""Drafters: whatever proposes tokens for the target to verify."""
+"""Drafters, which propose tokens for the target to verify, and the choice of how many."""
 
-from specstream_jax.drafting.draft_model import ModelDrafter
-from specstream_jax.drafting.drafter import Drafter, Outcome, Proposer
+from specstream_jax.drafting.draft_model import DraftModel
+from specstream_jax.drafting.drafter import Drafter, Proposer
 from specstream_jax.drafting.function import FunctionDrafter
+from specstream_jax.drafting.model_drafter import ModelDrafter
 from specstream_jax.drafting.self_drafting import SelfDrafter
-from specstream_jax.drafting.small_model import DraftModel
 from specstream_jax.drafting.streams import StreamDrafter
 from specstream_jax.drafting.suffix import SuffixDrafter
 
@@ -13,7 +13,6 @@ __all__ = [
     "Drafter",
     "FunctionDrafter",
     "ModelDrafter",
-    "Outcome",
     "Proposer",
     "SelfDrafter",
     "StreamDrafter",

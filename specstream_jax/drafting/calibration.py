@@ -10,7 +10,8 @@ class Calibration:
     """Scales the model's doubt by how often it has been wrong, against how often it expected to be."""
 
     def __init__(self) -> None:
-        self._misses, self._expected = 0.0, 0.5  # trusted until its first miss
+        self._misses = 0.0  # trusted until its first miss
+        self._expected = 0.5
 
     def chances(self, claimed: Mapping[int, float]) -> dict[int, float]:
         """`claimed` has the best token first, and so has the result."""
@@ -22,7 +23,7 @@ class Calibration:
             return {token: chance / (scale - (scale - 1) * confidence) for token, chance in claimed.items()}
         return {best: 1 - (1 - confidence) * scale} | {token: chance * scale for token, chance in rest}
 
-    def record(self, claimed: Mapping[int, float], picked: int) -> None:
+    def record(self, claimed: Mapping[int, float], sampled: int) -> None:
         best, confidence = next(iter(claimed.items()))
-        self._misses = _MEMORY * self._misses + (picked != best)
+        self._misses = _MEMORY * self._misses + (sampled != best)
         self._expected = max(_MEMORY * self._expected + 1 - confidence, 0.5)

@@ -31,7 +31,8 @@ class Candidate:
 
     def best(self, count: int, branching: bool) -> dict["Candidate", float]:
         """The likeliest nodes in order, with their chances of being accepted. Without `branching`, they are a chain."""
-        order, found = itertools.count(1), dict[Candidate, float]()
+        order = itertools.count(1)
+        found: dict[Candidate, float] = {}
         queue = [(-1.0, 0, self)]
         while queue and len(found) < count:
             chance, _, node = heapq.heappop(queue)
@@ -49,7 +50,9 @@ class Candidate:
 
 def as_proposal(stem: Sequence[int], nodes: Iterable[Candidate]) -> Proposal:
     """The chain `stem`, whose last token is the root of `nodes`, and then the rest of those. Parents come first."""
-    tokens, parents, index = list(stem), list(range(-1, len(stem) - 1)), dict[Candidate, int]()
+    tokens = list(stem)
+    parents = list(range(-1, len(stem) - 1))
+    index: dict[Candidate, int] = {}
     for node in nodes:
         if node.parent:
             tokens.append(node.path[-1])

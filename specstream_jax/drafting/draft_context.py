@@ -18,6 +18,7 @@ class Context:
     tokens: list[int]  # the request's, less `skipped` from the middle
     skipped: int
     history: History
+    resume: int  # the tokens that a repeat of the prompt would find in the prefix cache
 
     @property
     def pending(self) -> list[int]:
@@ -28,7 +29,8 @@ class Contexts:
     """A request that does not fit is seen through a window. That costs acceptance, never correctness."""
 
     def __init__(self, cache: KVCache, max_context: int) -> None:
-        self._cache, self._page_tokens = cache, cache.layout.page_tokens
+        self._cache = cache
+        self._page_tokens = cache.layout.page_tokens
         self._pool_tokens = cache.pages.count * self._page_tokens
         self._longest = min(max_context, self._pool_tokens)
         self._contexts: dict[Request, Context] = {}
@@ -42,7 +44,8 @@ class Contexts:
     def open(self, request: Request, prompt_ratio: float = 1.0) -> None:
         """Below 1, `prompt_ratio` keeps that share of the prompt, half from each end."""
         kept = max(1, int(prompt_ratio / 2 * request.prompt_length))
-        context = self._start(request, kept, max(0, request.prompt_length - 2 * kept) if prompt_ratio < 1 else 0)
+        skipped = max(0, request.prompt_length - 2 * kept) if prompt_ratio < 1 else 0
+        context = self._start(request, kept, skipped)
         self._cache.reuse_prefix(context.history, len(context.tokens) - 1)
         promised = sum(self._missing(other) for other in self._contexts.values() if other is not context)
         free = context.history.length + self._cache.pages.free * self._page_tokens - promised
@@ -60,8 +63,8 @@ class Contexts:
         """Reserves pages for all their tokens, and returns those that got them."""
         wanting = list(requests)
         for context in map(self.__getitem__, wanting):
-            if len(context.tokens) - context.history.length > self._page_tokens:
-                self._cache.reuse_prefix(context.history, len(context.tokens) - 1)
+            # Not past the prompt, or a repeat would find its own output, and draft from KV that is rounded otherwise.
+            self._cache.reuse_prefix(context.history, context.resume)
         # Room for one may be taken from another, which then asks again.
         while short := next((request for request in wanting if not self._reserve(request)), None):
             too_long = len(self[short].tokens) > self._longest
@@ -84,8 +87,9 @@ class Contexts:
         # The cut moves in coarse steps, so that the next turn of a chat finds the same window in the prefix cache.
         step = 1 << max(0, window.bit_length() - 3)
         self.close(request)
-        context = self._start(request, min(HEAD_TOKENS, window // 4), -((window - len(request.tokens)) // step) * step)
-        self._cache.reuse_prefix(context.history, len(context.tokens) - 1)
+        skipped = -((window - len(request.tokens)) // step) * step
+        context = self._start(request, min(HEAD_TOKENS, window // 4), skipped)
+        self._cache.reuse_prefix(context.history, context.resume)
         if not self._warned:
             self._warned = True
             _log.warning(
@@ -97,5 +101,7 @@ class Contexts:
 
     def _start(self, request: Request, head: int, skipped: int) -> Context:
         tokens = request.tokens[:head] + request.tokens[head + skipped :]
-        self._contexts[request] = Context(tokens, skipped, self._cache.open(self._cache.keys_for(tokens)))
+        resume = max(0, request.prompt_length - skipped - 1) // self._page_tokens * self._page_tokens
+        history = self._cache.open(self._cache.keys_for(tokens))
+        self._contexts[request] = Context(tokens, skipped, history, resume)
         return self._contexts[request]

@@ -1,25 +1,12 @@
 """The interface between the round and a drafter."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from jaxtyping import Array, Float
-
-from pallas_kernels.runtime import Program
-from specstream_jax.core.proposal import Proposal
+from offload import History
+from specstream_jax.core.batch import Batch, RoundResult
+from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
-from specstream_jax.executor.passes import Pass
-from specstream_jax.executor.runner import Runner
-from specstream_jax.executor.sampler import Node
-
-
-class Outcome(NamedTuple):
-    """What a round did for a request, whose tokens already include the new ones."""
-
-    request: Request
-    computed: int  # tokens for which the target now has KV
-    path: Sequence[int]  # the accepted nodes; after a prefill slice, all of its tokens
-    stream_rows: Sequence[int]  # of the last accepted node's speculative streams, if it had any
+from specstream_jax.executor import Executor, Pending
 
 
 class Drafter:
@@ -31,35 +18,31 @@ class Drafter:
     def close(self, request: Request) -> None:
         """The request has ended, or lost its place."""
 
-    def prepare(self, requests: Sequence[Request], width: int, transfer_seconds: float) -> int:
-        """These requests are decoding, and a round is to come. Returns how many groups of them should take turns."""
+    def prepare(self, decoding: Mapping[Request, History], width: int, transfer_seconds: float) -> int:
+        """A round is to come for these requests. Returns how many groups of them should take turns."""
         return 1
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
         """For each request, a tree with the likeliest nodes first, no larger than its width unless the pass prunes."""
         return [Proposal.chain(request.tokens[-1:]) for request in requests]
 
-    def verifying(self, target: Pass) -> None:
-        """Verification starts. A drafter that works ahead may advance the pass itself, between its own steps."""
+    def while_verifying(self, pending: Pending) -> None:
+        """A drafter that works ahead may advance the round itself, between its own steps."""
 
-    def observe(self, outcomes: Sequence[Outcome], hidden: Float[Array, "rows hidden"]) -> None:
-        """After every round, prefill included, with the target's last hidden state at each row."""
+    def observe(self, batch: Batch, result: RoundResult) -> None:
+        """After every round, prefill included. The requests and their histories already have the new tokens."""
 
-    def programs(self, rows: int) -> list[Program]:
-        return []
-
-    def offloading_programs(self, rows: int, requests: int) -> list[Program]:
-        """Those that it runs only over the target's offloaded history, for at most so many requests at once."""
-        return []
+    def forget(self) -> None:
+        """No request is open, and a new call begins. What earlier ones taught must not change its proposals."""
 
     @property
-    def runners(self) -> list[Runner]:
-        """Its own models in this process."""
+    def executors(self) -> list[Executor]:
+        """Of its own models in this process."""
         return []
 
     @property
     def device_kv_bytes(self) -> int:
-        return sum(runner.used_bytes for runner in self.runners)
+        return sum(executor.used_bytes for executor in self.executors)
 
     def counts(self) -> Mapping[str, int]:
         """Of events since the start or `reset_counts`."""
@@ -80,9 +63,9 @@ class Proposer(Drafter):
 
     branching = False  # whether it proposes trees
 
-    def guess(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
+    def propose_from(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
         """As `propose`, with these nodes as the roots."""
         raise NotImplementedError
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
-        return self.guess([Node(request) for request in requests], widths, self.branching)
+        return self.propose_from([Node(request) for request in requests], widths, self.branching)

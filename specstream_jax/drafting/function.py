@@ -11,13 +11,15 @@ from specstream_jax.drafting.drafter import Drafter
 
 class FunctionDrafter(Drafter):
     def __init__(self, function: Callable[[list[int]], Iterable[int]], vocab_size: int) -> None:
-        self._function, self._vocab_size = function, vocab_size
+        self._function = function
+        self._vocab_size = vocab_size
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
-        return [
-            Proposal.chain(request.tokens[-1:] + (self._call(request, width - 1) if width > 1 else []))
-            for request, width in zip(requests, widths, strict=True)
-        ]
+        proposals = []
+        for request, width in zip(requests, widths, strict=True):
+            drafts = self._call(request, width - 1) if width > 1 else []
+            proposals.append(Proposal.chain(request.tokens[-1:] + drafts))
+        return proposals
 
     def _call(self, request: Request, count: int) -> list[int]:
         proposed = self._function(list(request.tokens))

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxtyping import Array, Float
-
-from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.batch import Batch, RoundResult
+from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.drafting.candidates import Candidate, as_proposal
-from specstream_jax.drafting.drafter import Outcome, Proposer
-from specstream_jax.executor.sampler import Node
+from specstream_jax.drafting.drafter import Proposer
 
 LONGEST_MATCH = 16  # longer ones are taken to be as reliable as this
 LEAST_CHANCE = 0.1  # of a node that is worth its row
+_PRIOR_RELIABILITY = [max(length - 0.5, 0) / (length + 2) for length in range(LONGEST_MATCH + 1)]
 
 
 class SuffixAutomaton:
@@ -20,15 +19,21 @@ class SuffixAutomaton:
     def __init__(self) -> None:
         self.length = self._last = 0
         self._next: list[dict[int, int]] = [{}]
-        self._link, self._longest, self._first_end = [-1], [0], [0]
+        self._link = [-1]
+        self._longest = [0]
+        self._first_end = [0]
 
     def append(self, token: int) -> None:
-        following, link, longest = self._next, self._link, self._longest
+        following = self._next
+        link = self._link
+        longest = self._longest
         self.length += 1
-        state, new = self._last, self._add_state({}, 0, self.length, self.length)
+        state = self._last
+        new = self._add_state({}, 0, self.length, self.length)
         self._last = new
         while state >= 0 and token not in following[state]:
-            following[state][token], state = new, link[state]
+            following[state][token] = new
+            state = link[state]
         if state < 0:
             return
         old = link[new] = following[state][token]
@@ -36,7 +41,8 @@ class SuffixAutomaton:
             clone = self._add_state(dict(following[old]), link[old], longest[state] + 1, self._first_end[old])
             link[old] = link[new] = clone
             while state >= 0 and following[state][token] == old:
-                following[state][token], state = clone, link[state]
+                following[state][token] = clone
+                state = link[state]
 
     def match(self, ahead: Sequence[int] = ()) -> tuple[int, int]:
         """The length of the longest suffix of the text and `ahead` that also lies earlier in the text, and its end."""
@@ -47,7 +53,8 @@ class SuffixAutomaton:
                 state = self._link[state]
                 length = self._longest[state]
             if token in self._next[state]:
-                state, length = self._next[state][token], length + 1
+                state = self._next[state][token]
+                length += 1
         return length, self._first_end[state]
 
     def _add_state(self, following: dict[int, int], link: int, longest: int, first_end: int) -> int:
@@ -59,11 +66,11 @@ class SuffixAutomaton:
 
 
 class SuffixDrafter(Proposer):
-    """Needs no model and no KV. It learns from all output how far a match of each length can be trusted."""
+    """Needs no model and no KV. It learns from the output how far a match of each length can be trusted."""
 
     def __init__(self) -> None:
         self._texts: dict[Request, SuffixAutomaton] = {}
-        self._reliability = [max(length - 0.5, 0) / (length + 2) for length in range(LONGEST_MATCH + 1)]
+        self.forget()
 
     def open(self, request: Request) -> None:
         self._texts[request] = SuffixAutomaton()
@@ -71,7 +78,7 @@ class SuffixDrafter(Proposer):
     def close(self, request: Request) -> None:
         del self._texts[request]
 
-    def guess(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
+    def propose_from(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
         proposals = []
         for start, width in zip(starts, widths, strict=True):
             nodes = self.candidates(start, width).best(width, branching)
@@ -83,15 +90,19 @@ class SuffixDrafter(Proposer):
         root.add_chain(self._copy(start, width - 1))
         return root
 
-    def observe(self, outcomes: Sequence[Outcome], hidden: Float[Array, "rows hidden"]) -> None:
-        for outcome in outcomes:  # a long prompt is taken in slice by slice
-            self._index(outcome.request, outcome.computed)
+    def observe(self, batch: Batch, result: RoundResult) -> None:
+        for entry in batch.entries:  # a long prompt is taken in chunk by chunk
+            self._index(entry.request, entry.history.length)
+
+    def forget(self) -> None:
+        self._reliability = list(_PRIOR_RELIABILITY)
 
     def recover(self) -> None:
         self._texts.clear()
 
     def _copy(self, start: Node, count: int) -> Iterator[tuple[int, float]]:
-        tokens, ahead = start.request.tokens, list(start.path)
+        tokens = start.request.tokens
+        ahead = list(start.path)
         length, end = self._index(start.request, len(tokens)).match(ahead)
         for step in range(count if length else 0):
             # A copy may run into itself, and then repeats.

@@ -18,30 +18,26 @@ from specstream_jax.drafting import (
     StreamDrafter,
     SuffixDrafter,
 )
+from specstream_jax.drafting.width import WidthController, width_choices
 from specstream_jax.engine import runtime
 from specstream_jax.engine.engine import Engine
-from specstream_jax.engine.forward import Forward
 from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, plan_memory
 from specstream_jax.engine.scheduler import Scheduler
-from specstream_jax.engine.stream_forward import StreamForward
-from specstream_jax.engine.width import WidthController, width_choices
-from specstream_jax.executor.runner import Runner
-from specstream_jax.executor.sampler import Sampler
-from specstream_jax.executor.shapes import RunnerShape
+from specstream_jax.engine.warm_up import Programs, WarmUp, planned_programs
+from specstream_jax.executor import Clock, DraftExecutor, Executor, ExecutorShape, Hooks, ProgramSet, catalogue
 from specstream_jax.models import ShardedConfig, Weights, load_stream_weights, load_weights, weight_bytes
 
 _log = logging.getLogger("specstream")
 
 
 class Parts(NamedTuple):
-    """How the replaceable parts of an engine are made."""
+    """The replaceable parts of an engine."""
 
     weights: Callable[[ShardedConfig, Checkpoint, str], Weights] = load_weights
-    target_runner: Callable[[RunnerShape, Weights, Tiering], Runner] = Runner
-    target_sampler: Callable[[Devices, int], Sampler] = Sampler
-    draft_sampler: Callable[[Devices, int], Sampler] = Sampler
-    self_sampler: Callable[[Devices, int], Sampler] = Sampler
     outside_drafter: Callable[[], Drafter] | None = None
+    target_hooks: Hooks = Hooks()
+    draft_hooks: Hooks = Hooks()
+    repeatable: bool = True  # if not, widths follow measured times even for one request, as the paper's do
 
 
 USUAL_PARTS = Parts()
@@ -57,102 +53,119 @@ def sharded_configs(
             + context_remedy(target, max_context)
         )
 
-    def architecture(config: ModelConfig) -> ShardedConfig:
+    def sharded(config: ModelConfig) -> ShardedConfig:
         return ShardedConfig(config, devices, options.dtype_for(config.dtype), min(max_context, config.longest_context))
 
-    return architecture(target), architecture(draft) if draft else None
+    return sharded(target), sharded(draft) if draft else None
 
 
 def plan_for_this_machine(
     options: Options,
     target: ModelConfig,
     draft: ModelConfig | None,
-    batch_chunks: int | None = None,
+    program_set: ProgramSet | None = None,
     more: Room = NO_ROOM,
 ) -> MemoryPlan:
     """Counts on `more` than the memory that is free, or on less if that is negative."""
     devices = runtime.start_jax(options)
-    models, free_host = sharded_configs(options, target, draft, devices), runtime.free_host_bytes() + more.host
+    models = sharded_configs(options, target, draft, devices)
+    free_host = runtime.free_host_bytes() + more.host
     free_device = runtime.free_device_bytes(devices) + more.device
-    if devices.platform == "cpu":
-        kv = plan_memory(options, *models, free_device, 0, batch_chunks).device_kv_bytes
-        taken = kv + sum(weight_bytes(model) for model in models if model) - max(more.device, 0)
+    if devices.platform == "cpu":  # the two are one memory
+        kv = plan_memory(options, *models, free_device, 0, program_set).device_kv_bytes
+        weights = sum(weight_bytes(model) for model in models if model)
+        taken = kv + weights - max(more.device, 0)
         free_host = max(0, free_host - devices.count * taken)
-    return plan_memory(options, *models, free_device, runtime.host_kv_budget(options, devices, free_host), batch_chunks)
+    host_budget = runtime.host_kv_budget(options, devices, free_host)
+    return plan_memory(options, *models, free_device, host_budget, program_set)
 
 
-def draft_runner(options: Options, shape: RunnerShape, weights: Weights) -> Runner:
-    return Runner(
-        shape, weights, Tiering(tail_tokens=0, host_chunks=0, eager=False, share_prefixes=options.prefix_cache)
+def draft_model(
+    options: Options,
+    shape: ExecutorShape,
+    weights: Weights,
+    vocab_size: int | None = None,
+    clock: Clock | None = None,
+    hooks: Hooks = USUAL_PARTS.draft_hooks,
+) -> DraftModel:
+    tiering = Tiering(tail_tokens=0, host_chunks=0, eager=False, share_prefixes=options.prefix_cache)
+    folder = runtime.costs_folder()
+    executor = DraftExecutor(
+        shape, weights, tiering, clock=clock, costs_folder=folder, vocab_size=vocab_size, hooks=hooks
     )
+    return DraftModel(executor)
 
 
 def build_engine(
     options: Options, plan: MemoryPlan, target: Checkpoint, draft: Checkpoint | None, parts: Parts = USUAL_PARTS
 ) -> Engine:
     model = plan.target.model
-    runner = parts.target_runner(plan.target, parts.weights(model, target, "the model"), plan.tiering)
-    sampler, scheduler = (
-        parts.target_sampler(model.devices, model.config.vocab_size),
-        Scheduler(runner.cache, plan.limits),
+    executor = Executor(
+        plan.target,
+        parts.weights(model, target, "the model"),
+        plan.tiering,
+        costs_folder=runtime.costs_folder(),
+        streams=load_stream_weights(model, target.stream_tensors) if model.config.streams else None,
+        hooks=parts.target_hooks,
     )
-    if model.config.streams:
-        forward: Forward = StreamForward(runner, load_stream_weights(model, target.stream_tensors))
-    else:
-        forward = Forward(runner)
-    drafter = _drafter(options, plan, draft, parts, runner, scheduler)
+    drafter = _drafter(options, plan, draft, parts, executor)
+    # A draft in another process answers when it can, so nothing that follows from it would repeat.
+    repeatable = parts.repeatable and not parts.outside_drafter
+    scheduler = Scheduler(executor.cache, plan.limits, plan.target.program_set, repeatable)
+    chooses_widths = len(plan.widths.all) > 1 or isinstance(drafter, SelfDrafter)
+    timed = [executor, *drafter.executors] if repeatable and chooses_widths else []
+    warm_up = WarmUp(_programs(plan, parts), timed)
     _announce(options, plan)
-    return Engine(forward, scheduler, sampler, drafter, WidthController(plan.widths))
+    return Engine(executor, scheduler, drafter, WidthController(plan.widths), warm_up)
 
 
-def _drafter(
-    options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts, runner: Runner, scheduler: Scheduler
-) -> Drafter:
-    devices, vocab_size = plan.target.model.devices, plan.target.model.config.vocab_size
+def _programs(plan: MemoryPlan, parts: Parts) -> Programs:
+    """The plan's, and those that the hooks add."""
+    resident, offloading = planned_programs(plan)
+    for shape, hooks in ((plan.target, parts.target_hooks), (plan.draft, parts.draft_hooks)):
+        if shape and hooks.chunk_store:
+            resident += catalogue.moving_programs(shape)
+        if shape and hooks.streaming:
+            offloading += hooks.streaming.programs(shape)
+    return Programs.of(resident, offloading)
+
+
+def _drafter(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts, target: Executor) -> Drafter:
     if parts.outside_drafter:
         return parts.outside_drafter()
     if options.drafter == "none":
         return Drafter()
     if callable(options.drafter):
-        return FunctionDrafter(options.drafter, vocab_size)
+        return FunctionDrafter(options.drafter, target.vocab_size)
     if options.uses_streams:
-        return StreamDrafter(runner, parts.draft_sampler(devices, vocab_size), options.prune_ratio)
-    guesser = _guesser(options, plan, draft, parts)
+        return StreamDrafter(target, options.prune_ratio)
+    proposer = _proposer(options, plan, draft, parts, target)
     if not (plan.widths.self_drafts and plan.tiering.host_chunks):
-        return guesser
-    least_width, insists = int(plan.widths.self_drafted_from), options.drafter == "self"
-    return SelfDrafter(
-        runner, parts.self_sampler(devices, vocab_size), guesser, scheduler.history, least_width, insists
-    )
+        return proposer
+    return SelfDrafter(target, proposer, int(plan.widths.self_drafted_from), insists=options.drafter == "self")
+
+
+def _proposer(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts, target: Executor) -> Proposer:
+    if not (plan.draft and draft):
+        return SuffixDrafter()
+    weights = parts.weights(plan.draft.model, draft, "the draft")
+    model = draft_model(options, plan.draft, weights, target.vocab_size, target.clock, parts.draft_hooks)
+    suffixes = None if options.drafter == "model" else SuffixDrafter()
+    return ModelDrafter(model, options.draft_prompt_ratio, options.proposal_shape != "chain", suffixes)
 
 
 def _announce(options: Options, plan: MemoryPlan) -> None:
-    model = plan.target.model
+    max_context = plan.target.model.max_context
     _log.info("%s", plan.describe())
-    if (
-        options.drafter == "self"
-        and plan.tiering.host_chunks
-        and plan.limits.max_width < width_choices(options).all[-1]
-    ):
+    narrowed = plan.limits.max_width < width_choices(options).all[-1]
+    if options.drafter == "self" and plan.tiering.host_chunks and narrowed:
         _log.warning(
             "The KV budget allows self-drafting only up to width %d. Raise device_kv_bytes.", plan.limits.max_width
         )
-    if plan.longest_request < model.max_context:
+    if plan.longest_request < max_context:
         _log.warning(
             "The KV budgets hold a request of %d tokens at most, less than max_context=%d. "
             "For longer ones, raise host_kv_bytes or device_kv_bytes.",
             plan.longest_request,
-            model.max_context,
+            max_context,
         )
-
-
-def _guesser(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts) -> Proposer:
-    if not (plan.draft and draft):
-        return SuffixDrafter()
-    runner, target = (
-        draft_runner(options, plan.draft, parts.weights(plan.draft.model, draft, "the draft")),
-        plan.target.model,
-    )
-    model = DraftModel(runner, parts.draft_sampler(target.devices, target.config.vocab_size))
-    suffixes = None if options.drafter == "model" else SuffixDrafter()
-    return ModelDrafter(model, options.draft_prompt_ratio, options.proposal_shape != "chain", suffixes)

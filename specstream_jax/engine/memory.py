@@ -10,15 +10,13 @@ from offload import PACKABLE, Tiering
 from pallas_kernels import choose_backend
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
-from specstream_jax.engine.scheduler import Limits, longest_request
-from specstream_jax.engine.width import Widths, width_choices
-from specstream_jax.executor.runner import fixed_kv_bytes
-from specstream_jax.executor.shapes import FEWEST_PREFILL_ROWS, LOGIT_TILE, RunnerShape, bucket
+from specstream_jax.drafting.width import Widths, width_choices
+from specstream_jax.engine.admission import Limits, longest_request
+from specstream_jax.executor import ExecutorShape, ProgramSet
+from specstream_jax.executor.program_set import default_program_set
 from specstream_jax.models import ShardedConfig, weight_bytes
 
-# Every prefill slice streams the offloaded history again, so on a GPU it must be long enough to hide that.
-GPU_ROWS, CPU_ROWS = 2048, 256
-GPU_SLOTS, CPU_SLOTS = 4, 1  # chunks in a transfer batch; a CPU gains nothing from more, and compiles each size
+_FEWEST_TOKENS = 32  # that a round has room for, however small the budget
 _GPU_RESERVE = 512 << 20  # for the autotuner, library workspaces and fragmentation
 _CPU_POOL = 1 << 30
 
@@ -35,16 +33,20 @@ NO_ROOM = Room()
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    target: RunnerShape
-    draft: RunnerShape | None
+    target: ExecutorShape
+    draft: ExecutorShape | None
     tiering: Tiering
     limits: Limits
     widths: Widths
 
     @property
+    def shapes(self) -> list[ExecutorShape]:
+        return [self.target, self.draft] if self.draft else [self.target]
+
+    @property
     def device_kv_bytes(self) -> int:
         """Allocated on each device."""
-        return sum(kv_bytes(shape) for shape in (self.target, self.draft) if shape)
+        return sum(shape.kv_bytes for shape in self.shapes)
 
     @property
     def device_tokens(self) -> int:
@@ -72,13 +74,32 @@ class MemoryPlan:
         )
 
 
-def working_bytes(model: ShardedConfig, rows: int) -> int:
+def working_bytes(model: ShardedConfig, program_set: ProgramSet) -> int:
     """An upper estimate of what a pass needs on each device besides weights and KV."""
     config = model.config
-    mlp = 3 * model.intermediate_size + (2 * config.hidden_size if config.experts else 0)
-    row = mlp * (config.experts.per_token + 2 if config.experts else 1) + 8 * config.hidden_size
-    row += 6 * model.kv_heads * (model.group + 2) * config.head_dim
-    return 4 * (rows * row + 12 * LOGIT_TILE * config.vocab_size)
+    mlp = 3 * model.intermediate_size
+    if config.experts:
+        mlp = (mlp + 2 * config.hidden_size) * (config.experts.per_token + 2)
+    attention = 6 * model.kv_heads * (model.group + 2) * config.head_dim
+    layer = program_set.max_tokens * (mlp + attention + 8 * config.hidden_size)
+    # The head's logits, whole and in tiles, and what the sampler makes of one tile.
+    logits = (2 * program_set.head_buckets[-1] + 10 * program_set.sampler_rows) * config.vocab_size
+    return 4 * (layer + logits)
+
+
+def device_bytes(shape: ExecutorShape) -> int:
+    """All that a model takes on each GPU, in a process of its own."""
+    return weight_bytes(shape.model) + working_bytes(shape.model, shape.program_set) + _GPU_RESERVE + shape.kv_bytes
+
+
+def held_bytes(plan: MemoryPlan) -> int:
+    """What a loaded engine holds on each device between rounds."""
+    return plan.device_kv_bytes + sum(weight_bytes(shape.model) for shape in plan.shapes)
+
+
+def packs_over_a_link(dtype: str) -> bool:
+    """By default. The other types have too many bits of mantissa to gain much."""
+    return dtype == "bfloat16"
 
 
 def plan_memory(
@@ -87,16 +108,19 @@ def plan_memory(
     draft: ShardedConfig | None,
     free_device: int,
     host_budget: int,
-    batch_chunks: int | None = None,
+    program_set: ProgramSet | None = None,
 ) -> MemoryPlan:
-    """`free_device` is each device's memory before the weights are loaded. `batch_chunks` sizes a transfer batch."""
-    plan = functools.partial(_plan, options, target, draft, free_device, host_budget, batch_chunks)
+    """`free_device` is each device's memory before the weights are loaded. By default the programs are the device's."""
+    models = [target, draft] if draft else [target]
+    program_set = program_set or default_program_set(target)
+    plan = functools.partial(_plan, options, models, free_device, host_budget, program_set)
     widths = width_choices(options)
     if options.widths or widths.resident == widths.streamed:
         return plan(widths)
     # Wide rounds that nobody asked for by number must not make any request too long.
-    narrow = plan(Widths(widths.resident, widths.resident, widths.self_drafted_from))
-    if narrow.tiering.host_chunks and (fitting := [w for w in widths.streamed if w <= narrow.limits.max_rows]):
+    narrow = plan(widths._replace(streamed=widths.resident))
+    fitting = [width for width in widths.streamed if width <= narrow.limits.max_tokens]
+    if narrow.tiering.host_chunks and fitting:
         with contextlib.suppress(ValueError):
             wide = plan(widths._replace(streamed=fitting))
             if wide.longest_request >= min(narrow.longest_request, target.max_context):
@@ -106,43 +130,50 @@ def plan_memory(
 
 def _plan(
     options: Options,
-    target: ShardedConfig,
-    draft: ShardedConfig | None,
+    models: list[ShardedConfig],
     free_device: int,
     host_budget: int,
-    batch_chunks: int | None,
+    program_set: ProgramSet,
     widths: Widths,
 ) -> MemoryPlan:
-    on_gpu, width = target.devices.platform == "gpu", widths.all[-1]
-    fewest_rows = bucket(width * target.rows_per_node, FEWEST_PREFILL_ROWS)
-    rows = max(GPU_ROWS if on_gpu else CPU_ROWS, fewest_rows)
-    budget = _device_budget(options, target, draft, free_device, rows)
-    token_bytes = sum(model.kv_layout(options.chunk_tokens).token_bytes for model in (target, draft) if model)
-    # A small budget is better spent on pages than on a frontier for long slices.
-    while not on_gpu and rows > fewest_rows and 8 * rows * token_bytes > budget:
-        rows //= 2
-    prefill_chunk_tokens = rows if on_gpu else min(rows, max(options.chunk_tokens, FEWEST_PREFILL_ROWS))
-    limits = Limits(options.max_num_seqs, rows, prefill_chunk_tokens, width, target.rows_per_node)
+    target = models[0]
+    width = widths.all[-1]
+    fewest_tokens = max(_FEWEST_TOKENS, 1 << (width * target.rows_per_node - 1).bit_length())
+    max_tokens = max(program_set.max_tokens, fewest_tokens)
+    budget = _device_budget(options, models, free_device, program_set.ending_at(max_tokens))
+    prefill_chunk_tokens = max_tokens
+    if not program_set.fused:
+        # No transfer hides behind a long prefill chunk here, so a small budget is better spent on pages.
+        token_bytes = sum(model.kv_layout(options.chunk_tokens).token_bytes for model in models)
+        while max_tokens > fewest_tokens and 8 * max_tokens * token_bytes > budget:
+            max_tokens //= 2
+        prefill_chunk_tokens = min(max_tokens, max(options.chunk_tokens, _FEWEST_TOKENS))
+    program_set = program_set.ending_at(max_tokens)
+    limits = Limits(options.max_num_seqs, max_tokens, prefill_chunk_tokens, width, target.rows_per_node)
 
-    layout = target.kv_layout(options.chunk_tokens)
     may_offload = target.max_context >= options.tail_tokens + options.chunk_tokens
-    host_chunks = may_offload * host_budget // (layout.chunk_bytes * target.devices.count)
+    chunk_bytes = target.kv_layout(options.chunk_tokens).chunk_bytes * target.devices.count
+    host_chunks = host_budget // chunk_bytes if may_offload else 0
     tiering = Tiering(options.tail_tokens, host_chunks, options.residency == "offload", options.prefix_cache)
 
-    def shape(model: ShardedConfig, slots: int) -> RunnerShape:
-        backend = choose_backend(options.attention_backend, model.devices.platform)
-        own = dataclasses.replace(model.kv_layout(options.chunk_tokens), packs=bool(slots) and _packs(options, model))
-        return RunnerShape(model, backend, own, 0, slots, rows, options.max_num_seqs)
-
-    shapes = [shape(target, (batch_chunks or (GPU_SLOTS if on_gpu else CPU_SLOTS)) * bool(host_chunks))]
-    shapes += [shape(draft, 0)] if draft else []
-    target_shape, *draft_shape = _fill_pools(options, shapes, budget, limits, tiering, widths.self_drafts)
-    return MemoryPlan(target_shape, draft_shape[0] if draft else None, tiering, limits, widths)
+    shapes = [_without_pool(options, target, program_set, offloads=host_chunks > 0)]
+    shapes += (_without_pool(options, draft, program_set, offloads=False) for draft in models[1:])
+    pages = _pool_pages(options, shapes, budget, limits, tiering, widths.self_drafts)
+    shapes = [dataclasses.replace(shape, pool_pages=count) for shape, count in zip(shapes, pages, strict=True)]
+    return MemoryPlan(shapes[0], shapes[1] if len(shapes) > 1 else None, tiering, limits, widths)
 
 
-def packs_over_a_link(dtype: str) -> bool:
-    """By default. The other types have too many bits of mantissa to gain much."""
-    return dtype == "bfloat16"
+def _without_pool(options: Options, model: ShardedConfig, program_set: ProgramSet, offloads: bool) -> ExecutorShape:
+    layout = model.kv_layout(options.chunk_tokens)
+    return ExecutorShape(
+        model=model,
+        backend=choose_backend(options.attention_backend, model.devices.platform, model.devices.capability),
+        layout=dataclasses.replace(layout, packs=offloads and _packs(options, model)),
+        program_set=program_set,
+        pool_pages=0,
+        staging_slots=program_set.transfer_chunks if offloads else 0,
+        max_requests=options.max_num_seqs,
+    )
 
 
 def _packs(options: Options, model: ShardedConfig) -> bool:
@@ -153,24 +184,11 @@ def _packs(options: Options, model: ShardedConfig) -> bool:
     return default if options.pack_history is None else options.pack_history
 
 
-def kv_bytes(shape: RunnerShape) -> int:
-    return fixed_kv_bytes(shape) + shape.pool_pages * shape.layout.page_bytes
-
-
-def device_bytes(shape: RunnerShape) -> int:
-    """All that a model takes on each GPU, in a process of its own."""
-    return weight_bytes(shape.model) + working_bytes(shape.model, shape.max_rows) + _GPU_RESERVE + kv_bytes(shape)
-
-
-def held_bytes(plan: MemoryPlan) -> int:
-    """What a loaded engine holds on each device between rounds."""
-    return plan.device_kv_bytes + sum(weight_bytes(shape.model) for shape in (plan.target, plan.draft) if shape)
-
-
-def _device_budget(options: Options, target: ShardedConfig, draft: ShardedConfig | None, free: int, rows: int) -> int:
-    on_gpu = target.devices.platform == "gpu"
-    weights = sum(weight_bytes(model) for model in (target, draft) if model)
-    available = free - weights - working_bytes(target, rows) - on_gpu * _GPU_RESERVE
+def _device_budget(options: Options, models: list[ShardedConfig], free: int, program_set: ProgramSet) -> int:
+    on_gpu = models[0].devices.platform == "gpu"
+    weights = sum(map(weight_bytes, models))
+    reserve = _GPU_RESERVE if on_gpu else 0
+    available = free - weights - working_bytes(models[0], program_set) - reserve
     if available <= 0:
         more = "Raise tensor_parallel or gpu_memory_utilization" if on_gpu else "Free some memory"
         raise ValueError(
@@ -178,13 +196,7 @@ def _device_budget(options: Options, target: ShardedConfig, draft: ShardedConfig
             f"{format_bytes(free)} that is free. {more}, or choose a smaller model or dtype."
         )
     if options.device_kv_bytes is None:
-        if on_gpu:
-            return available
-        # A CPU's "device" is the same memory as its host, and the pool is taken up front, so it is kept modest.
-        # Rounding keeps its shape, and so the compiled programs, the same from run to run.
-        context = sum(m.max_context * m.kv_layout(options.chunk_tokens).token_bytes for m in (target, draft) if m)
-        least = 0 if options.attention_backend == "pallas" else _CPU_POOL  # the interpreter copies the pool often
-        return min(max(least, 2 * context, _CPU_POOL >> 8), 1 << (max(available // 2, 1).bit_length() - 1))
+        return available if on_gpu else _cpu_budget(options, models, available)
     if options.device_kv_bytes > available:
         raise ValueError(
             f"device_kv_bytes is {format_bytes(options.device_kv_bytes)}, but only {format_bytes(available)} is left "
@@ -193,36 +205,58 @@ def _device_budget(options: Options, target: ShardedConfig, draft: ShardedConfig
     return options.device_kv_bytes
 
 
-def _fill_pools(
-    options: Options, shapes: list[RunnerShape], budget: int, limits: Limits, tiering: Tiering, self_drafts: bool
-) -> list[RunnerShape]:
+def _cpu_budget(options: Options, models: list[ShardedConfig], available: int) -> int:
+    """A CPU's "device" is the same memory as its host, and the pool is taken up front, so it is kept modest."""
+    context = sum(model.max_context * model.kv_layout(options.chunk_tokens).token_bytes for model in models)
+    # Pallas's interpreter copies the pool often.
+    least = _CPU_POOL >> 8 if options.attention_backend == "pallas" else _CPU_POOL
+    # Rounding keeps the pool's shape, and so the compiled programs, the same from run to run.
+    most = 1 << (max(available // 2, 1).bit_length() - 1)
+    return min(max(least, 2 * context), most)
+
+
+def _pool_pages(
+    options: Options, shapes: list[ExecutorShape], budget: int, limits: Limits, tiering: Tiering, self_drafts: bool
+) -> list[int]:
     """Gives the draft its share of the budget, and the target the rest. Neither gets more than it could use."""
-    target, layout = shapes[0], shapes[0].layout
-    fixed, page_bytes = sum(map(fixed_kv_bytes, shapes)), [shape.layout.page_bytes for shape in shapes]
-    usable = [options.max_num_seqs * layout.pages_for(shape.model.max_context) for shape in shapes]
-    if tiering.eager:
-        tail = layout.pages_for(tiering.tail_tokens + layout.chunk_tokens + limits.max_width + layout.page_tokens)
-        tails = options.max_num_seqs * tail + layout.pages_for(limits.prefill_chunk_tokens)
-        offloaded = min(usable[0], tiering.host_chunks * layout.chunk_pages)
-        copies = self_drafts * (int(offloaded * layout.quantised_share) + options.max_num_seqs + 2)
-        usable[0] = min(usable[0], max(tails, usable[0] - offloaded) + copies)
-    room, least = budget - fixed, layout.pages_for(limits.max_width) + 1
-    if room < least * sum(page_bytes):
+    target = shapes[0]
+    layout = target.layout
+    fixed = sum(shape.fixed_kv_bytes for shape in shapes)
+    page_bytes = sum(shape.layout.page_bytes for shape in shapes)
+    room = budget - fixed
+    least = layout.pages_for(limits.max_width) + 1
+    if room < least * page_bytes:
         remedy = "Raise device_kv_bytes" if options.device_kv_bytes is not None else "Free some device memory"
         raise ValueError(
             f"A device KV budget of {format_bytes(budget)} is too small: staging, the frontier and the first pages "
-            f"take {fixed + least * sum(page_bytes):,} bytes. {remedy}, or lower chunk_tokens."
+            f"take {fixed + least * page_bytes:,} bytes. {remedy}, or lower chunk_tokens."
         )
+    usable = _usable_pages(target, limits, tiering, self_drafts)
     if len(shapes) == 1:
-        return [dataclasses.replace(target, pool_pages=min(usable[0], room // page_bytes[0]))]
+        return [min(usable, room // layout.page_bytes)]
 
     # The draft cannot offload, so it gets room for more tokens than the target, but never what the target needs
     # to hold one request of any length.
-    essential = layout.pages_for(
-        tiering.tail_tokens + layout.chunk_tokens + limits.max_width + limits.prefill_chunk_tokens
-    )
-    essential = min(essential, layout.pages_for(target.model.max_context))
-    share = max(int(room * min(0.5, 2 * page_bytes[1] / sum(page_bytes))), room - usable[0] * page_bytes[0])
-    draft_pages = min(usable[1], max(least, min(share, room - essential * page_bytes[0]) // page_bytes[1]))
-    target_pages = min(usable[0], (room - draft_pages * page_bytes[1]) // page_bytes[0])
-    return [dataclasses.replace(s, pool_pages=n) for s, n in zip(shapes, (target_pages, draft_pages), strict=True)]
+    draft = shapes[1]
+    draft_page_bytes = draft.layout.page_bytes
+    draft_usable = limits.max_requests * layout.pages_for(draft.model.max_context)
+    essential_tokens = tiering.tail_tokens + layout.chunk_tokens + limits.max_width + limits.prefill_chunk_tokens
+    essential = layout.pages_for(min(essential_tokens, target.model.max_context))
+    share = int(room * min(0.5, 2 * draft_page_bytes / page_bytes))
+    share = max(share, room - usable * layout.page_bytes)
+    share = min(share, room - essential * layout.page_bytes)
+    draft_pages = min(draft_usable, max(least, share // draft_page_bytes))
+    return [min(usable, (room - draft_pages * draft_page_bytes) // layout.page_bytes), draft_pages]
+
+
+def _usable_pages(target: ExecutorShape, limits: Limits, tiering: Tiering, self_drafts: bool) -> int:
+    """The most that the target's requests could fill."""
+    layout = target.layout
+    everything = limits.max_requests * layout.pages_for(target.model.max_context)
+    if not tiering.eager:
+        return everything
+    tail = layout.pages_for(tiering.tail_tokens + layout.chunk_tokens + limits.max_width + layout.page_tokens)
+    tails = limits.max_requests * tail + layout.pages_for(limits.prefill_chunk_tokens)
+    offloaded = min(everything, tiering.host_chunks * layout.chunk_pages)
+    copies = int(offloaded * layout.quantised_share) + limits.max_requests + 2 if self_drafts else 0
+    return min(everything, max(tails, everything - offloaded) + copies)

@@ -2,20 +2,18 @@
 
 import contextlib
 import ctypes
-import importlib.util
 import logging
 import math
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import psutil
-from jax._src import xla_bridge  # nothing public tells whether JAX has started without starting it
 from jax.experimental.compilation_cache import compilation_cache
 
 from pallas_kernels.runtime import Devices
+from specstream_jax.core.cuda_notices import has_cuda_plugin, has_nvidia_driver, without_cuda_notices
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
 
@@ -28,6 +26,8 @@ _log = logging.getLogger("specstream")
 
 
 def jax_has_started() -> bool:
+    from jax._src import xla_bridge  # nothing public tells this without starting JAX
+
     return xla_bridge.backends_are_initialized()
 
 
@@ -36,7 +36,7 @@ def may_use_gpu() -> bool:
     if jax_has_started():
         return jax.default_backend() == "gpu"
     platforms = jax.config.values["jax_platforms"] or "cuda"
-    return _has_cuda_plugin() and ("cuda" in platforms or "gpu" in platforms)
+    return has_cuda_plugin() and ("cuda" in platforms or "gpu" in platforms)
 
 
 def fixed_memory_share() -> float | None:
@@ -49,13 +49,16 @@ def start_jax(options: Options) -> Devices:
     started = jax_has_started()
     if not started:
         _configure_memory(options)
-        if _has_cuda_plugin() and not _has_nvidia_driver() and not jax.config.values["jax_platforms"]:
+        if has_cuda_plugin() and not has_nvidia_driver() and not jax.config.values["jax_platforms"]:
             jax.config.update("jax_platforms", "cpu")  # or the plugin prints a traceback on its way to the same end
+        with without_cuda_notices():
+            jax.default_backend()
     _use_compilation_cache()
-    platform, found = jax.default_backend(), jax.local_device_count()
+    platform = jax.default_backend()
+    found = jax.local_device_count()
     if platform not in ("gpu", "cpu"):
         raise ValueError(f"SpecStream runs on NVIDIA GPUs and CPUs, not on {platform}. Set JAX_PLATFORMS=cpu.")
-    if platform == "cpu" and _has_nvidia_driver() and not jax.config.values["jax_platforms"]:
+    if platform == "cpu" and has_nvidia_driver() and not jax.config.values["jax_platforms"]:
         _log.warning("JAX cannot use this machine's GPU, and runs on the CPU. Install the cuda12 or cuda13 extra.")
     if started and platform == "gpu":
         _warn_of_other_share(options)
@@ -148,10 +151,22 @@ def _warn_of_other_share(options: Options) -> None:
         )
 
 
+def compilation_folder() -> Path:
+    """Where compiled programs are kept. A cache that is no local folder leaves the default one for the cost table."""
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    if chosen and "://" not in str(chosen):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specstream", "xla")
+
+
+def costs_folder() -> Path:
+    return compilation_folder() / "costs"
+
+
 def _use_compilation_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specstream", "xla")
+    folder = compilation_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -160,11 +175,3 @@ def _use_compilation_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()  # JAX looks for a cache only once, and may have compiled before
-
-
-def _has_nvidia_driver() -> bool:
-    return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
-
-
-def _has_cuda_plugin() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))

@@ -2,26 +2,15 @@
 
 import itertools
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from offload import History, KVCache, KVLayout, PrefixKeys, Tiering
+from offload import History, KVCache, PrefixKeys
+from specstream_jax.core.batch import Batch, Entry, RoundResult
 from specstream_jax.core.request import Request
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_requests: int
-    max_rows: int  # of a decoding round
-    prefill_chunk_tokens: int  # of a prefill round
-    max_width: int
-    rows_per_node: int = 1  # more with speculative streams
-
-
-class Work(NamedTuple):
-    request: Request
-    history: History
-    rows: int  # prompt tokens to prefill, or the most nodes to verify; there is room to commit them all
+from specstream_jax.engine import prefill
+from specstream_jax.engine.admission import LOOKAHEAD_ROUNDS, Limits, about_to_offload, fit_together
+from specstream_jax.executor import ProgramSet
 
 
 @dataclass
@@ -31,30 +20,34 @@ class _Running:
     last_turn: int = 0
 
 
-def longest_request(layout: KVLayout, pool_pages: int, tiering: Tiering, limits: Limits) -> int:
-    """Most tokens that a request can hold with both tiers to itself."""
-    on_device = pool_pages * layout.page_tokens
-    can_offload = on_device >= _resident_tokens(layout, tiering, limits) + limits.prefill_chunk_tokens
-    return on_device + can_offload * tiering.host_chunks * layout.chunk_tokens
-
-
-def _resident_tokens(layout: KVLayout, tiering: Tiering, limits: Limits) -> int:
-    return tiering.tail_tokens + layout.chunk_tokens + limits.max_width
-
-
 class Scheduler:
     """First come, first served. Memory is found by offloading, then by queueing, and last by preempting."""
 
-    def __init__(self, cache: KVCache, limits: Limits) -> None:
-        self.cache, self.limits = cache, limits
+    def __init__(self, cache: KVCache, limits: Limits, program_set: ProgramSet, repeatable: bool = True) -> None:
+        """Unless it is `repeatable`, even a lone call is served as if it shared the engine."""
+        self.repeatable = repeatable
+        self.cache = cache
+        self.limits = limits
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, _Running] = {}  # oldest first
         self.preemptions = 0
+        self.one_call = repeatable  # whether all requests since the last idle moment belong to one call
+        self._program_set = program_set
+        self._call: Hashable = None
         self._keys: dict[Request, PrefixKeys] = {}
+        self._held: set[Request] = set()  # they wait for programs that are being compiled
         self._turns = itertools.count(1)
         self._prefilled_last = False
 
-    def add(self, request: Request) -> None:
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, request: Request, call: Hashable = None) -> None:
+        """A request without a `call` is one by itself."""
+        joins_the_call = self.one_call and call is not None and call == self._call
+        self.one_call = joins_the_call if self.busy else self.repeatable
+        self._call = call
         self._keys[request] = self.cache.keys_for(request.tokens)
         self.waiting.append(request)
 
@@ -74,106 +67,161 @@ class Scheduler:
                 self.waiting.appendleft(request)
         self.running.clear()
 
-    def admit(self) -> None:
-        while self.waiting and len(self.running) < self.limits.max_requests and self._fits(self.waiting[0]):
-            request = self.waiting.popleft()
-            self.running[request] = _Running(self.cache.open(self._keys[request], request.max_length))
+    def admit(self, can_offload: bool = True) -> None:
+        """Until the engine `can_offload`, a request that would need to sits out, and the others pass it."""
+        self._held = set()
+        if not can_offload:
+            self._held = about_to_offload(list(self.running), list(self.waiting), self.cache, self.limits)
+        if self._held and self.one_call:  # or its rounds would depend on how far the compiler has come
+            self._held = {*self.running, *self.waiting}
+        while len(self.running) < self.limits.max_requests:
+            request = next((each for each in self.waiting if each not in self._held), None)
+            if request is None or not self._fits(request):
+                return
+            self.waiting.remove(request)
+            self.running[request] = _Running(self.cache.open(self._keys[request]))
 
     def history(self, request: Request) -> History | None:
         return self.running[request].history if request in self.running else None
 
-    def decoding(self) -> list[Request]:
-        return [request for request, state in self.running.items() if not state.prefilling]
+    def decoding(self) -> dict[Request, History]:
+        return self._runnable(prefilling=False)
 
     def prefill_is_next(self) -> bool:
-        """Slices and decoding rounds take turns, so that neither holds the other up for long."""
-        decoding = len(self.decoding())
-        yields = decoding and self._prefilled_last and not self._awaits_a_follower()
-        self._prefilled_last = decoding < len(self.running) and not yields
-        return self._prefilled_last
+        """Prefill chunks and decoding rounds take turns, so that neither holds the other up for long."""
+        prefills = bool(self._runnable(prefilling=True))
+        if prefills and self._prefilled_last and self.decoding() and not self._repeats():
+            prefills = self._awaits_a_follower()
+        self._prefilled_last = prefills
+        return prefills
 
-    def schedule_prefill(self) -> list[Work]:
-        left = {}
-        for request, state in self.running.items():
-            if state.prefilling:
-                # Before every slice, since another request may have computed the same prefix meanwhile.
-                reused = self.cache.reuse_prefix(state.history, len(request.tokens) - 1)
-                if not request.output_length:
-                    request.cached_tokens += reused
-                left[request] = len(request.tokens) - state.history.length
-        work = self._reserve(self._share_slice(left))
-        for request, _, tokens in work:
-            self.running[request].prefilling = tokens < left[request]
-        return work
+    def schedule_prefill(self) -> Batch:
+        histories = self._runnable(prefilling=True)
+        for request, history in histories.items():
+            # Before every chunk, since another request may have computed the same prefix meanwhile.
+            reused = self.cache.reuse_prefix(history, len(request.tokens) - 1)
+            if not request.output_length:
+                request.cached_tokens += reused
 
-    def schedule_decode(self, width: int, groups: int = 1) -> list[Work]:
+        page_tokens = self.cache.layout.page_tokens
+        left = {request: len(request.tokens) - history.length for request, history in histories.items()}
+        if self._repeats():
+            if cacheable := prefill.cacheable_parts(histories, page_tokens):
+                left = cacheable
+            else:
+                self.cache.placement.normalise(self._pages_ahead())
+        left = prefill.without_followers(left, histories, page_tokens)
+        room = self.limits.prefill_chunk_tokens
+        if not any(histories[request].offloaded_chunks() for request in left):  # each pass would stream them again
+            room = prefill.cut_to_bucket(min(room, sum(left.values())), self._program_set)
+
+        entries = []
+        for request, history, tokens in self._reserve(prefill.share_chunk(left, room)):
+            end = history.length + tokens
+            last = end == len(request.tokens)
+            self.running[request].prefilling = not last
+            known = request.tokens[history.length : end]
+            entries.append(Entry(request, history, known, logits="last" if last else "none", prefill=True))
+        return Batch(entries)
+
+    def schedule_decode(self, width: int, groups: int = 1) -> Batch:
         """The requests that have waited longest, with those that share their document. `groups` take turns."""
-        by_wait, documents = sorted(self.decoding(), key=lambda request: self.running[request].last_turn), {}  # type: ignore[var-annotated]
+        by_wait = sorted(self.decoding(), key=lambda request: self.running[request].last_turn)
+        documents: dict[object, list[Request]] = {}
         for request in by_wait:
             documents.setdefault(self._document(request), []).append(request)
-        chosen, room = list[Request](), max(1, self.limits.max_rows // (width * self.limits.rows_per_node))
+        room = max(1, self.limits.max_tokens // (width * self.limits.rows_per_node))
+        chosen: list[Request] = []
         for readers in documents.values():
-            if chosen and (len(chosen) + len(readers) > room // groups or len(chosen) * groups >= len(by_wait)):
+            overflows = len(chosen) + len(readers) > room // groups
+            has_its_share = len(chosen) * groups >= len(by_wait)
+            if chosen and (overflows or has_its_share):
                 break
             chosen += readers[:room]
+
+        widths = {}
         for request in chosen:
             self.running[request].last_turn = next(self._turns)
-        return self._reserve({request: min(width, request.max_length - len(request.tokens)) for request in chosen})
+            widths[request] = min(width, request.max_length - len(request.tokens))
+        entries = []
+        for request, history, tokens in self._reserve(widths):
+            entries.append(Entry(request, history, request.tokens[-1:], max_drafts=tokens - 1))
+        return Batch(entries, width)
+
+    def update(self, batch: Batch, result: RoundResult) -> list[int]:
+        """Appends tokens, applies stops and grows the histories. Returns how many tokens each request took."""
+        all_taken = []
+        for entry, accepted in zip(batch.entries, result.accepted, strict=True):
+            taken = entry.request.extend(accepted.tokens) if accepted.tokens else 0
+            if not entry.prefill:
+                entry.request.rounds += 1
+            # The last token that it took has no KV yet.
+            self.cache.grow(entry.history, len(entry.known) + max(taken - 1, 0))
+            all_taken.append(taken)
+        return all_taken
 
     def rebalance(self) -> None:
-        """Offloads what is due, or brings history back if no request is about to need the room."""
-        self.cache.offload()
+        """Offloads what is due or soon will be, or brings history back if no request is about to need the room."""
+        self.cache.chunks.settle()
+        pages_ahead = self._pages_ahead()
+        self.cache.placement.offload_ahead(pages_ahead)
         waits_for_room = self.waiting and len(self.running) < self.limits.max_requests
         if not waits_for_room and len(self.decoding()) == len(self.running):
             # Room for every request to grow, or a chunk would come back only to leave again.
             growth = self.cache.layout.pages_for(self.limits.max_width) + 1
-            self.cache.restore(spare_pages=len(self.running) * growth)
+            self.cache.placement.load_back(max(pages_ahead, len(self.running) * growth))
+
+    def _runnable(self, prefilling: bool) -> dict[Request, History]:
+        found = {}
+        for request, state in self.running.items():
+            if state.prefilling == prefilling and request not in self._held:
+                found[request] = state.history
+        return found
+
+    def _repeats(self) -> bool:
+        """Whether the rounds must be those that a repeat of this call would have, with its prompts in the cache."""
+        return self.one_call and self.cache.tiering.share_prefixes
+
+    def _pages_ahead(self) -> int:
+        """The watermark: the pages that the next rounds can ask for."""
+        pages = 0
+        prefill_room = LOOKAHEAD_ROUNDS * self.limits.prefill_chunk_tokens
+        for request, state in self.running.items():
+            if state.prefilling:
+                tokens = min(len(request.tokens) - state.history.length, prefill_room)
+                prefill_room -= tokens
+            else:
+                tokens = min(request.max_length - len(request.tokens), LOOKAHEAD_ROUNDS * self.limits.max_width)
+            pages += self.cache.missing_pages(state.history, tokens)
+        return pages
 
     def _document(self, request: Request) -> object:
         """Equal for requests that share offloaded history, which crosses the link once if they share a round too."""
         return next((chunk for chunk in self.running[request].history.chunks if chunk.pages is None), request)
 
     def _awaits_a_follower(self) -> bool:
-        """Whether one more slice lets a request join the first round of all that decode, on the same document."""
+        """Whether one more chunk lets a request join the first round of all that decode, on the same document."""
         decoding = self.decoding()
         if any(self.running[request].last_turn for request in decoding):
             return False
         documents = set(map(self._document, decoding))
-        return any(
-            state.prefilling
-            and self._document(request) in documents
-            and len(request.tokens) - state.history.length <= 2 * self.limits.prefill_chunk_tokens
-            for request, state in self.running.items()
-        )
+        for request, history in self._runnable(prefilling=True).items():
+            nearly_read = len(request.tokens) - history.length <= 2 * self.limits.prefill_chunk_tokens
+            if nearly_read and self._document(request) in documents:
+                return True
+        return False
 
-    def _share_slice(self, left: dict[Request, int]) -> dict[Request, int]:
-        """Oldest first. Much shorter prompts may take half, unless they are about to get an older one's KV."""
-
-        def next_page(request: Request) -> object:
-            page_tokens = self.cache.layout.page_tokens
-            page = self.running[request].history.length // page_tokens
-            return self._keys[request][page] if (page + 1) * page_tokens < len(request.tokens) else request
-
-        leaders = {next_page(request): request for request in reversed(left)}
-        left = {request: tokens for request, tokens in left.items() if leaders[next_page(request)] is request}
-        oldest, room, rows = next(iter(left)), self.limits.prefill_chunk_tokens, dict.fromkeys(left, 0)
-        for request in sorted(left, key=left.__getitem__):
-            if 2 * left[request] <= left[oldest]:
-                rows[request] = min(left[request], room - self.limits.prefill_chunk_tokens // 2)
-                room -= rows[request]
-        for request in left:
-            more = min(left[request] - rows[request], room)
-            rows[request], room = rows[request] + more, room - more
-        return {request: tokens for request, tokens in rows.items() if tokens}
-
-    def _reserve(self, rows: dict[Request, int]) -> list[Work]:
-        work = []
-        for request in [request for request in self.running if request in rows]:
-            while request in self.running and not self.cache.reserve(self.running[request].history, rows[request]):
+    def _reserve(self, tokens: dict[Request, int]) -> list[tuple[Request, History, int]]:
+        """Room for so many more tokens of each request, the oldest first. Returns those that got it."""
+        reserved = []
+        for request, state in list(self.running.items()):
+            if request not in tokens:
+                continue
+            while request in self.running and not self.cache.reserve(state.history, tokens[request]):
                 self._preempt_youngest()
             if request in self.running:
-                work.append(Work(request, self.running[request].history, rows[request]))
-        return work
+                reserved.append((request, state.history, tokens[request]))
+        return reserved
 
     def _preempt_youngest(self) -> None:
         assert len(self.running) > 1, "a request that cannot fit alone is refused when it arrives"
@@ -185,21 +233,5 @@ class Scheduler:
             request.cached_tokens = 0
 
     def _fits(self, candidate: Request) -> bool:
-        """Whether all tokens so far, and a little growth, fit in the two tiers. Future output reserves nothing."""
-        if not self.running:
-            return True
-        cache, layout = self.cache, self.cache.layout
-        most_resident = _resident_tokens(layout, cache.tiering, self.limits)
-        total = resident = slice_pages = 0
-        chunks: set[bytes] = set()
-        for request in (*self.running, candidate):
-            tokens = min(request.max_length, len(request.tokens) + self.limits.max_width + layout.page_tokens)
-            keys = cache.chunk_keys(self._keys[request], cache.offloadable_chunks(len(request.tokens) - 1))
-            total += layout.pages_for(tokens) - len(keys) * layout.chunk_pages
-            resident += layout.pages_for(min(tokens, most_resident))
-            chunks.update(keys)
-            if tokens > most_resident:
-                slice_pages = layout.pages_for(self.limits.prefill_chunk_tokens)
-        on_device = total + max(0, len(chunks) - cache.tiering.packed_host_chunks(layout)) * layout.chunk_pages
-        everything = total + len(chunks) * layout.chunk_pages
-        return everything <= cache.pages.count or max(on_device, resident + slice_pages) <= cache.pages.count
+        together = {request: self._keys[request] for request in (*self.running, candidate)}
+        return not self.running or fit_together(together, self.cache, self.limits)

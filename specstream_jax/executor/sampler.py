@@ -1,9 +1,9 @@
-"""Picks the next token at nodes of a proposal, for target and drafter alike."""
+"""Samples the next token at nodes of a proposal, for target and drafter alike."""
 
+import enum
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,141 +12,176 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
-from pallas_kernels.runtime import Devices, Program
-from specstream_jax.core.request import Request, SampledToken
+from pallas_kernels.runtime import Devices, Program, Spec
+from specstream_jax.core.proposal import NO_TOKEN, Node
+from specstream_jax.core.request import SampledToken
 from specstream_jax.core.sampling_params import MAX_LOGPROBS
 from specstream_jax.executor import sampling
+from specstream_jax.executor.program_set import ProgramSet
 
-Logits = Iterator[Float[Array, "tile vocab"]]
+Tile = Float[Array, "sampler_rows vocab"]
+Children = dict[int, float]  # a node's likeliest next tokens with their chances, the best first
 
 _FLOAT_SETTINGS = 4  # the leading ones
 _ENTRIES_PER_ROW = 1024  # on average, in one call; more take further calls
 
 
-class Node(NamedTuple):
-    request: Request
-    path: Sequence[int] = ()  # proposed tokens from the request's last one to this node; NO_TOKEN where not known
+class Role(enum.Enum):
+    """Who samples."""
 
-    @property
-    def token(self) -> int:
-        return (self.path or self.request.tokens)[-1]
+    TARGET = enum.auto()
+    DRAFT = enum.auto()
+    SELF_DRAFT = enum.auto()
+
+
+class SamplingScript:
+    """Sees every token once it is sampled. This one changes none; a benchmark's sets the rate of acceptance."""
+
+    def sampled(self, role: Role, node: Node, token: SampledToken) -> SampledToken:
+        return token
+
+    def ranked(self, node: Node, children: Children) -> Children:
+        return children
 
 
 class SamplerPrograms(NamedTuple):
-    adjust: Program
-    pick: Program
-    rank: Program
+    greedy: Program
+    draw: Program
+    process: Program
     log_probabilities: Program
+    rank: Program
 
     @property
     def for_target(self) -> list[Program]:
-        return [self.adjust, self.pick, self.log_probabilities]
+        return [self.greedy, self.draw, self.process, self.log_probabilities]
 
 
 class Sampler:
-    def __init__(self, devices: Devices, vocab_size: int) -> None:
-        self.devices, self.vocab_size = devices, vocab_size
+    """Takes the logits of some nodes in tiles, of which the last may be padded. Both methods wait for the device."""
 
-    def programs(self, tile: int) -> SamplerPrograms:
-        return _programs(self.devices, self.vocab_size, tile)
+    def __init__(
+        self, devices: Devices, vocab_size: int, program_set: ProgramSet, script: SamplingScript | None = None
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.programs = sampler_programs(devices, vocab_size, program_set.sampler_rows, program_set.search_bits)
+        self._devices = devices
+        self._rows = program_set.sampler_rows
+        self._script = script or SamplingScript()
 
-    def pick(self, logits: Logits, nodes: Sequence[Node], with_logprobs: bool = True) -> list[SampledToken]:
-        """This is where the host waits for the device."""
-        pending = [(part, self._issue(tile, part, with_logprobs)) for tile, part in _tiles(logits, nodes)]
-        return [pick for part, results in pending for pick in _read(part, *jax.device_get(results))]
+    def sample(self, tiles: Iterable[Tile], nodes: Sequence[Node], role: Role) -> list[SampledToken]:
+        issued = [self._issue(tile, part, role) for tile, part in self._parts(tiles, nodes)]
+        results = jax.device_get(issued)
+        sampled = []
+        for index, node in enumerate(nodes):
+            part_index, row = divmod(index, self._rows)
+            sampled.append(self._script.sampled(role, node, _read(node, row, *results[part_index])))
+        return sampled
 
-    def rank(self, logits: Logits, nodes: Sequence[Node]) -> list[dict[int, float]]:
-        """For each node, its likeliest children with their chances, the best first."""
-        pending = [self.programs(len(tile)).rank(*self._inputs(tile, part)) for tile, part in _tiles(logits, nodes)]
-        rows = (row for result in jax.device_get(pending) for row in zip(*map(np.ndarray.tolist, result), strict=True))
-        return [
-            {token: chance for token, chance in zip(*row, strict=True) if token >= 0 and chance > 0}
-            for row in itertools.islice(rows, len(nodes))
-        ]
+    def rank(self, tiles: Iterable[Tile], nodes: Sequence[Node]) -> list[Children]:
+        issued = []
+        for tile, part in self._parts(tiles, nodes):
+            issued.append(self.programs.rank(self.processed(tile, part), self._settings(part)))
+        results = jax.device_get(issued)
+        ranked = []
+        for index, node in enumerate(nodes):
+            part_index, row = divmod(index, self._rows)
+            tokens, chances = (part[row].tolist() for part in results[part_index])
+            pairs = zip(tokens, chances, strict=True)
+            children = {token: chance for token, chance in pairs if token >= 0 and chance > 0}
+            ranked.append(self._script.ranked(node, children))
+        return ranked
 
-    def _inputs(self, raw: Array, nodes: Sequence[Node]) -> tuple[Array, Array]:
-        logits = self._adjust(raw, nodes) if any(node.request.logits_processors for node in nodes) else raw
-        return logits, self.devices.upload(_settings(nodes, len(raw)))
-
-    def _issue(self, raw: Array, nodes: Sequence[Node], with_logprobs: bool) -> tuple[Array, Any]:
-        programs, upload = self.programs(len(raw)), self.devices.upload
-        tokens = programs.pick(*self._inputs(raw, nodes))
-        counts = [node.request.params.logprobs for node in nodes if node.request.params.logprobs is not None]
-        if not (counts and with_logprobs):
-            return tokens, None
-        return tokens, programs.log_probabilities(raw, tokens, upload(np.int32(max(counts))))
-
-    def _adjust(self, logits: Array, nodes: Sequence[Node]) -> Array:
-        tile, entries = len(logits), [np.zeros((0, 4), np.int32)]
-        penalties, allowed = np.ones((tile, 3), np.float32), np.full((tile, -(-self.vocab_size // 8)), 255, np.uint8)
+    def processed(self, logits: Tile, nodes: Sequence[Node]) -> Tile:
+        """With what the requests' logits processors change at these nodes."""
+        if not any(node.request.logits_processors for node in nodes):
+            return logits
+        rows = len(logits)
+        entries = [np.zeros((0, 4), np.int32)]
+        penalties = np.ones((rows, 3), np.float32)
+        allowed = np.full((rows, -(-self.vocab_size // 8)), 255, np.uint8)
         for row, (request, path) in enumerate(nodes):
             params = request.params
             penalties[row] = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-            known = [token for token in path if token != sampling.NO_TOKEN]
-            for change in (adjustment.change(request.tokens, known) for adjustment in request.logits_processors):
-                if change.entries is not None:
-                    entries.append(np.insert(change.entries, 0, row, axis=1))
-                if change.allowed is not None and len(known) == len(path):
-                    allowed[row] &= np.packbits(change.allowed)
-        table, size = np.concatenate(entries), tile * _ENTRIES_PER_ROW
-        padded = np.full((max(1, -(-len(table) // size)) * size, 4), tile, np.int32)
+            known = [token for token in path if token != NO_TOKEN]
+            for processor in request.logits_processors:
+                edit = processor.edit(request.tokens, known)
+                if edit.entries is not None:
+                    entries.append(np.insert(edit.entries, 0, row, axis=1))
+                if edit.allowed is not None and len(known) == len(path):
+                    allowed[row] &= np.packbits(edit.allowed)
+
+        table = np.concatenate(entries)
+        call_size = rows * _ENTRIES_PER_ROW
+        calls = max(1, -(-len(table) // call_size))
+        padded = np.full((calls * call_size, 4), rows, np.int32)
         padded[: len(table)] = table
-        parts, *common = self.devices.upload((list(padded.reshape(-1, size, 4)), penalties, allowed))
+        parts, *common = self._devices.upload((np.split(padded, calls), penalties, allowed))
         for part in parts:
-            logits = self.programs(tile).adjust(logits, part, *common)
+            logits = self.programs.process(logits, part, *common)
         return logits
 
+    def _parts(self, tiles: Iterable[Tile], nodes: Sequence[Node]) -> Iterator[tuple[Tile, Sequence[Node]]]:
+        for first, tile in zip(range(0, len(nodes), self._rows), tiles, strict=False):
+            yield tile, nodes[first : first + self._rows]
 
-def _tiles(logits: Logits, nodes: Sequence[Node]) -> Iterator[tuple[Array, Sequence[Node]]]:
-    for index, tile in enumerate(logits):
-        yield tile, nodes[index * len(tile) : (index + 1) * len(tile)]
-
-
-def _settings(nodes: Sequence[Node], tile: int) -> UInt32[np.ndarray, "tile settings"]:
-    """Floats travel as their bits, so that there is one upload."""
-    floats, integers = [], []
-    for request, path in nodes:
-        params: Any = request.params
-        top_k, top_p = params.top_k if params.top_k > 0 else math.inf, params.top_p if params.top_p < 1 else math.inf
-        floats.append((params.temperature, top_k, top_p, params.min_p))
-        integers.append((params.seed % 2**32, params.seed % 2**64 >> 32, len(request.tokens) + len(path)))
-    table = np.zeros((tile, len(sampling.Settings._fields)), np.uint32)
-    table[: len(nodes)] = np.hstack([np.array(floats, np.float32).view(np.uint32), np.array(integers, np.uint32)])
-    return table
-
-
-def _read(nodes: Sequence[Node], tokens: np.ndarray, logprobs: Any) -> Iterator[SampledToken]:
-    for row, (node, token) in enumerate(zip(nodes, tokens.tolist(), strict=False)):
-        count = node.request.params.logprobs
-        if logprobs is None or count is None:
-            yield SampledToken(token)
+    def _issue(self, raw: Tile, nodes: Sequence[Node], role: Role) -> tuple[Array, Any]:
+        logits = self.processed(raw, nodes)
+        if any(node.request.params.temperature for node in nodes):
+            tokens = self.programs.draw(logits, self._settings(nodes))
         else:
-            own, ids, top = (part[row].tolist() for part in logprobs)
-            yield SampledToken(token, own, list(zip(ids[:count], top[:count], strict=True)))
+            tokens = self.programs.greedy(logits)
+        counts = [node.request.params.logprobs for node in nodes if node.request.params.logprobs is not None]
+        if role is not Role.TARGET or not counts:
+            return tokens, None
+        return tokens, self.programs.log_probabilities(raw, tokens, self._devices.upload(np.int32(max(counts))))
+
+    def _settings(self, nodes: Sequence[Node]) -> UInt32[Array, "sampler_rows settings"]:
+        """Floats travel as their bits, so that there is one upload."""
+        table = np.zeros((self._rows, len(sampling.Settings._fields)), np.uint32)
+        floats = table.view(np.float32)
+        for row, (request, path) in enumerate(nodes):
+            params: Any = request.params
+            top_k = params.top_k if params.top_k > 0 else math.inf
+            top_p = params.top_p if params.top_p < 1 else math.inf
+            seed_high, seed_low = divmod(params.seed % 2**64, 2**32)
+            floats[row, :_FLOAT_SETTINGS] = params.temperature, top_k, top_p, params.min_p
+            table[row, _FLOAT_SETTINGS:] = seed_low, seed_high, len(request.tokens) + len(path)
+        return self._devices.upload(table)
+
+
+def _read(node: Node, row: int, tokens: np.ndarray, logprobs: Any) -> SampledToken:
+    count = node.request.params.logprobs
+    if logprobs is None or count is None:
+        return SampledToken(int(tokens[row]))
+    own, ids, top = (part[row].tolist() for part in logprobs)
+    return SampledToken(int(tokens[row]), own, list(zip(ids[:count], top[:count], strict=True)))
 
 
 @functools.cache
-def _programs(devices: Devices, vocab_size: int, tile: int) -> SamplerPrograms:
-    def choose(how: Any, logits: Array, table: UInt32[Array, "tile settings"]) -> Any:
-        columns = jnp.split(table, table.shape[1], 1)
-        floats = [lax.bitcast_convert_type(column, jnp.float32) for column in columns[:_FLOAT_SETTINGS]]
-        # A GPU pays for each step of the search, and a CPU for each comparison.
-        search_bits = 4 if devices.platform == "gpu" else 1
-        return how(logits, sampling.Settings(*floats, *columns[_FLOAT_SETTINGS:]), search_bits)
+def sampler_programs(devices: Devices, vocab_size: int, rows: int, search_bits: int) -> SamplerPrograms:
+    def with_settings(function: Callable[..., Any]) -> Callable[[Tile, Array], Any]:
+        def run(logits: Tile, table: UInt32[Array, "sampler_rows settings"]) -> Any:
+            columns = jnp.split(table, table.shape[1], 1)
+            floats = [lax.bitcast_convert_type(column, jnp.float32) for column in columns[:_FLOAT_SETTINGS]]
+            return function(logits, sampling.Settings(*floats, *columns[_FLOAT_SETTINGS:]), search_bits)
 
-    def spec(dtype: Any, *columns: int) -> Any:
-        return devices.spec((tile, *columns), dtype)
+        return run
 
-    logits, tokens = spec(jnp.float32, vocab_size), spec(jnp.int32)
-    entries = devices.spec((tile * _ENTRIES_PER_ROW, 4), jnp.int32)
-    logits_processors = (logits, entries, spec(jnp.float32, 3), spec(jnp.uint8, -(-vocab_size // 8)))
+    def spec(dtype: Any, *columns: int) -> Spec:
+        return devices.spec((rows, *columns), dtype)
+
+    logits = spec(jnp.float32, vocab_size)
+    tokens = spec(jnp.int32)
+    settings = spec(jnp.uint32, len(sampling.Settings._fields))
+    entries = devices.spec((rows * _ENTRIES_PER_ROW, 4), jnp.int32)
+    edits = (entries, spec(jnp.float32, 3), spec(jnp.uint8, -(-vocab_size // 8)))
+    count = devices.spec((), jnp.int32)
     top = (spec(jnp.float32), spec(jnp.int32, MAX_LOGPROBS), spec(jnp.float32, MAX_LOGPROBS))
-    settings, count = spec(jnp.uint32, len(sampling.Settings._fields)), devices.spec((), jnp.int32)
     ranked = (spec(jnp.int32, sampling.BRANCHES), spec(jnp.float32, sampling.BRANCHES))
-    pick, rank = (functools.partial(choose, how) for how in (sampling.pick, sampling.rank))
     return SamplerPrograms(
-        Program(f"penalties for {tile} rows", devices, sampling.adjust, logits_processors, logits),
-        Program(f"sampling for {tile} rows", devices, pick, (logits, settings), tokens),
-        Program(f"ranking for {tile} rows", devices, rank, (logits, settings), ranked),
-        Program(f"logprobs for {tile} rows", devices, sampling.log_probabilities, (logits, tokens, count), top),
+        Program("greedy sampling", devices, sampling.greedy, (logits,), tokens),
+        Program("sampling", devices, with_settings(sampling.draw), (logits, settings), tokens),
+        Program("penalties", devices, sampling.process, (logits, *edits), logits),
+        Program("logprobs", devices, sampling.log_probabilities, (logits, tokens, count), top),
+        Program("ranking", devices, with_settings(sampling.rank), (logits, settings), ranked),
     )

@@ -8,9 +8,9 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
+from specstream_jax.core.proposal import NO_TOKEN
 from specstream_jax.core.sampling_params import MAX_LOGPROBS
 
-NO_TOKEN = -1  # picked where the logits hold NaN, or allow nothing
 BRANCHES = 4  # most children of a node that a draft model proposes
 _SHARPNESS = 1.5  # two models agree on the best token more often than its probability says
 
@@ -39,23 +39,23 @@ def gumbel_noise(settings: Settings, vocab_size: int) -> Logits:
     return -jnp.log(-jnp.log1p(-uniform))
 
 
-def pick(logits: Logits, settings: Settings, search_bits: int) -> Int[Array, "rows"]:
-    def sample() -> Int[Array, "rows"]:
-        return jnp.argmax(_scores(logits, settings, search_bits), -1)
+def greedy(logits: Logits) -> Int[Array, "rows"]:
+    return jnp.where(_usable(logits), jnp.argmax(logits, -1), NO_TOKEN)
 
-    tokens = lax.cond((settings.temperature > 0).any(), sample, lambda: jnp.argmax(logits, -1))
+
+def draw(logits: Logits, settings: Settings, search_bits: int) -> Int[Array, "rows"]:
+    """A row whose temperature is zero is greedy."""
+    tokens = jnp.argmax(_scores(logits, settings, search_bits), -1)
     return jnp.where(_usable(logits), tokens, NO_TOKEN)
 
 
 def rank(
     logits: Logits, settings: Settings, search_bits: int
 ) -> tuple[Int[Array, "rows top"], Float[Array, "rows top"]]:
-    """A draft's pick and its runners-up, each with an estimate of the chance that it is the target's pick."""
+    """A draft's token and its runners-up, each with an estimate of the chance that it is the target's token."""
     scores = lax.cond((settings.temperature > 0).any(), lambda: _scores(logits, settings, search_bits), lambda: logits)
-    chances, tokens = (
-        jax.nn.softmax(scores * jnp.where(settings.temperature > 0, settings.temperature, 1) * _SHARPNESS),
-        [],
-    )
+    chances = jax.nn.softmax(scores * jnp.where(settings.temperature > 0, settings.temperature, 1) * _SHARPNESS)
+    tokens = []
     ids = lax.broadcasted_iota(jnp.int32, scores.shape, 1)
     for _ in range(BRANCHES):
         tokens.append(jnp.argmax(scores, -1, keepdims=True))
@@ -101,7 +101,7 @@ def _keep_first(gap: Logits, weight: Array, amount: Float[Array, "rows 1"], sear
     return jnp.where(keys <= threshold, gap, jnp.inf)
 
 
-def adjust(
+def process(
     logits: Logits,
     entries: Int[Array, "entries 4"],
     penalties: Float[Array, "rows 3"],
@@ -120,8 +120,9 @@ def adjust(
 def log_probabilities(
     logits: Logits, tokens: Int[Array, "rows"], count: Int[Array, ""]
 ) -> tuple[Float[Array, "rows"], Int[Array, "rows top"], Float[Array, "rows top"]]:
-    """Of the picked tokens, and of the `count` likeliest."""
-    logprobs, rows = jax.nn.log_softmax(logits), jnp.arange(len(logits))
+    """Of the sampled tokens, and of the `count` likeliest."""
+    logprobs = jax.nn.log_softmax(logits)
+    rows = jnp.arange(len(logits))
 
     def take_best(rank: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         rest, ids = carry

@@ -2,48 +2,68 @@
 
 from dataclasses import dataclass
 
-from offload import KVLayout
+from offload import KVLayout, staging_bytes
 from pallas_kernels import Backend, Tiling
+from specstream_jax.executor.program_set import Buckets, ProgramSet, bucket_for
 from specstream_jax.models import ShardedConfig
-
-FEWEST_ROWS = 2  # XLA's CPU backend multiplies a single row many times slower than two
-FEWEST_PREFILL_ROWS = 32  # spares the compiler the small buckets, which are no faster
-LOGIT_TILE = 32  # most rows of logits that exist at once
-
-
-def bucket(rows: int, fewest: int = FEWEST_ROWS) -> int:
-    return max(fewest, 1 << (rows - 1).bit_length())
-
-
-def buckets(most_rows: int) -> list[int]:
-    return [1 << power for power in range(FEWEST_ROWS.bit_length() - 1, most_rows.bit_length())]
 
 
 @dataclass(frozen=True)
-class RunnerShape:
+class ExecutorShape:
     """All that is fixed when a model is loaded."""
 
     model: ShardedConfig
     backend: Backend
     layout: KVLayout
+    program_set: ProgramSet
     pool_pages: int
     staging_slots: int  # zero where nothing is ever offloaded
-    max_rows: int  # of one pass, and so of the frontier
-    max_segments: int  # requests in one pass
+    max_requests: int  # in one pass
+
+    @property
+    def max_tokens(self) -> int:
+        """Of one pass, and so the rows of the frontier."""
+        return self.program_set.max_tokens
 
     @property
     def frontier_pages(self) -> int:
-        return self.layout.pages_for(self.max_rows)
+        return self.layout.pages_for(self.max_tokens)
 
-    def logit_tile(self, rows: int) -> int:
-        """Rows of logits in one call. Of all the streams in a pass, only those of an accepted node need any."""
-        per_node = self.model.rows_per_node
-        return min(rows, LOGIT_TILE, bucket(max(rows // per_node, per_node - 1)))
+    @property
+    def fixed_kv_bytes(self) -> int:
+        """What is on each device however few pages are in use: the frontier and staging."""
+        return self.frontier_pages * self.layout.page_bytes + staging_bytes(self.layout, self.staging_slots)
 
-    def tiling(self, rows: int) -> Tiling:
-        return self.backend.tiling(rows, self.model.group, min(rows, self.max_segments))
+    @property
+    def kv_bytes(self) -> int:
+        return self.fixed_kv_bytes + self.pool_pages * self.layout.page_bytes
 
-    def table_pages(self, rows: int, pages_in_one: int = 1) -> int:
+    def exact_buckets(self, streamed: bool) -> Buckets:
+        return self.program_set.streamed_buckets if streamed else self.program_set.buckets
+
+    def exact_pass(self, tokens: int, streamed: bool = False) -> "PassShape":
+        return self._pass(tokens, self.exact_buckets(streamed))
+
+    def quantised_pass(self, tokens: int) -> "PassShape":
+        return self._pass(tokens, self.program_set.quantised_buckets)
+
+    def _pass(self, tokens: int, buckets: Buckets) -> "PassShape":
+        num_tokens = bucket_for(tokens, buckets)
+        previous = max((size for size in buckets if size < num_tokens), default=0)
+        # Keys are split for the smallest request that the bucket gets, as far as the softmax state stays small.
+        fewest = max(previous, num_tokens // 8) + 1
+        tiling = self.backend.tiling(num_tokens, self.model.group, min(num_tokens, self.max_requests), fewest)
+        return PassShape(self, num_tokens, tiling)
+
+
+@dataclass(frozen=True)
+class PassShape:
+    executor: ExecutorShape
+    num_tokens: int  # padding included
+    tiling: Tiling
+
+    def table_pages(self, pages_in_one: int = 1) -> int:
         """Requests may share pages, so together they can list more of them than the pool has."""
-        most = min(self.pool_pages * pages_in_one, self.layout.pages_for(self.model.max_context))
-        return min(rows, self.max_segments) * most
+        shape = self.executor
+        longest = min(shape.pool_pages * pages_in_one, shape.layout.pages_for(shape.model.max_context))
+        return min(self.num_tokens, shape.max_requests) * longest

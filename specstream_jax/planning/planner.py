@@ -12,7 +12,7 @@ from specstream_jax.core.options import Options
 from specstream_jax.engine.assembly import sharded_configs
 from specstream_jax.engine.memory import MemoryPlan, plan_memory
 from specstream_jax.engine.opening import read_configs
-from specstream_jax.executor.shapes import RunnerShape
+from specstream_jax.executor.shapes import ExecutorShape
 from specstream_jax.planning.hardware import Gpu
 
 # Assumed where the user says nothing. The report names each assumption.
@@ -79,7 +79,7 @@ class Prediction:
 
     @property
     def first_token_seconds(self) -> float:
-        """At least, for one request alone. Every slice of the prompt streams what is offloaded again."""
+        """At least, for one request alone. Every chunk of the prompt streams what is offloaded again."""
         seconds, step = 0.0, self.memory.limits.prefill_chunk_tokens
         for start in range(0, self.request_tokens, step):
             rows = min(step, self.request_tokens - start)
@@ -108,7 +108,7 @@ class Prediction:
         )
         return min(pages, max(resident, tails)) <= target.pool_pages
 
-    def _pass_seconds(self, shape: RunnerShape, requests: int, rows: float, context: float) -> float:
+    def _pass_seconds(self, shape: ExecutorShape, requests: int, rows: float, context: float) -> float:
         """The roofline of the layers, for `rows` new tokens of each request, which attend to `context` tokens."""
         model, config = shape.model, shape.model.config
         attention = 2 * config.hidden_size * config.head_dim * model.kv_heads * (model.group + 1)

@@ -2,6 +2,7 @@
 
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
+from specstream_jax.engine.warm_up import planned_programs
 from specstream_jax.models import weight_bytes
 from specstream_jax.planning.planner import Prediction
 
@@ -13,7 +14,8 @@ def describe(prediction: Prediction, options: Options) -> str:
         f"{options.tensor_parallel} x {gpu.name}: {format_bytes(gpu.memory)}, {gpu.bandwidth:g} GB/s, "
         f"{gpu.tflops:g} TFLOP/s, and a link of {gpu.link:g} GB/s for each"
     )
-    return "\n\n".join([heading, _memory(prediction, options), _capacity(prediction), _throughput(prediction)])
+    sections = [_memory(prediction, options), _programs(prediction), _capacity(prediction), _throughput(prediction)]
+    return "\n\n".join([heading, *sections])
 
 
 def _memory(prediction: Prediction, options: Options) -> str:
@@ -33,6 +35,15 @@ def _memory(prediction: Prediction, options: Options) -> str:
             "Longest context": f"{prediction.longest_context:,} tokens, set by {limit}",
         },
     )
+
+
+def _programs(prediction: Prediction) -> str:
+    programs = planned_programs(prediction.memory)
+    rows = {
+        "To start": f"{len(programs.resident)}, for requests whose KV is all on the GPU",
+        "In all": f"{len(programs.all)}",
+    }
+    return _section("Programs to compile", rows)
 
 
 def _capacity(prediction: Prediction) -> str:

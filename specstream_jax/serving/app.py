@@ -24,7 +24,7 @@ from specstream_jax.serving.worker import Mailbox, Worker
 
 if TYPE_CHECKING:
     from specstream_jax.api.llm_engine import LLMEngine
-    from specstream_jax.draft_worker.hosting import SideJob
+    from specstream_jax.serving.side_job import SideJob
 
 KEEP_ALIVE_SECONDS = 5.0  # well inside the idle limits of proxies and clients
 
@@ -36,10 +36,10 @@ _STREAM_HEADERS = [
 
 
 class Service:
-    """A warm engine on its thread, and the ASGI `app` in front of it. Put a `Guard` before that."""
+    """An engine on its thread, and the ASGI `app` in front of it. Put a `Guard` before that."""
 
     def __init__(self, llm_engine: "LLMEngine", options: ServerOptions, side_job: "SideJob | None" = None) -> None:
-        llm_engine.engine.warm_up()
+        llm_engine.engine.warm_up.in_background()
         self.names = options.served_model_name or (llm_engine.options.model,)
         self._maker, self._created = llm_engine.requests, int(time.time())
         # Few threads, to bound memory, and not the loop's own, on which finished replies are written.

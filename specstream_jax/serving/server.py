@@ -21,11 +21,12 @@ _log = logging.getLogger("specstream")
 
 
 def serve(options: Options, server_options: ServerOptions) -> None:
-    """The port is bound first, so that a taken one fails at once, but it accepts nothing until the engine is warm."""
+    """The port is bound first, so that a taken one fails at once, but accepts nothing until requests can run."""
     if server_options.draft_listen and (options.draft_model or options.draft_address):
         raise ValueError(
             "A server that drafts for others has no draft of its own. Leave out draft_model and draft_address."
         )
+    logging.getLogger("specstream.compile").setLevel(logging.WARNING)  # no bar for what the background compiles
     with _bind(server_options.host, server_options.port) as listener:
         from specstream_jax.api.llm_engine import LLMEngine
 
@@ -33,7 +34,7 @@ def serve(options: Options, server_options: ServerOptions) -> None:
             address, side_job = server_options.draft_listen, None
             llm_engine = held.enter_context(contextlib.closing(LLMEngine(options, lends_drafts=bool(address))))
             if address:
-                from specstream_jax.draft_worker.hosting import SideJob
+                from specstream_jax.serving.side_job import SideJob
 
                 side_job = held.enter_context(contextlib.closing(SideJob(llm_engine, address)))
             service = Service(llm_engine, server_options, side_job)

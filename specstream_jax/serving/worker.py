@@ -16,8 +16,8 @@ from specstream_jax.serving.errors import ApiError, queue_is_full
 from specstream_jax.serving.metrics import Metrics, Timeline
 
 if TYPE_CHECKING:
-    from specstream_jax.draft_worker.hosting import SideJob
     from specstream_jax.engine.engine import Engine
+    from specstream_jax.serving.side_job import SideJob
 
 _log = logging.getLogger("specstream")
 
@@ -138,7 +138,7 @@ class Worker:
         self._open |= {request: _Open(mailbox, index, Timeline(arrival)) for index, request in enumerate(requests)}
         if not self._end:
             for request in requests:
-                self._engine.add(request)
+                self._engine.add(request, call=mailbox)
 
     def _cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:

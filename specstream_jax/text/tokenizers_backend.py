@@ -99,16 +99,11 @@ def _build_encoder(spec: str, added_tokens: Sequence[AddedToken], *, plain: bool
     except Exception as error:
         # The position is one in `spec`, not in the user's file.
         raise ValueError(str(error).partition(" at line ")[0]) from error
-    if compiled := hasattr(library, "compile"):  # Since 1.0.
-        library = library.compile()
-    else:
-        library.encode_special_tokens = plain
+    library.encode_special_tokens = plain
     for token in added_tokens:
         # The library numbers added tokens itself, whatever the file says.
         if (actual := library.token_to_id(token.content)) != token.id:
             raise ValueError(f"{token.content!r} is listed with id {token.id}, but the vocabulary puts it at {actual}")
-    if compiled:
-        return lambda text, add: list(library.encode(text, add_special_tokens=add, encode_special_tokens=plain).ids)
     # Unlike `encode`, this computes no offsets and lets other threads run.
     return lambda text, add: library.encode_batch_fast([text], add_special_tokens=add)[0].ids
 

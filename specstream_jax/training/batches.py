@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from pallas_kernels import tree_intervals
-from specstream_jax.executor.shapes import bucket
 from specstream_jax.training.pairs import Pair, Tokens
 
 NO_TARGET = -1
@@ -44,7 +43,8 @@ class Sample(NamedTuple):
 
 def fit_shape(pairs: Sequence[Pair], streams: int) -> PackShape:
     """Room for the longest pair, with as many sites as most packs can fill."""
-    rows = bucket(max(len(prompt) + len(completion) - 1 for prompt, completion in pairs), _FEWEST_ROWS)
+    longest = max(len(prompt) + len(completion) - 1 for prompt, completion in pairs)
+    rows = max(_FEWEST_ROWS, 1 << (longest - 1).bit_length())
     trial = itertools.islice(_trees(shuffled(pairs, seed=0), PackShape(rows, rows, streams)), 64)
     sites = max(int(np.median([len(tree.sites) for tree in trial])), *(len(pair.completion) for pair in pairs))
     return PackShape(rows, -(-sites // 16) * 16, streams)

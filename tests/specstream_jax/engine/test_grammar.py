@@ -6,7 +6,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from specstream_jax.core.grammar import Grammars
+from specstream_jax.api.grammar import Grammars
 from specstream_jax.text import load_tokenizer
 from specstream_jax.text.reply import ReplyParser, Thinking
 from specstream_jax.text.tools import tool_rule

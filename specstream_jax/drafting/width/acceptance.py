@@ -15,7 +15,8 @@ class Acceptance:
 
     def __init__(self, nodes: int, accepted: float, tried: float) -> None:
         """It starts from `accepted` of `tried`, a hope that fades like any other evidence."""
-        self._tried, self._accepted = [tried] + [0.0] * nodes, [accepted] + [0.0] * nodes
+        self._tried = [tried] + [0.0] * nodes
+        self._accepted = [accepted] + [0.0] * nodes
         self._excess = self._variance = 0.0  # of recent acceptances over those expected
 
     def record(self, offers: Sequence[Offer]) -> None:
@@ -26,7 +27,8 @@ class Acceptance:
         self._variance = 0.8**2 * self._variance + rate * (1 - rate) * len(tried)
         memory = MEMORY if sum(self._tried) > 2 else 1.0
         if self._excess**2 > 12 * self._variance + 1:  # more than chance explains: the text has changed
-            memory, self._excess, self._variance = 4 / max(sum(self._tried), 4), 0.0, 0.0
+            memory = 4 / max(sum(self._tried), 4)
+            self._excess = self._variance = 0.0
         for counts, nodes in ((self._tried, tried), (self._accepted, accepted)):
             counts[:] = [count * memory for count in counts]
             for node in nodes:

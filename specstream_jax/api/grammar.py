@@ -50,17 +50,20 @@ class Grammars:
 
 
 class Constraint:
-    """An `LogitsProcessor` whose mask depends on a node's tokens alone, so that speculation changes nothing.
+    """A `LogitsProcessor` whose mask depends on a node's tokens alone, so that speculation changes nothing.
 
     A thought is free but for this: it cannot end the reply. The grammar starts after it.
     """
 
     def __init__(self, grammars: Grammars, matcher: Any, prompt_length: int, thinking: Thinking) -> None:
-        self._grammars, self._fresh, self._matcher = grammars, matcher, matcher.deep_copy()
-        self._seen, self._thinking = prompt_length, thinking
+        self._grammars = grammars
+        self._fresh = matcher
+        self._matcher = matcher.deep_copy()
+        self._seen = prompt_length
+        self._thinking = thinking
         self._answer: list[int] = []  # the committed tokens that the matcher has consumed
 
-    def change(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
+    def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
         self._thinking, new = self._past_thought(self._thinking, tokens[self._seen :])
         self._seen = len(tokens)
         self._answer += new
@@ -87,7 +90,9 @@ class Constraint:
 
     def _allowed(self, ahead: list[int], vocab_size: int) -> np.ndarray | None:
         """None for a node that can never be accepted: one after a stop token, or after a forbidden one."""
-        matcher, stop_tokens, allowed = self._matcher, self._grammars.stop_tokens, None
+        matcher = self._matcher
+        stop_tokens = self._grammars.stop_tokens
+        allowed = None
         if any(token in stop_tokens for token in ahead):
             return None
         taken = matcher.try_consume_tokens(ahead)

@@ -1,0 +1,58 @@
+"""Cuts prompts into prefill chunks. Each function takes or gives the tokens of each request, the oldest first."""
+
+from collections.abc import Mapping
+
+from offload import History
+from specstream_jax.core.request import Request
+from specstream_jax.executor import ProgramSet
+from specstream_jax.executor.program_set import bucket_for
+
+Tokens = dict[Request, int]
+
+
+def cacheable_parts(histories: Mapping[Request, History], page_tokens: int) -> Tokens:
+    """What each lacks of the part of its prompt that a repeat would find in the prefix cache.
+
+    With these computed first and apart, a prompt's last chunk is the same in a first run and in a repeat.
+    """
+    parts = {}
+    for request, history in histories.items():
+        resume = (len(request.tokens) - 1) // page_tokens * page_tokens
+        if history.length < resume:
+            parts[request] = resume - history.length
+    return parts
+
+
+def without_followers(left: Tokens, histories: Mapping[Request, History], page_tokens: int) -> Tokens:
+    """Of the requests whose next page is the same, only the oldest computes it."""
+    leaders: dict[object, Request] = {}
+    for request in left:
+        history = histories[request]
+        page = history.length // page_tokens
+        reusable = (page + 1) * page_tokens < len(request.tokens)
+        leaders.setdefault(history.keys[page] if reusable else request, request)
+    return {request: left[request] for request in leaders.values()}
+
+
+def cut_to_bucket(tokens: int, program_set: ProgramSet) -> int:
+    """Fewer tokens, where padding them would cost more than another pass."""
+    padding = bucket_for(tokens, program_set.buckets) - tokens
+    if padding <= program_set.pass_cost_tokens:
+        return tokens
+    return max((size for size in program_set.buckets if size < tokens), default=tokens)
+
+
+def share_chunk(left: Tokens, room: int) -> Tokens:
+    """Oldest first, but prompts that are much shorter may take half."""
+    oldest = next(iter(left))
+    shares = dict.fromkeys(left, 0)
+    for_the_oldest = room // 2
+    for request in sorted(left, key=left.__getitem__):
+        if 2 * left[request] <= left[oldest]:
+            shares[request] = min(left[request], room - for_the_oldest)
+            room -= shares[request]
+    for request in left:
+        more = min(left[request] - shares[request], room)
+        shares[request] += more
+        room -= more
+    return {request: tokens for request, tokens in shares.items() if tokens}

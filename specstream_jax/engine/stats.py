@@ -1,0 +1,77 @@
+"""What the engine counts, and the `Stats` that it reports."""
+
+from collections.abc import Sequence
+
+from specstream_jax.core.batch import Batch
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.core.results import Stats
+from specstream_jax.drafting import Drafter
+from specstream_jax.engine.scheduler import Scheduler
+from specstream_jax.executor import Executor
+
+
+class Counters:
+    """Since it was made."""
+
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self._executor = executor
+        self._scheduler = scheduler
+        self._earlier_preemptions = scheduler.preemptions
+        self._bytes_counted = executor.streamed_bytes
+        self._rounds = 0
+        self._request_rounds = 0
+        self._output_tokens = 0
+        self._decoded_tokens = 0
+        self._prefill_tokens = 0
+        self._draft_tokens = 0
+        self._accepted_tokens = 0
+        self._streamed_bytes = 0
+        self._prefill_streamed_bytes = 0
+        self._peak_bytes = 0
+
+    def record(self, batch: Batch, proposals: Sequence[Proposal], taken: Sequence[int]) -> None:
+        """`taken` are the tokens that each request added to its output."""
+        streamed = self._executor.streamed_bytes - self._bytes_counted
+        self._bytes_counted += streamed
+        if batch.decoding:
+            self._rounds += 1
+            self._streamed_bytes += streamed
+        else:
+            self._prefill_streamed_bytes += streamed
+        for entry, proposal, tokens in zip(batch.entries, proposals, taken, strict=True):
+            self._output_tokens += tokens
+            if entry.prefill:
+                self._prefill_tokens += len(entry.known)
+                continue
+            self._request_rounds += 1
+            self._decoded_tokens += tokens
+            self._draft_tokens += len(proposal.tokens) - 1
+            self._accepted_tokens += max(tokens - 1, 0)
+
+    def note_memory(self, drafter: Drafter) -> None:
+        self._peak_bytes = max(self._peak_bytes, self._device_bytes(drafter))
+
+    def stats(self, drafter: Drafter) -> Stats:
+        chunks = self._executor.cache.chunks
+        layout = self._executor.shape.layout
+        return Stats(
+            output_tokens=self._output_tokens,
+            rounds=self._rounds,
+            accept_length=self._decoded_tokens / max(self._request_rounds, 1),
+            draft_tokens=self._draft_tokens,
+            accepted_tokens=self._accepted_tokens,
+            streamed_bytes=self._streamed_bytes,
+            prefill_streamed_bytes=self._prefill_streamed_bytes,
+            prefill_tokens=self._prefill_tokens,
+            preemptions=self._scheduler.preemptions - self._earlier_preemptions,
+            draft_outages=drafter.counts().get("outages", 0),
+            draft_messages_dropped=drafter.counts().get("dropped", 0),
+            device_kv_used_bytes=self._device_bytes(drafter),
+            peak_device_kv_bytes=self._peak_bytes,
+            host_kv_used_bytes=(chunks.host_bytes - chunks.unused_host_bytes) * layout.devices.count,
+            host_kv_cached_bytes=chunks.unused_host_bytes * layout.devices.count,
+            draft_copy_bytes=chunks.quantised_slots.rows_used * layout.token_bytes,
+        )
+
+    def _device_bytes(self, drafter: Drafter) -> int:
+        return self._executor.used_bytes + drafter.device_kv_bytes

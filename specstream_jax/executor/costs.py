@@ -1,0 +1,102 @@
+"""The cost table: what a pass and the link take on this machine. It is measured once, and kept with the programs."""
+
+import hashlib
+import logging
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from specstream_jax.executor.shapes import ExecutorShape
+
+VERSION = 1  # a part of each file's name, so a file of another version is never read
+
+Seconds = Annotated[float, Meta(ge=0)]
+Costs = TypeVar("Costs", bound=Struct)
+
+_log = logging.getLogger("specstream")
+
+
+class BucketCost(Struct):
+    tokens: Annotated[int, Meta(gt=0)]
+    seconds: Seconds  # with no history
+    seconds_per_context_token: Seconds  # of one request that fills the bucket
+
+
+class PassCosts(Struct):
+    buckets: Annotated[list[BucketCost], Meta(min_length=1)]
+
+    def seconds(self, num_tokens: int, requests: Sequence[tuple[int, int]]) -> float:
+        """Of a pass of this bucket. Each request is given as its new tokens and the length of its history."""
+        total = self._at(num_tokens, [each.seconds for each in self.buckets])
+        rates = [each.seconds_per_context_token for each in self.buckets]
+        for tokens, context in requests:
+            total += context * self._at(tokens, rates)
+        return total
+
+    def _at(self, tokens: int, values: list[float]) -> float:
+        """Past the largest bucket that was timed, arithmetic is the limit."""
+        sizes = [each.tokens for each in self.buckets]
+        return float(np.interp(tokens, sizes, values)) * max(1, tokens / sizes[-1])
+
+
+class LinkCost(Struct):
+    seconds: Annotated[float, Meta(gt=0)]  # for one layer of one chunk
+
+
+def best_seconds(run: Callable[[], object], repeats: int) -> float:
+    """A disturbance can only slow a run. The first one may compile."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def remembered(folder: Path | None, shape: ExecutorShape, kind: type[Costs], measure: Callable[[], Costs]) -> Costs:
+    """What the folder holds for this machine and model, or else a new measurement, which it then holds."""
+    if folder is None:
+        return measure()
+    path = folder / f"{kind.__name__}-v{VERSION}-{_fingerprint(shape)}.json"
+    if (stored := _read(path, kind)) is not None:
+        return stored
+    measured = measure()
+    # Another process may have measured meanwhile, and be using its figures already.
+    if (stored := _read(path, kind)) is not None:
+        return stored
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(msgspec.json.encode(measured))
+        os.chmod(file.name, 0o644)
+        os.replace(file.name, path)
+    except OSError as error:
+        _log.warning(
+            "The cost table cannot be kept (%s), so a call may round differently after a restart. "
+            "Set JAX_COMPILATION_CACHE_DIR to a writable folder.",
+            error,
+        )
+    return measured
+
+
+def _read(path: Path, kind: type[Costs]) -> Costs | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _fingerprint(shape: ExecutorShape) -> str:
+    """Without the pool's size, which follows the memory that happens to be free."""
+    model = shape.model
+    machine = (model.devices.mesh.devices[0].device_kind, model.devices.count, platform.machine(), os.cpu_count())
+    programs = (shape.backend.name, shape.program_set, shape.layout.chunk_tokens, shape.layout.packs)
+    return hashlib.sha256(repr((machine, model.config, model.dtype, programs)).encode()).hexdigest()[:16]

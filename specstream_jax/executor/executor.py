@@ -1,0 +1,309 @@
+"""One model on the devices: its weights, its KV, and every pass over them."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from offload import Chunk, ChunkStore, History, KVCache, KVStore, Staging, Tiering, fetch
+from specstream_jax.core.batch import Accepted, Batch, Entry, RoundResult
+from specstream_jax.core.proposal import Node, Proposal, accept
+from specstream_jax.core.request import Request, SampledToken
+from specstream_jax.executor.clock import Clock, Mark
+from specstream_jax.executor.ends import head_program
+from specstream_jax.executor.forward import Forward, Rows, Started
+from specstream_jax.executor.frontier import Frontier
+from specstream_jax.executor.halves import HiddenBuffer
+from specstream_jax.executor.passes import Pass
+from specstream_jax.executor.pending import Pending
+from specstream_jax.executor.program_set import cover
+from specstream_jax.executor.sampler import Children, Role, Sampler, SamplingScript, Tile
+from specstream_jax.executor.shapes import ExecutorShape
+from specstream_jax.executor.stream_forward import StreamForward
+from specstream_jax.executor.streaming import Streaming
+from specstream_jax.executor.timing import Timing
+from specstream_jax.models import Weights
+
+
+class KVView(enum.Enum):
+    """What a drafting pass reads of offloaded history."""
+
+    EXACT = enum.auto()
+    QUANTISED = enum.auto()  # its 4-bit copies on the device
+
+
+class DraftStep(NamedTuple):
+    """One request's share of a drafting pass."""
+
+    entry: Entry  # as `hold` returned it
+    proposal: Proposal  # all its drafts so far. Those that an earlier step computed are not computed again
+    wanted: int  # how many of the last nodes get logits
+
+
+class Hooks(NamedTuple):
+    """Where a benchmark, or a tier below the cache, plugs in."""
+
+    streaming: Streaming | None = None
+    script: SamplingScript | None = None
+    chunk_store: ChunkStore | None = None
+
+
+NO_HOOKS = Hooks()
+
+
+class Executor:
+    """Only `submit` commits KV. `cache` is the bookkeeping, in which a scheduler reserves the room."""
+
+    def __init__(
+        self,
+        shape: ExecutorShape,
+        weights: Weights,
+        tiering: Tiering,
+        *,
+        clock: Clock | None = None,
+        costs_folder: Path | None = None,
+        streams: Weights | None = None,
+        vocab_size: int | None = None,
+        hooks: Hooks = NO_HOOKS,
+    ) -> None:
+        """`streams` are the weights of speculative streams. A draft model is given its target's `vocab_size`."""
+        self.shape = shape
+        self.weights = weights
+        self.clock = clock or Clock()
+        self.vocab_size = vocab_size or shape.model.config.vocab_size
+        self.streaming = hooks.streaming or Streaming()
+        self._store = KVStore(shape.layout, shape.pool_pages, shape.frontier_pages)
+        self._staging = Staging(shape.layout, shape.staging_slots, self.streaming.link)
+        self.cache = KVCache(self._store, tiering, hooks.chunk_store)
+        parts = (shape, weights, self._store, self._staging, self.streaming)
+        self._forward = StreamForward(*parts, streams) if streams else Forward(*parts)
+        self._sampler = Sampler(shape.model.devices, self.vocab_size, shape.program_set, hooks.script)
+        self._timing = Timing(shape, self._staging, self.clock, costs_folder)
+        self._frontier = Frontier(shape.max_requests)
+        self._submitted: Pass | None = None  # until its result is read
+        self._submitted_rows = 0
+
+    def submit(self, batch: Batch, proposals: Sequence[Proposal]) -> Pending:
+        """Plans the pass that verifies a proposal for each entry, whose root is the entry's last known token."""
+        mark = self.clock.mark()
+        self._frontier.clear()
+        started = self._forward.start(batch.entries, proposals)
+        requests = []
+        for entry, proposal in zip(batch.entries, proposals, strict=True):
+            requests.append((len(entry.known) - 1 + len(proposal.tokens), entry.history))
+        self._submitted = started.target
+        self._submitted_rows = sum(tokens for tokens, _ in requests)
+        self._timing.charge(started.target.stack.shape.num_tokens, requests, streams=True)
+        return Pending(started.target, functools.partial(self._conclude, batch, started, mark))
+
+    def hold(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Sets rows of the frontier aside for drafting, beside those of a round that is pending.
+
+        Returns the entries that fit in one pass, each with the drafts that it has room for.
+        """
+        return self._frontier.place(entries, range(self._submitted_rows, self.shape.max_tokens))
+
+    def draft(self, steps: Sequence[DraftStep], view: KVView = KVView.EXACT) -> list[list[int]]:
+        """For each step, the token sampled at each wanted node.
+
+        While a round is pending, a pass over 4-bit copies carries that round's transfers, and so hides behind them.
+        """
+        role = Role.SELF_DRAFT if view is KVView.QUANTISED else Role.DRAFT
+        sampled = []
+        for part in self._draft_passes(steps, view):
+            sampled += self._sampler.sample(*self._draft_logits(part, view), role)
+        tokens = (each.token for each in sampled)
+        return [list(itertools.islice(tokens, step.wanted)) for step in steps]
+
+    def score(self, steps: Sequence[DraftStep]) -> list[Children]:
+        """For each wanted node in turn, its likeliest children."""
+        return self._sampler.rank(*self._draft_logits(steps, KVView.EXACT))
+
+    def score_rows(self, hidden: HiddenBuffer, rows: Sequence[int], nodes: Sequence[Node]) -> list[Children]:
+        """As `score`, from hidden states that a round gave."""
+        return self._sampler.rank(self._logits(hidden, rows), nodes)
+
+    def forget(self, request: Request) -> None:
+        """Gives up the rows that `hold` set aside."""
+        self._frontier.drop(request)
+
+    def keep_quantised(self, keeps: bool) -> None:
+        """Whether a chunk that is offloaded from now on leaves a 4-bit copy on the device."""
+        self.cache.placement.keeps_quantised = keeps
+
+    def quantise(self, histories: Collection[History], width: int) -> None:
+        """Makes the 4-bit copies that these lack, where that leaves them all room for a round of this width."""
+        growth = len(histories) * (self.shape.layout.pages_for(width) + 1)
+        for history in histories:
+            self.cache.placement.add_quantised(history, growth, self._fetch)
+
+    def load_costs(self) -> None:
+        """Reads the cost table, or measures it on the first start. No round may be pending."""
+
+        def verify(entry: Entry, proposal: Proposal) -> None:
+            self._frontier.clear()
+            self._sample([entry], self._forward.start([entry], [proposal]))
+
+        self._timing.load(verify)
+
+    def transfer_seconds(self, chunks: Collection[Chunk]) -> float:
+        return self._timing.transfer_seconds(chunks)
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self._staging.streamed_bytes
+
+    @property
+    def used_bytes(self) -> int:
+        """Of KV, on each device."""
+        pages = self.cache.pages.used * self.shape.layout.page_bytes
+        return self.shape.fixed_kv_bytes + pages + self.streaming.device_bytes
+
+    def wait(self) -> None:
+        """Until the last commit has run."""
+        jax.block_until_ready(self._store.pool)
+
+    def recover(self) -> None:
+        """Starts again with no KV. An interrupted program may have taken donated arrays with it."""
+        self._drop_all()
+        self._store.allocate()
+        self._staging.allocate()
+
+    def close(self) -> None:
+        self._drop_all()
+        self._store.close()
+        self._staging.close()
+        self.streaming.close()
+        self._forward.close()
+
+    def _drop_all(self) -> None:
+        self.cache.clear()
+        self._frontier.clear()
+        self._submitted = None
+        self._submitted_rows = 0
+
+    def _conclude(self, batch: Batch, started: Started, mark: Mark) -> RoundResult:
+        hidden, all_rows, sampled = self._sample(batch.entries, started)
+        seconds = self.clock.since(mark)
+        accepted = []
+        frontier_rows: list[int] = []
+        pool_slots: list[int] = []
+        for entry, rows, own in zip(batch.entries, all_rows, sampled, strict=True):
+            path = accept(rows.proposal, [each.token for each in own])
+            tokens = [own[node] for node in path] if own else []
+            accepted.append(Accepted(path, tokens, rows.stream_rows(path[-1])))
+            frontier_rows += rows.stem
+            frontier_rows += (rows.starts[node] for node in path)
+            pool_slots += self.cache.next_slots(entry.history, len(rows.stem) + len(path))
+        self._commit(frontier_rows, pool_slots)
+        self._submitted = None
+        self._submitted_rows = 0
+        return RoundResult(accepted, hidden, seconds)
+
+    def _sample(
+        self, entries: Sequence[Entry], started: Started
+    ) -> tuple[HiddenBuffer, list[Rows], list[list[SampledToken]]]:
+        """Ends a pass. Gives each entry's rows, and the token sampled at each of its nodes."""
+        hidden = started.target.finish()
+        all_rows = started.rows()
+        chosen: list[int] = []
+        nodes: list[Node] = []
+        counts = []
+        for entry, rows in zip(entries, all_rows, strict=True):
+            paths = rows.proposal.paths() if entry.logits != "none" else []
+            chosen += rows.nodes[: len(paths)]
+            nodes += (Node(entry.request, path) for path in paths)
+            counts.append(len(paths))
+        if not nodes:
+            # A round always ends with its pass, so that progress is true and the next round is timed alone.
+            jax.block_until_ready(hidden)
+            return hidden, all_rows, [[] for _ in entries]
+        sampled = iter(self._sampler.sample(self._logits(hidden, chosen), nodes, Role.TARGET))
+        return hidden, all_rows, [list(itertools.islice(sampled, count)) for count in counts]
+
+    def _commit(self, frontier_rows: Sequence[int], pool_slots: Sequence[int]) -> None:
+        buckets = self.shape.program_set.commit_buckets
+        for (bucket, rows), (_, slots) in zip(cover(frontier_rows, buckets), cover(pool_slots, buckets), strict=True):
+            self._store.commit(bucket, rows, slots)
+
+    def _draft_passes(self, steps: Sequence[DraftStep], view: KVView) -> Iterator[Sequence[DraftStep]]:
+        """The steps, in as few passes as the view's largest bucket allows."""
+        program_set = self.shape.program_set
+        room = program_set.quantised_buckets[-1] if view is KVView.QUANTISED else program_set.max_tokens
+        part: list[DraftStep] = []
+        used = 0
+        for step in steps:
+            tokens = self._frontier.missing(step.entry.request, _whole_tree(step), step.wanted)
+            if used + tokens > room:
+                yield part
+                part = []
+                used = 0
+            part.append(step)
+            used += tokens
+        yield part
+
+    def _draft_logits(self, steps: Sequence[DraftStep], view: KVView) -> tuple[Iterator[Tile], list[Node]]:
+        segments = []
+        chosen: list[int] = []
+        nodes: list[Node] = []
+        end = 0
+        for step in steps:
+            request = step.entry.request
+            segments.append(self._frontier.extend(request, _whole_tree(step), step.wanted))
+            end += segments[-1].num_tokens
+            chosen += range(end - step.wanted, end)
+            nodes += (Node(request, path) for path in step.proposal.paths()[-step.wanted :])
+        if view is KVView.QUANTISED:
+            target = self._forward.quantised(segments, beside=self._submitted)
+        else:
+            target = self._forward.exact(segments)
+        if self._submitted is None:
+            requests = [(segment.num_tokens, segment.history) for segment in segments]
+            self._timing.charge(target.stack.shape.num_tokens, requests, streams=view is KVView.EXACT)
+        return self._logits(target.finish(), chosen), nodes
+
+    def _logits(self, hidden: HiddenBuffer, rows: Sequence[int]) -> Iterator[Tile]:
+        """Lazily, so that few tiles exist at once."""
+        for bucket, run in cover(rows, self.shape.program_set.head_buckets):
+            padded = np.zeros(bucket, np.int32)
+            padded[: len(run)] = run
+            head = head_program(self.shape, bucket, self.vocab_size)
+            yield from head(self.weights.shared, hidden, self.shape.model.devices.upload(padded))
+
+    def _fetch(self, chunk: Chunk) -> Iterator[Array]:
+        """Brings each layer of an offloaded chunk into staging, where it lasts until the next is asked for."""
+        staging = self._staging
+        for layer in range(self.shape.layout.layers):
+            staging.swap(fetch(self.shape.layout, staging.issue([chunk], layer)))
+            yield staging.current[0]
+
+
+class DraftExecutor(Executor):
+    """For a draft model, which keeps the KV of its own drafts once the target has accepted them."""
+
+    def holds(self, request: Request) -> bool:
+        return request in self._frontier
+
+    def keep(self, entries: Sequence[Entry]) -> None:
+        """Commits as many of each entry's known tokens as the frontier has KV for, into reserved room."""
+        frontier_rows: list[int] = []
+        pool_slots: list[int] = []
+        counts = []
+        for entry in entries:
+            rows = self._frontier.take(entry.request, entry.history, entry.known)
+            frontier_rows += rows
+            pool_slots += self.cache.next_slots(entry.history, len(rows))
+            counts.append(len(rows))
+        self._commit(frontier_rows, pool_slots)
+        for entry, count in zip(entries, counts, strict=True):
+            self.cache.grow(entry.history, count)
+
+
+def _whole_tree(step: DraftStep) -> Proposal:
+    return step.proposal.after(step.entry.known[:-1])

@@ -1,0 +1,133 @@
+"""Builds the pass for the trees of a round, and says which rows their nodes get in it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Int
+
+from offload import KVStore, Staging
+from specstream_jax.core.batch import Entry
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.executor.fused import FusedStack
+from specstream_jax.executor.halves import HiddenBuffer
+from specstream_jax.executor.layerwise import LayerwiseStack
+from specstream_jax.executor.metadata import (
+    Segment,
+    build_metadata,
+    build_quantised,
+    build_transfer_work,
+    count_tokens,
+    lay_out,
+)
+from specstream_jax.executor.passes import Pass, QuantisedPass, ResidentPass, Transfer
+from specstream_jax.executor.shapes import ExecutorShape, PassShape
+from specstream_jax.executor.stack import Stack
+from specstream_jax.executor.streaming import Streaming
+from specstream_jax.models import Weights
+
+
+class Rows(NamedTuple):
+    """Where a pass put one entry's tokens. A row is the same in the hidden states and in the frontier."""
+
+    stem: Sequence[int]  # of the known tokens before the root
+    proposal: Proposal  # what the pass kept of it
+    starts: Sequence[int]  # of each node, and the end of the last. The rows between are the node's streams
+
+    @property
+    def nodes(self) -> Sequence[int]:
+        return self.starts[:-1]
+
+    def stream_rows(self, node: int) -> range:
+        return range(self.starts[node] + 1, self.starts[node + 1])
+
+
+class Started(NamedTuple):
+    target: Pass
+    rows: Callable[[], list[Rows]]  # for each entry. It may wait for the device
+
+
+class Uploaded(NamedTuple):
+    """What directs a pass, on the device."""
+
+    shape: PassShape
+    metadata: Array
+    tokens: Int[Array, "max_tokens"]
+    transfers: Sequence[Transfer]
+
+
+class Forward:
+    """One row for each token, through all layers. The KV of all is left in the frontier."""
+
+    def __init__(
+        self, shape: ExecutorShape, weights: Weights, store: KVStore, staging: Staging, streaming: Streaming
+    ) -> None:
+        self._shape = shape
+        self._weights = weights
+        self._store = store
+        self._staging = staging
+        self._streaming = streaming
+        self._stack_type = FusedStack if shape.program_set.fused else LayerwiseStack
+        self._layers = range(shape.layout.layers)
+
+    def start(self, entries: Sequence[Entry], proposals: Sequence[Proposal]) -> Started:
+        segments = whole_segments(entries, proposals)
+        rows = []
+        for entry, proposal, segment in zip(entries, proposals, segments, strict=True):
+            root = segment.first_row + len(entry.known) - 1
+            rows.append(Rows(range(segment.first_row, root), proposal, range(root, root + len(proposal.tokens) + 1)))
+        return Started(self.exact(segments), lambda: rows)
+
+    def exact(self, segments: Sequence[Segment]) -> Pass:
+        shape = self._shape.exact_pass(count_tokens(segments), is_streamed(segments))
+        return self.over(self._layers, self.upload(segments, shape), self._weights)
+
+    def quantised(self, segments: Sequence[Segment], beside: Pass | None) -> Pass:
+        """Over the 4-bit copies. Its KV is not exact, and must never be committed."""
+        shape = self._shape.quantised_pass(count_tokens(segments))
+        metadata = build_metadata(segments, shape)
+        arrays = (metadata, self._padded_tokens(metadata, shape), build_quantised(segments, shape))
+        metadata, tokens, quantised = self._shape.model.devices.upload(arrays)
+        stack = self._stack_type(shape, self._weights, self._store, metadata, tokens)
+        return QuantisedPass(stack, self._layers, quantised, beside)
+
+    def upload(self, segments: Sequence[Segment], shape: PassShape) -> Uploaded:
+        batches = self._streaming.batches([segment.history for segment in segments], self._shape.staging_slots)
+        metadata = build_metadata(segments, shape)
+        arrays = (metadata, self._padded_tokens(metadata, shape), build_transfer_work(segments, batches, shape))
+        metadata, tokens, works = self._shape.model.devices.upload(arrays)
+        return Uploaded(shape, metadata, tokens, list(map(Transfer, batches, works)))
+
+    def over(
+        self,
+        layers: range,
+        uploaded: Uploaded,
+        weights: Weights,
+        hidden: HiddenBuffer | None = None,
+        streams: bool = False,
+    ) -> Pass:
+        """A pass through some layers. It consumes `hidden`, or else starts from the tokens."""
+        shape, metadata, tokens, transfers = uploaded
+        stack: Stack = self._stack_type(shape, weights, self._store, metadata, tokens, hidden, streams)
+        if transfers:
+            return self._streaming.start(stack, layers, self._staging, transfers)
+        return ResidentPass(stack, layers)
+
+    def close(self) -> None:
+        self._weights.shared.clear()
+        self._weights.layers.clear()
+
+    def _padded_tokens(self, metadata: np.ndarray, shape: PassShape) -> Int[np.ndarray, "max_tokens"]:
+        tokens = np.zeros(self._shape.max_tokens, np.int32)
+        tokens[: shape.num_tokens] = metadata[: shape.num_tokens]  # they come first in it
+        return tokens
+
+
+def whole_segments(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list[Segment]:
+    """Each entry's known tokens, and its drafts after them."""
+    trees = [proposal.after(entry.known[:-1]) for entry, proposal in zip(entries, proposals, strict=True)]
+    return lay_out([entry.history for entry in entries], trees)
+
+
+def is_streamed(segments: Sequence[Segment]) -> bool:
+    return any(segment.history.offloaded_chunks() for segment in segments)

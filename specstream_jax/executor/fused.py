@@ -1,0 +1,224 @@
+"""A pass in as few programs as can be, with each copy inside the program that it overlaps. For a GPU."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from offload import NO_COPY, Buffer, Copy
+from pallas_kernels.runtime import Program
+from specstream_jax.executor.halves import Attention, Halves, Hidden, HiddenBuffer, Layer
+from specstream_jax.executor.shapes import PassShape
+from specstream_jax.executor.stack import Stack
+from specstream_jax.models import Vocabulary
+
+
+@functools.cache
+def fused_programs(shape: PassShape, streams: bool) -> "FusedPrograms":
+    return FusedPrograms(shape, streams)
+
+
+class FusedPrograms(Halves):
+    """A program that copies takes the sources and the spare slots first, and gives the filled slots first."""
+
+    @property
+    def turn_sizes(self) -> list[int]:
+        """The chunks that a turn can copy. In a prefill, one chunk is too little to be worth a program."""
+        executor = self.shape.executor
+        decodes = self.shape.num_tokens == executor.program_set.streamed_buckets[0]
+        return sorted({executor.staging_slots, 1} if decodes else {executor.staging_slots})
+
+    @property
+    def carries(self) -> bool:
+        """Whether the quantised layer has a form that copies. Two groups of requests have many tokens."""
+        return self.shape.num_tokens == self.shape.executor.program_set.quantised_buckets[-1]
+
+    def resident(self, count: int, embeds: bool) -> Program:
+        """`count` whole layers. It starts from the shared weights if it `embeds`, and else from hidden states."""
+
+        @jax.jit  # traced once, however many layers there are
+        def whole(layer: Layer, hidden: Hidden, frontier: Array, pool: Array, flat: Array) -> tuple[Hidden, Array]:
+            attention, frontier = self._first_half(layer, hidden, frontier, pool, flat)
+            return self._second_half(layer, hidden, attention), frontier
+
+        def resident(layers: list[Layer], start: Any, frontiers: list[Array], pools: list[Array], flat: Array) -> Any:
+            hidden = Vocabulary(self._model, start).embed(self._metadata(flat).tokens) if embeds else self._rows(start)
+            written = []
+            for layer, frontier, pool in zip(layers, frontiers, pools, strict=True):
+                hidden, frontier = whole(layer, hidden, frontier, pool, flat)
+                written.append(frontier)
+            padding = ((0, self.shape.executor.max_tokens - len(hidden)), (0, 0))
+            return jnp.pad(hidden, padding), written, hidden[0, 0]
+
+        specs = self._specs
+        frontiers = [specs.frontier] * count
+        start = specs.shared if embeds else specs.hidden
+        arguments = ([specs.layer] * count, start, frontiers, [specs.pool] * count, specs.metadata)
+        name = f"{count} resident layers" + ("" if embeds else " from hidden states")
+        return self._program(name, resident, arguments, (specs.hidden, frontiers, specs.marker), donate=(2,))
+
+    def begin(self) -> Program:
+        def begin(layer: Layer, hidden: HiddenBuffer, frontier: Array, pool: Array, flat: Array) -> Any:
+            return self._first_half(layer, self._rows(hidden), frontier, pool, flat)
+
+        specs = self._specs
+        arguments = (specs.layer, specs.hidden, specs.frontier, specs.pool, specs.metadata)
+        return self._program("first half", begin, arguments, (specs.attention, specs.frontier), donate=(2,))
+
+    def step(self, chunks: int) -> Program:
+        """Folds the current buffer while the next transfer batch fills the spare one."""
+
+        def step(sources: list[Array], spare: Buffer, attention: Attention, current: Buffer, work: Array) -> Any:
+            attention = self._fold_staged(attention, current, work)
+            return self.shape.executor.layout.to_device_beside(sources, attention)
+
+        specs = self._specs
+        sources, slots = self._copy_specs(chunks)
+        arguments = (sources, slots, specs.attention, specs.buffer, specs.work)
+        return self._program(f"streaming of {chunks} chunks", step, arguments, (slots, specs.attention), donate=(1, 2))
+
+    def turn(self, chunks: int) -> Program:
+        """Ends a layer and begins the next, whose first transfer batch is in flight all the while."""
+
+        def turn(
+            sources: list[Array], spare: Buffer, buffer: HiddenBuffer, frontier: Array, ending: Any, beginning: Any
+        ) -> Any:
+            hidden = self._last_fold_and_second_half(buffer, *ending)
+            layer, pool, flat = beginning
+            attention, frontier = self._first_half(layer, hidden, frontier, pool, flat)
+            filled, attention = self.shape.executor.layout.to_device_beside(sources, attention)
+            return filled, self._with_rows(buffer, hidden), frontier, attention, hidden[0, 0]
+
+        specs = self._specs
+        sources, slots = self._copy_specs(chunks)
+        beginning = (specs.layer, specs.pool, specs.metadata)
+        arguments = (sources, slots, specs.hidden, specs.frontier, self._ending_specs, beginning)
+        results = (slots, specs.hidden, specs.frontier, specs.attention, specs.marker)
+        return self._program(f"layer with {chunks} chunks ahead", turn, arguments, results, donate=(1, 2, 3))
+
+    def finish(self) -> Program:
+        def finish(buffer: HiddenBuffer, ending: Any) -> tuple[HiddenBuffer, Array]:
+            hidden = self._last_fold_and_second_half(buffer, *ending)
+            return self._with_rows(buffer, hidden), hidden[0, 0]
+
+        specs = self._specs
+        arguments = (specs.hidden, self._ending_specs)
+        return self._program("last half", finish, arguments, (specs.hidden, specs.marker), donate=(0,))
+
+    def quantised(self, chunks: int = 0) -> Program:
+        """A whole layer over 4-bit copies. It can carry another pass's transfer batch."""
+
+        def quantised(sources: list[Array], spare: Buffer, buffer: HiddenBuffer, frontier: Array, inputs: Any) -> Any:
+            layer, pool, flat, quantised_flat = inputs
+            attention, frontier = self._first_half(layer, self._rows(buffer), frontier, pool, flat)
+            attention = self._fold_quantised(attention, pool, quantised_flat)
+            hidden = self._second_half(layer, self._rows(buffer), attention)
+            filled, buffer = self.shape.executor.layout.to_device_beside(sources, self._with_rows(buffer, hidden))
+            return filled, buffer, frontier
+
+        specs = self._specs
+        sources, slots = self._copy_specs(chunks)
+        inputs = (specs.layer, specs.pool, specs.metadata, specs.quantised_metadata)
+        arguments = (sources, slots, specs.hidden, specs.frontier, inputs)
+        results = (slots, specs.hidden, specs.frontier)
+        name = f"drafting layer carrying {chunks} chunks"
+        return self._program(name, quantised, arguments, results, donate=(1, 2, 3))
+
+    def for_resident(self, layers: range) -> list[Program]:
+        return [self.resident(len(layers), embeds=layers.start == 0)]
+
+    def for_streaming(self) -> list[Program]:
+        steps = [self.step(0), self.step(self.shape.executor.staging_slots)]
+        return [self.begin(), *steps, *map(self.turn, self.turn_sizes), self.finish()]
+
+    def for_self_drafting(self) -> list[Program]:
+        executor = self.shape.executor
+        if self.carries and executor.max_requests > 1:
+            return [self.quantised(), self.quantised(executor.staging_slots)]
+        return [self.quantised()]
+
+    @property
+    def _ending_specs(self) -> tuple[Any, ...]:
+        return self._specs.layer, self._specs.attention, self._specs.buffer, self._specs.work
+
+    def _copy_specs(self, chunks: int) -> tuple[Any, Any]:
+        return [self._specs.source] * chunks, [self._specs.slot] * chunks
+
+    def _last_fold_and_second_half(
+        self, buffer: HiddenBuffer, layer: Layer, attention: Attention, staged: Buffer, work: Array
+    ) -> Hidden:
+        return self._second_half(layer, self._rows(buffer), self._fold_staged(attention, staged, work))
+
+
+class FusedStack(Stack):
+    """Programs copy only some numbers of chunks. Any that are left over cross alone, after the program."""
+
+    @functools.cached_property
+    def _programs(self) -> FusedPrograms:
+        return fused_programs(self.shape, self.streams)
+
+    def resident_stages(self, layers: range) -> int:
+        return 1
+
+    def resident(self, layers: range) -> Iterator[None]:
+        store = self.store
+        part = slice(layers.start, layers.stop)
+        embeds = self.hidden is None
+        start = self.weights.shared if embeds else self.hidden
+        self.hidden, store.frontier[part], marker = self._programs.resident(len(layers), embeds)(
+            self.weights.layers[part], start, store.frontier[part], store.pool[part], self.metadata
+        )
+        self.markers.append(marker)
+        yield
+
+    def begin(self, layer: int) -> None:
+        store = self.store
+        self.attention, store.frontier[layer] = self._programs.begin()(
+            self.weights.layers[layer], self.embedded(), store.frontier[layer], store.pool[layer], self.metadata
+        )
+
+    def fold(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
+        inside, rest = self._split(copy, [self.shape.executor.staging_slots])
+        filled, self.attention = self._programs.step(len(inside.sources))(*inside, self.attention, buffer, work)
+        return filled + self.fetch(rest)
+
+    def finish(self, layer: int, buffer: Buffer, work: Array) -> None:
+        ending = (self.weights.layers[layer], self.attention, buffer, work)
+        self.hidden, marker = self._programs.finish()(self.hidden, ending)
+        self.markers.append(marker)
+
+    def turn(self, layer: int, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
+        inside, rest = self._split(copy, self._programs.turn_sizes)
+        if not inside.sources:
+            return super().turn(layer, buffer, work, copy)
+        store = self.store
+        following = layer + 1
+        ending = (self.weights.layers[layer], self.attention, buffer, work)
+        beginning = (self.weights.layers[following], store.pool[following], self.metadata)
+        turn = self._programs.turn(len(inside.sources))
+        filled, self.hidden, store.frontier[following], self.attention, marker = turn(
+            *inside, self.hidden, store.frontier[following], ending, beginning
+        )
+        self.markers.append(marker)
+        return filled + self.fetch(rest)
+
+    def quantised(self, layer: int, metadata: Array, copy: Copy) -> Buffer:
+        store = self.store
+        inside, rest = self._split(copy, [self.shape.executor.staging_slots] if self._programs.carries else [])
+        inputs = (self.weights.layers[layer], store.pool[layer], self.metadata, metadata)
+        filled, self.hidden, store.frontier[layer] = self._programs.quantised(len(inside.sources))(
+            *inside, self.embedded(), store.frontier[layer], inputs
+        )
+        return filled + self.fetch(rest)
+
+    def _split(self, copy: Copy, sizes: list[int]) -> tuple[Copy, Copy]:
+        """The first chunks, as many as a program of one of these sizes can copy, and the rest."""
+        sources, slots = copy
+        usual = next((index for index, source in enumerate(sources) if self.store.layout.is_raw(source)), len(sources))
+        size = max((size for size in sizes if size <= usual), default=0)
+        if not size:
+            return NO_COPY, copy
+        return Copy(sources[:size], slots[:size]), Copy(sources[size:], slots[size:])

@@ -1,0 +1,130 @@
+"""The two halves of a decoder layer and the attention between them, from which all programs of a pass are composed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from offload import Buffer, write_tokens
+from pallas_kernels import CPU_SUM_OPTIONS, SoftmaxState, Source, TreeMask, empty_state, finish, work_shape
+from pallas_kernels.runtime import Program
+from specstream_jax.executor.metadata import (
+    AttentionMetadata,
+    flat_size,
+    metadata_shapes,
+    quantised_shapes,
+    unpack_metadata,
+    unpack_quantised,
+)
+from specstream_jax.executor.shapes import PassShape
+from specstream_jax.models import DecoderLayer, layer_specs, shared_specs, stream_specs
+
+Layer = dict[str, Array]
+Hidden = Float[Array, "num_tokens hidden"]
+# Between programs, hidden states fill the first rows of an array of one size, so that the head needs no buckets.
+HiddenBuffer = Float[Array, "max_tokens hidden"]
+
+
+class Attention(NamedTuple):
+    """A layer between its two halves."""
+
+    queries: Float[Array, "kv_heads num_tokens group head_dim"]
+    state: SoftmaxState
+
+
+class Specs:
+    """Of the arguments and results of one bucket's programs."""
+
+    def __init__(self, shape: PassShape, streams: bool) -> None:
+        executor = shape.executor
+        model = executor.model
+        layout = executor.layout
+        spec = model.devices.spec
+        queries = (model.kv_heads, shape.num_tokens, model.group, model.config.head_dim)
+        sums = spec((shape.tiling.kv_splits, *queries[:-1]), jnp.float32, split=1)
+        vectors = spec((shape.tiling.kv_splits, *queries), jnp.float32, split=1)
+        self.attention = Attention(spec(queries, model.dtype, split=0), SoftmaxState(sums, sums, vectors))  # type: ignore[arg-type]
+        self.hidden = spec((executor.max_tokens, model.config.hidden_size), jnp.float32)
+        self.marker = spec((), jnp.float32)
+        self.metadata = spec((flat_size(metadata_shapes(shape)),), jnp.int32)
+        self.quantised_metadata = spec((flat_size(quantised_shapes(shape)),), jnp.int32)
+        self.work = spec(work_shape(shape.tiling, executor.staging_slots), jnp.int32)
+        self.shared = shared_specs(model)
+        self.layer = layer_specs(model)
+        if streams:
+            self.layer |= stream_specs(model)[1]
+            self.layer["stream_rows"] = spec((shape.num_tokens,), jnp.bool_)
+        self.pool = layout.spec(executor.pool_pages)
+        self.frontier = layout.spec(executor.frontier_pages)
+        self.source = layout.host_spec()
+        self.slot = layout.spec(layout.chunk_pages)
+        self.buffer = [self.slot] * executor.staging_slots
+
+
+class Halves:
+    """For one bucket. With `streams`, a layer comes with their adapters, and a mark on each row that is a stream."""
+
+    def __init__(self, shape: PassShape, streams: bool) -> None:
+        self.shape = shape
+        self._model = shape.executor.model
+        self._backend = shape.executor.backend
+        self._specs = Specs(shape, streams)
+        self._label = f"for {shape.num_tokens} tokens" + (" with streams" if streams else "")
+        self._programs: dict[str, Program] = {}
+
+    def _program(
+        self, name: str, function: Callable[..., Any], arguments: Any, results: Any, donate: tuple[int, ...] = ()
+    ) -> Program:
+        if name not in self._programs:
+            label = f"{name} {self._label}"
+            devices = self._model.devices
+            self._programs[name] = Program(label, devices, function, arguments, results, donate, CPU_SUM_OPTIONS)
+        return self._programs[name]
+
+    def _metadata(self, flat: Array) -> AttentionMetadata:
+        return unpack_metadata(flat, self.shape)
+
+    def _rows(self, buffer: HiddenBuffer) -> Hidden:
+        return buffer[: self.shape.num_tokens]
+
+    def _with_rows(self, buffer: HiddenBuffer, hidden: Hidden) -> HiddenBuffer:
+        return jax.lax.dynamic_update_slice(buffer, hidden, (0, 0))
+
+    def _decoder(self, layer: Layer) -> DecoderLayer:
+        return DecoderLayer(self._model, layer, self._backend.grouped_matmul)
+
+    def _first_half(
+        self, layer: Layer, hidden: Hidden, frontier: Array, pool: Array, flat: Array
+    ) -> tuple[Attention, Array]:
+        """Up to and with attention over what is on the device. Also gives the frontier, with the new KV in it."""
+        metadata = self._metadata(flat)
+        queries, kv = self._decoder(layer).before_attention(hidden, metadata.positions)
+        frontier = write_tokens(frontier, metadata.slot_mapping, kv)
+        state = empty_state(self.shape.tiling.kv_splits, queries.shape)
+        if self._model.devices.platform == "gpu":
+            # Tied to this layer, or one kernel fills the states of all layers at the start, which takes gigabytes.
+            queries, zero = jax.lax.optimization_barrier((queries, jnp.float32(0)))
+            state = SoftmaxState(*(part + zero for part in state))
+        return self._fold_resident(Attention(queries, state), frontier, pool, metadata), frontier
+
+    def _second_half(self, layer: Layer, hidden: Hidden, attention: Attention) -> Hidden:
+        return self._decoder(layer).after_attention(hidden, finish(attention.state))
+
+    def _fold_resident(
+        self, attention: Attention, frontier: Array, pool: Array, metadata: AttentionMetadata
+    ) -> Attention:
+        mask = TreeMask(metadata.order, metadata.enter, metadata.leave)
+        return self._fold(attention, [Source(pool, metadata.page_table), Source(frontier, mask=mask)], metadata.work)
+
+    def _fold_staged(self, attention: Attention, buffer: Buffer, work: Array) -> Attention:
+        return self._fold(attention, [Source(slot) for slot in buffer], work)
+
+    def _fold_quantised(self, attention: Attention, pool: Array, flat: Array) -> Attention:
+        codes, scales, work = unpack_quantised(flat, self.shape)
+        return self._fold(attention, [Source(pool, codes, scales=scales), Source(pool)], work)
+
+    def _fold(self, attention: Attention, sources: list[Source], work: Array) -> Attention:
+        queries, state = attention
+        return Attention(queries, self._backend.fold(state, queries, sources, work))

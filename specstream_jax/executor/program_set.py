@@ -1,0 +1,106 @@
+"""The sizes for which programs are compiled, and how a pass is cut into programs.
+
+This is all that a GPU's rounds do differently from a CPU's, and it is data, so that a CPU can run either.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from specstream_jax.models import ShardedConfig
+
+Buckets = tuple[int, ...]  # numbers of tokens, in rising order. A pass is padded to the next one
+
+
+@dataclass(frozen=True)
+class ProgramSet:
+    buckets: Buckets  # of a pass over resident KV. The last is the most that a round can hold
+    streamed_buckets: Buckets  # of a pass that streams. They end as `buckets` do
+    quantised_buckets: Buckets  # of self-drafting's passes. The last holds the widest proposal
+    timed_buckets: Buckets  # those of `buckets` that the cost table measures
+    head_buckets: Buckets  # multiples of `sampler_rows`
+    commit_buckets: Buckets
+    sampler_rows: int
+    search_bits: int  # that one step of the search for top-k's or top-p's threshold settles
+    transfer_chunks: int  # in a full transfer batch
+    fused: bool  # all layers in one program, and copies inside the programs that they overlap
+    pass_cost_tokens: int  # a prefill chunk is cut in two rather than padded by more than this
+
+    @property
+    def max_tokens(self) -> int:
+        return self.buckets[-1]
+
+    def ending_at(self, max_tokens: int) -> "ProgramSet":
+        """For rounds of at most so many tokens, which may be more or fewer than this set's."""
+
+        def cut(buckets: Buckets) -> Buckets:
+            return tuple(sorted({min(size, max_tokens) for size in buckets}))
+
+        return dataclasses.replace(
+            self,
+            buckets=cut((*self.buckets, max_tokens)),
+            streamed_buckets=cut((*self.streamed_buckets, max_tokens)),
+            quantised_buckets=cut(self.quantised_buckets),
+            timed_buckets=cut(self.timed_buckets),
+            head_buckets=cut(self.head_buckets),
+            commit_buckets=cut(self.commit_buckets),
+        )
+
+
+# A CPU pays for every padded row. Launches cost it nothing, and one layer compiles many times sooner than all.
+CPU = ProgramSet(
+    buckets=(2, 4, 8, 16, 32, 64, 128, 256),  # XLA multiplies a single row many times slower than two
+    streamed_buckets=(2, 4, 8, 16, 32, 64, 128, 256),
+    quantised_buckets=(8, 16, 32, 64),
+    timed_buckets=(2, 4, 8, 32),
+    head_buckets=(2, 4, 8, 16),
+    commit_buckets=(8, 64),
+    sampler_rows=2,
+    search_bits=1,
+    transfer_chunks=1,
+    fused=False,
+    pass_cost_tokens=24,
+)
+
+# Up to 128 rows, a GPU's matmul waits for its weights, and a streamed pass always waits for the link. Every prefill
+# chunk streams the offloaded history again, so the largest must be long enough to hide that.
+GPU = ProgramSet(
+    buckets=(16, 128, 256, 512, 1024, 2048),
+    streamed_buckets=(256, 2048),
+    quantised_buckets=(16, 128),
+    timed_buckets=(16, 128, 256),
+    head_buckets=(32, 256),
+    commit_buckets=(256, 2048),
+    sampler_rows=32,
+    search_bits=4,
+    transfer_chunks=4,
+    fused=True,
+    pass_cost_tokens=128,
+)
+
+# Operations for each byte of memory traffic, by compute capability: in 16 bits on tensor cores, and in float32.
+_INTENSITY = {80: (153, 10), 86: (76, 38), 89: (164, 82), 90: (295, 20)}
+_USUAL_CAPABILITY = 90
+
+
+def default_program_set(model: ShardedConfig) -> ProgramSet:
+    if model.devices.platform != "gpu":
+        return CPU
+    narrow, wide = _INTENSITY.get(model.devices.capability or 0, _INTENSITY[_USUAL_CAPABILITY])
+    weight_size = jnp.dtype(model.dtype).itemsize
+    # A row makes two operations of each weight. Past this many, padding costs time, so buckets must double.
+    free_rows = (wide if weight_size == 4 else narrow) * weight_size // 2
+    between = [size for size in (32, 64) if 2 * size > free_rows]
+    return dataclasses.replace(GPU, buckets=tuple(sorted([*GPU.buckets, *between])))
+
+
+def bucket_for(tokens: int, buckets: Buckets) -> int:
+    return next(size for size in buckets if size >= tokens)
+
+
+def cover(items: Sequence[int], buckets: Buckets) -> list[tuple[int, Sequence[int]]]:
+    """Cuts the items into runs, each with its bucket. All but the last fill the largest."""
+    runs = [items[first : first + buckets[-1]] for first in range(0, len(items), buckets[-1])]
+    return [(bucket_for(len(run), buckets), run) for run in runs]

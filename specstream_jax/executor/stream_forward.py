@@ -1,0 +1,135 @@
+"""The pass of a model with speculative streams: the lower layers, pruning, and the top layers with the streams.
+
+How many nodes each request keeps is known beforehand, so both parts are issued before the host learns which they are.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool
+
+from offload import KVStore, Staging
+from specstream_jax.core.batch import Entry
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.executor.forward import Forward, Rows, Started, Uploaded, is_streamed, whole_segments
+from specstream_jax.executor.metadata import Segment, count_tokens, lay_out
+from specstream_jax.executor.passes import Pass
+from specstream_jax.executor.program_set import Buckets, bucket_for
+from specstream_jax.executor.pruning import Guide, branching_program
+from specstream_jax.executor.shapes import ExecutorShape
+from specstream_jax.executor.streaming import Streaming
+from specstream_jax.models import ShardedConfig, Weights
+
+_FREE_ROWS = 32  # a prefill chunk may grow to so many for the streams of a prompt's last token
+
+
+def split_layers(model: ShardedConfig) -> tuple[range, range]:
+    """The lower layers, and the top ones, in which the streams run."""
+    assert model.config.streams
+    first = model.config.layers - model.config.streams.layers
+    return range(first), range(first, model.config.layers)
+
+
+def lower_buckets(upper: int, buckets: Buckets) -> Buckets:
+    """That the lower layers can have under top ones of this size. Each pair has a program."""
+    return buckets[: buckets.index(upper) + 1][-3:]
+
+
+class StreamForward(Forward):
+    def __init__(
+        self,
+        shape: ExecutorShape,
+        weights: Weights,
+        store: KVStore,
+        staging: Staging,
+        streaming: Streaming,
+        streams: Weights,
+    ) -> None:
+        super().__init__(shape, weights, store, staging, streaming)
+        self._streams = streams
+        self._lower, self._upper = split_layers(shape.model)
+
+    def start(self, entries: Sequence[Entry], proposals: Sequence[Proposal]) -> Started:
+        segments = whole_segments(entries, proposals)
+        streamed = is_streamed(segments)
+        buckets = self._shape.exact_buckets(streamed)
+        counts = self._stream_counts(entries, segments, buckets)
+        # Only the size of these counts: the device fills in the trees.
+        blanks = [Proposal.chain([0] * (len(own) + sum(own))) for own in counts]
+        wide = lay_out([entry.history for entry in entries], blanks)
+
+        upper = self._shape.exact_pass(max(count_tokens(wide), count_tokens(segments)), streamed)
+        fewest = lower_buckets(upper.num_tokens, buckets)[0]
+        lower = self._shape.exact_pass(max(count_tokens(segments), fewest), streamed)
+        guide = Guide.of([segment.tree for segment in segments], counts, lower.num_tokens, upper.num_tokens)
+        target, kept = self._issue(self.upload(segments, lower), self.upload(wide, upper), guide)
+        return Started(target, functools.partial(_rows, entries, proposals, segments, counts, kept))
+
+    def close(self) -> None:
+        super().close()
+        self._streams.shared.clear()
+        self._streams.layers.clear()
+
+    def _stream_counts(
+        self, entries: Sequence[Entry], segments: Sequence[Segment], buckets: Buckets
+    ) -> list[list[int]]:
+        """For each token that an entry is to keep, how many streams it gets."""
+        streams = self._shape.model.rows_per_node - 1
+        counts = []
+        for entry, segment in zip(entries, segments, strict=True):
+            kept = min(entry.max_tokens, segment.num_tokens)
+            counts.append([0 if entry.prefill else streams] * kept)
+        # A prompt's last token gets streams where there are rows to spare. Others draft a round later.
+        used = sum(len(own) + sum(own) for own in counts)
+        spare = bucket_for(max(used, min(_FREE_ROWS, buckets[-1])), buckets) - used
+        for entry, own in zip(entries, counts, strict=True):
+            if entry.prefill and entry.logits != "none" and spare >= streams:
+                own[-1] = streams
+                spare -= streams
+        return counts
+
+    def _issue(self, below: Uploaded, above: Uploaded, guide: Guide) -> tuple[Pass, Bool[Array, "num_tokens"]]:
+        """Issues the lower layers and the pruning. Returns the pass of the top layers, and which tokens it has."""
+        weights = self._weights
+        frontier = self._store.frontier
+        first = self._upper.start
+        hidden = self.over(self._lower, below, weights).finish()
+        kept, hidden, metadata, marks, frontier[:first] = branching_program(below.shape, above.shape)(
+            frontier[:first],
+            weights.shared,
+            self._streams.shared,
+            hidden,
+            below.metadata,
+            above.metadata,
+            self._shape.model.devices.upload(guide),
+        )
+        layers = weights.layers[:first]
+        for layer, adapters in zip(weights.layers[first:], self._streams.layers, strict=True):
+            layers.append(layer | adapters | {"stream_rows": marks})
+        top = Weights(weights.shared, layers)
+        return self.over(self._upper, above._replace(metadata=metadata), top, hidden, streams=True), kept
+
+
+def _rows(
+    entries: Sequence[Entry],
+    proposals: Sequence[Proposal],
+    segments: Sequence[Segment],
+    counts: Sequence[Sequence[int]],
+    kept: Bool[Array, "num_tokens"],
+) -> list[Rows]:
+    prunes = sum(map(len, counts)) < count_tokens(segments)
+    kept_on_host = jax.device_get(kept) if prunes else None
+    rows = []
+    end = 0
+    for entry, proposal, segment, own in zip(entries, proposals, segments, counts, strict=True):
+        starts = list(itertools.accumulate((1 + count for count in own), initial=end))
+        end = starts[-1]
+        root = len(entry.known) - 1
+        if kept_on_host is not None:
+            flags = kept_on_host[segment.first_row + root : segment.first_row + segment.num_tokens]
+            proposal = proposal.pruned(np.flatnonzero(flags).tolist())
+        rows.append(Rows(starts[:root], proposal, starts[root:]))
+    return rows

@@ -1,0 +1,35 @@
+"""How a pass reads offloaded history. A benchmark replaces this with the paper's slower ways."""
+
+from collections.abc import Sequence
+
+from offload import Chunk, History, Link, Staging
+from pallas_kernels.runtime import Program
+from specstream_jax.executor.passes import Pass, StreamedPass, Transfer
+from specstream_jax.executor.shapes import ExecutorShape
+from specstream_jax.executor.stack import Stack
+
+
+class Streaming:
+    """The engine's own way: chunks of any requests share transfer batches, each of which crosses during compute."""
+
+    device_bytes = 0  # that it holds on each device, beside staging
+
+    def __init__(self, link: Link | None = None) -> None:
+        self.link = link or Link()
+
+    def batches(self, histories: Sequence[History], slots: int) -> list[list[Chunk]]:
+        """A chunk that several requests share crosses once."""
+        chunks = dict.fromkeys(chunk for history in histories for chunk in history.offloaded_chunks())
+        # Those that failed to pack go last, so that they spoil no full batch.
+        ordered = sorted(chunks, key=lambda chunk: chunk.raw)
+        return [ordered[first : first + slots] for first in range(0, len(ordered), slots or 1)]
+
+    def start(self, stack: Stack, layers: range, staging: Staging, transfers: Sequence[Transfer]) -> Pass:
+        return StreamedPass(stack, layers, staging, transfers)
+
+    def programs(self, shape: ExecutorShape) -> list[Program]:
+        """Any that it runs beside the engine's own."""
+        return []
+
+    def close(self) -> None:
+        """Gives back its memory."""
