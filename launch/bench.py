@@ -17,6 +17,7 @@ from specstream_jax.core.options import Options
 if TYPE_CHECKING:
     from specstream_jax.bench.by_url import ServerBenchmark
     from specstream_jax.bench.in_process import InProcessBenchmark
+    from specstream_jax.executor import ProgramSet
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -26,15 +27,19 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(values, "plot", None, "A new .png, .svg or .pdf file for the plots. Needs the bench extra.")
 
 
-def run(values: flags.FlagValues) -> int:
+def run(values: flags.FlagValues, program_set: "ProgramSet | None" = None) -> int:
+    """`program_set` replaces the device's own."""
     settings = Settings(**flag_sets.given(values, Settings))
-    output, plot = _new_file("output", values.output), _new_file("plot", values.plot)
+    output = _new_file("output", values.output)
+    plot = _new_file("plot", values.plot)
     if plot:
         check_plot(plot)
     if settings.trace:
         _make_folder(Path(settings.trace))
-    benchmark, runs = _benchmark(values, settings), []
-    ids, report = [line.id for line in benchmark.workload], Report()
+    benchmark = _benchmark(values, settings, program_set)
+    ids = [line.id for line in benchmark.workload]
+    runs = []
+    report = Report()
     for measured in benchmark.runs():
         runs.append(measured)
         report = make_report(settings, benchmark.describe(), ids, runs)
@@ -47,12 +52,14 @@ def run(values: flags.FlagValues) -> int:
     return int(any(row["failed"] for row in report["runs"]))
 
 
-def _benchmark(values: flags.FlagValues, settings: Settings) -> "InProcessBenchmark | ServerBenchmark":
+def _benchmark(
+    values: flags.FlagValues, settings: Settings, program_set: "ProgramSet | None"
+) -> "InProcessBenchmark | ServerBenchmark":
     if settings.base_url is None:
         options = flag_sets.options(values)
         from specstream_jax.bench.in_process import InProcessBenchmark  # imports JAX, which takes seconds
 
-        return InProcessBenchmark(settings, options)
+        return InProcessBenchmark(settings, options, program_set)
     given = flag_sets.given(values, Options)
     if unused := sorted(given.keys() - {"model", "tokenizer"}):
         raise ValueError(f"--{unused[0]} cannot reach a running server. Give it to the server, or drop --base_url.")

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 @contextlib.contextmanager
 def serving(options: Mapping[str, Any]) -> Iterator[int]:
-    """Gives the port, once the server is warm."""
+    """Gives the port, once the server answers. It may still be compiling what offloading needs."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = [f"--{name}={value}" for name, value in options.items()]

@@ -15,9 +15,9 @@ from collections import Counter
 from typing import Any
 
 import psutil
-from serve_load import MOST_GROWTH_MIB, OPTIONS, POOLS, QUEUES
 
 from scripts import loopback
+from scripts.benchmarks.serve_load import MOST_GROWTH_MIB, OPTIONS, POOLS, QUEUES
 
 DRAFTED = "vllm:spec_decode_num_accepted_tokens_total"
 KILLS, SAMPLES = 8, 40

@@ -1,6 +1,6 @@
 """Compares the modes of a remote draft, one request at a time, and shows where a round's time goes.
 
-    python scripts/benchmarks/compare_draft_modes.py --model=M --draft_address=PORT --widths=4 --input=REQUESTS.jsonl
+    PYTHONPATH=. python scripts/benchmarks/compare_draft_modes.py --model=M --draft_address=PORT --widths=4 --input=FILE
 
 The modes share one engine and take turns on every request. Takes the engine's flags, and prints a Markdown table.
 """
@@ -11,15 +11,15 @@ import sys
 from collections import Counter, defaultdict
 
 from absl import flags
-from compare_widths import read_requests
 
 from launch import flag_sets
+from scripts.benchmarks.compare_widths import read_requests
 from specstream_jax.api.llm_engine import LLMEngine
 from specstream_jax.bench.engine_client import warm_up
 from specstream_jax.bench.settings import Settings
 from specstream_jax.core.options import Options
 from specstream_jax.draft_worker.drafters import SerialDrafter, SpectreDrafter
-from specstream_jax.engine.width import Load, Measurement, WidthController
+from specstream_jax.drafting.width import Load, Measurement, WidthController
 
 MODES = ("serial", "ordinary", "hybrid")
 

@@ -1,10 +1,11 @@
 """Compares the decode speed of the width controller with that of each fixed width, one request at a time.
 
-    python scripts/benchmarks/compare_widths.py --model=M --draft_model=D --input=REQUESTS.jsonl [--widths=1,2,4,6,8]
+    PYTHONPATH=. python scripts/benchmarks/compare_widths.py --model=M --draft_model=D --input=FILE [--widths=1,2,4]
 
 All contenders share one engine, so the prefix cache spares all but the first the prefill of each prompt. They take
-turns on every request, in an order that rotates, so that a drift in the machine's speed falls on all alike. One
-controller starts cold and lives across the requests. Takes the engine's flags, and prints a Markdown table.
+turns on every request, in an order that rotates, so that a drift in the machine's speed falls on all alike. As for
+any lone request, the controller starts cold each time and follows the cost table. Takes the engine's flags, and prints
+a Markdown table.
 """
 
 import contextlib
@@ -25,8 +26,9 @@ from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.core.options import Options
 from specstream_jax.core.request import Request
+from specstream_jax.drafting.width import WidthController
 from specstream_jax.engine.opening import open_models
-from specstream_jax.engine.width import WidthController
+from specstream_jax.executor import ProgramSet
 
 DYNAMIC = "dynamic"
 
@@ -86,7 +88,7 @@ def print_table(contenders: dict[str, Contender]) -> None:
         print(f"| {name} | {speed:.2f} | {speed / best:.1%} | {accept:.2f} | {same} of {len(exchanges)} |")
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], program_set: ProgramSet | None = None) -> None:
     values = flags.FlagValues()
     flag_sets.define_fields(values, Options)
     flag_sets.define(values, "input", None, "JSON Lines of requests, as for specstream bench.")
@@ -100,7 +102,7 @@ def main(arguments: list[str]) -> None:
         raise ValueError("Widths are compared with a draft, on a file of requests. Set --draft_model and --input.")
     settings = Settings(input=values.input, num_requests=values.num_requests, max_tokens=values.max_tokens)
     requests = read_requests(options, settings, values.max_tokens)
-    with contextlib.closing(LLMEngine(options)) as llm_engine:
+    with contextlib.closing(LLMEngine(options, program_set=program_set)) as llm_engine:
         warm_up(llm_engine.engine, llm_engine.requests, [llm_engine.requests.max_context])
         compiled = Program.compiled
         print_table(compete(llm_engine, requests))

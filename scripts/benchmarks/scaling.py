@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     engine = build_engine(options, plan_for_this_machine(options, model.config, None), model, None)
     text, before = np.random.default_rng(0).integers(SMALL["vocab_size"], size=lengths[-1]).tolist(), (0.0, 0.0)
     with contextlib.closing(engine):
-        engine.warm_up()
+        engine.warm_up.now()
         print("| Tokens | Prefill, s | Exponent | A token, ms | Exponent |\n| ---: | ---: | ---: | ---: | ---: |")
         for length in lengths:
             more, token = measure(engine, text[:length])

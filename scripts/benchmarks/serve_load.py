@@ -11,7 +11,7 @@ from pathlib import Path
 
 from scripts import loopback
 
-TINY = Path(__file__).parents[1] / "tests" / "data" / "tiny" / "qwen3"
+TINY = Path(__file__).parents[2] / "tests" / "data" / "tiny" / "qwen3"
 # Too little room for all, so that requests queue, offload and share.
 OPTIONS = {"model": TINY, "draft_model": TINY, "dtype": "float32", "widths": "1,2", "max_num_seqs": 32}
 OPTIONS |= {"tail_tokens": 16, "chunk_tokens": 32, "device_kv_bytes": 900_000, "host_kv_bytes": "2MiB"}

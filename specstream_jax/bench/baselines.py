@@ -1,111 +1,143 @@
-"""The slower ways of reading offloaded history that the paper compares. They reorder the engine's own programs."""
+"""The ways of reading offloaded history that the paper compares. They reorder the engine's own steps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from jaxtyping import Array
-
-from offload import Chunk, Tiering
-from pallas_kernels.runtime import Program
+from offload import NO_COPY, Buffer, Chunk, Copy, History, KVLayout, Link, Staging, fetch_program
+from pallas_kernels.runtime import Program, release, zeros
 from specstream_jax.bench.modes import Mode, Reading
-from specstream_jax.executor.metadata import Segment, Transfer, cohorts
-from specstream_jax.executor.passes import NO_COPY, Copy, StreamedPass
-from specstream_jax.executor.programs import Attention, PassPrograms
-from specstream_jax.executor.runner import Runner
-from specstream_jax.executor.shapes import RunnerShape
-from specstream_jax.models import Weights
+from specstream_jax.executor.fused import FusedStack, fused_programs
+from specstream_jax.executor.passes import Pass, StreamedPass, Transfer
+from specstream_jax.executor.shapes import ExecutorShape
+from specstream_jax.executor.stack import Stack
+from specstream_jax.executor.streaming import Streaming
 
 
-class _ReorderedPass(StreamedPass):
-    def _fold(
-        self, layer: int, transfer: Transfer, attention: Attention, buffer: list[Array], copy: Copy = NO_COPY
-    ) -> tuple[list[Array], Attention]:
-        """Attends to one transfer batch. The last of a layer is fused with the layer's end, as in the engine."""
+class WholeBatchStack(FusedStack):
+    """Copies a transfer batch of any size in one program, and inside the step that it overlaps.
+
+    The engine has such programs only for full batches. But without cohorts every request ends in a partial one, and
+    copying those a chunk at a time would slow the baselines for a reason that is not the paper's.
+    """
+
+    def fetch(self, copy: Copy) -> Buffer:
+        if not copy.sources:
+            return []
+        return fetch_program(self.store.layout, len(copy.sources))(*copy)
+
+    def _split(self, copy: Copy, sizes: list[int]) -> tuple[Copy, Copy]:
+        return copy, NO_COPY
+
+
+@dataclass
+class _ReorderedPass(Pass):
+    staging: Staging
+    transfers: Sequence[Transfer]
+
+    def _attend(self, layer: int, transfer: Transfer, buffer: Buffer, copy: Copy = NO_COPY) -> Buffer:
+        """To one transfer batch, while the copy runs. The last batch of a layer also ends it."""
         if transfer is not self.transfers[-1]:
-            return self.programs.step(len(copy[0]))(*copy, attention, buffer, transfer.work)
+            return self.stack.fold(buffer, transfer.work, copy)
         if layer + 1 in self.layers:
-            return self._turn(layer, attention, buffer, copy)
-        self._finish(layer, attention, buffer)
-        return [], attention
+            return self.stack.turn(layer, buffer, transfer.work, copy)
+        self.stack.finish(layer, buffer, transfer.work)
+        return []
 
 
 class SerialPass(_ReorderedPass):
     """Attends to each transfer batch as it arrives, with no copy in flight meanwhile."""
 
     def _run(self) -> Iterator[None]:
-        staging, attention = self.staging, self._begin(self.layers[0])
+        staging = self.staging
+        self.stack.begin(self.layers[0])
         for layer in self.layers:
             for transfer in self.transfers:
                 yield
-                staging.swap(self.programs.fetch(len(transfer.chunks))(*staging.issue(transfer.chunks, layer)))
-                _, attention = self._fold(layer, transfer, attention, staging.current)
+                copy = staging.issue(transfer.chunks, layer)
+                staging.swap(self.stack.fetch(copy))
+                self._attend(layer, transfer, staging.current)
 
 
 @dataclass
 class RestoringPass(_ReorderedPass):
     """Attends only once a layer's whole history is on the device."""
 
-    free_slots: list[Array]
+    free_slots: Buffer
     ahead: bool  # restore the next layer while attending to this one
 
     def _run(self) -> Iterator[None]:
-        attention, restored = self._begin(self.layers[0]), list[list[Array]]()
+        self.stack.begin(self.layers[0])
+        next_layer: list[Buffer] = []
         for layer in self.layers:
-            restored = restored or [self._restore(transfer, layer) for transfer in self.transfers]
-            current, restored, copying = restored, [], self.ahead and layer + 1 in self.layers
-            for transfer, slots in zip(self.transfers, current, strict=True):
+            restored = next_layer or [self._restore(transfer, layer) for transfer in self.transfers]
+            next_layer = []
+            for transfer, slots in zip(self.transfers, restored, strict=True):
                 yield
                 buffer = slots + self.staging.current[len(slots) :]  # the work list reads none of the padding
-                copy = self._copy(transfer, layer + 1) if copying else NO_COPY
-                filled, attention = self._fold(layer, transfer, attention, buffer, copy)
-                self.free_slots += slots
-                if copying:
-                    restored.append(self.staging.arrived(filled))
+                if self.ahead and layer + 1 in self.layers:
+                    filled = self._attend(layer, transfer, buffer, self._copy(transfer, layer + 1))
+                    self.staging.link.arrived(filled)
+                    next_layer.append(filled)
+                else:
+                    self._attend(layer, transfer, buffer)
+                self.free_slots.extend(slots)
 
-    def _restore(self, transfer: Transfer, layer: int) -> list[Array]:
-        return self.staging.arrived(self.programs.fetch(len(transfer.chunks))(*self._copy(transfer, layer)))
+    def _restore(self, transfer: Transfer, layer: int) -> Buffer:
+        filled = self.stack.fetch(self._copy(transfer, layer))
+        self.staging.link.arrived(filled)
+        return filled
 
     def _copy(self, transfer: Transfer, layer: int) -> Copy:
-        sources, _ = self.staging.issue(transfer.chunks, layer)
-        return sources, [self.free_slots.pop() for _ in sources]
+        sources = self.staging.issue(transfer.chunks, layer).sources
+        return Copy(sources, [self.free_slots.pop() for _ in sources])
 
 
-class ModeRunner(Runner):
+class PaperStreaming(Streaming):
     """Reads history as a mode says. A restoring mode gets its `restore_slots` up front, so as not to pay for them."""
 
-    def __init__(self, shape: RunnerShape, weights: Weights, tiering: Tiering, mode: Mode, restore_slots: int) -> None:
-        super().__init__(shape, weights, tiering)
-        self._mode, layout = mode, shape.layout
-        count = restore_slots if mode.reading in (Reading.RESTORE, Reading.RESTORE_AHEAD) else 0
-        self._free_slots = [layout.devices.zeros(layout.spec(layout.chunk_pages)) for _ in range(count)]
-        self._restore_bytes = count * layout.chunk_bytes // layout.layers
+    def __init__(self, mode: Mode, layout: KVLayout, restore_slots: int, link: Link | None = None) -> None:
+        super().__init__(link)
+        self._mode = mode
+        self._free_slots: Buffer = []
+        if mode.reading in (Reading.RESTORE, Reading.RESTORE_AHEAD):
+            slot = layout.spec(layout.chunk_pages)
+            self._free_slots = [zeros(slot) for _ in range(restore_slots)]
+            self.device_bytes = restore_bytes(layout, restore_slots)
 
-    def transfer_batches(self, segments: Sequence[Segment]) -> list[list[Chunk]]:
+    def batches(self, histories: Sequence[History], slots: int) -> list[list[Chunk]]:
         if self._mode.cohorts:
-            return super().transfer_batches(segments)
-        return [batch for segment in segments for batch in cohorts([segment], self.shape.staging_slots)]
+            return super().batches(histories, slots)
+        batches = []
+        for history in histories:
+            batches += super().batches([history], slots)
+        return batches
 
-    def streamed_pass(self) -> Callable[..., StreamedPass]:
+    def start(self, stack: Stack, layers: range, staging: Staging, transfers: Sequence[Transfer]) -> Pass:
+        if isinstance(stack, FusedStack):
+            stack = WholeBatchStack(stack.shape, stack.weights, stack.store, stack.metadata, stack.tokens, stack.hidden)
         if self._mode.reading is Reading.PIPELINED:
-            return super().streamed_pass()
+            return StreamedPass(stack, layers, staging, transfers)
         if self._mode.reading is Reading.SERIAL:
-            return partial(SerialPass, staging=self.staging)
+            return SerialPass(stack, layers, staging, transfers)
         ahead = self._mode.reading is Reading.RESTORE_AHEAD
-        return partial(RestoringPass, staging=self.staging, free_slots=self._free_slots, ahead=ahead)
+        return RestoringPass(stack, layers, staging, transfers, self._free_slots, ahead)
 
-    def streamed_programs(self, programs: PassPrograms) -> list[Program]:
-        if self._mode.reading is Reading.PIPELINED:
-            return programs.streaming()
-        if self._mode.reading is Reading.RESTORE_AHEAD:
-            return [*programs.streaming(), programs.step(0)]
-        fetches = [programs.fetch(slots + 1) for slots in range(self.shape.staging_slots)]
-        return [programs.begin(), *fetches, programs.step(0), programs.turn(0), programs.finish()]
-
-    @property
-    def used_bytes(self) -> int:
-        return super().used_bytes + self._restore_bytes
+    def programs(self, shape: ExecutorShape) -> list[Program]:
+        if not shape.program_set.fused:
+            return []
+        sizes = range(1, shape.staging_slots + 1)
+        programs = [fetch_program(shape.layout, chunks) for chunks in sizes]
+        if self._mode.reading in (Reading.PIPELINED, Reading.RESTORE_AHEAD):
+            for tokens in shape.program_set.streamed_buckets:
+                bucket = fused_programs(shape.exact_pass(tokens, streamed=True), False)
+                programs += map(bucket.step, sizes)
+                programs += map(bucket.turn, sizes)
+        return programs
 
     def close(self) -> None:
-        super().close()
-        self._free_slots.clear()
+        release(self._free_slots)
+
+
+def restore_bytes(layout: KVLayout, slots: int) -> int:
+    """On each device. A slot holds one layer of one chunk."""
+    return slots * layout.chunk_bytes // layout.layers

@@ -14,23 +14,26 @@ import jax
 from checkpoints_convert import Checkpoint, find_folder, open_checkpoint, random_checkpoint
 from pallas_kernels.runtime import Program
 from specstream_jax.api.prompts import RequestMaker
-from specstream_jax.bench.baselines import ModeRunner
-from specstream_jax.bench.engine_client import EngineClient, warm_up
+from specstream_jax.bench.baselines import PaperStreaming, restore_bytes
+from specstream_jax.bench.engine_client import EngineClient, forget, warm_up
 from specstream_jax.bench.load import arrival_times, drive
 from specstream_jax.bench.modes import MODES, PAPER_BATCH_CHUNKS, PAPER_WIDTHS, check_modes
-from specstream_jax.bench.prompt_store import PromptStore
+from specstream_jax.bench.prompt_store import PromptStore, store_prompts
 from specstream_jax.bench.report import Run
-from specstream_jax.bench.scripted import SELF_AGREEMENT, ScriptedSampler
+from specstream_jax.bench.scripted import AcceptanceScript
 from specstream_jax.bench.settings import Settings
-from specstream_jax.bench.slow_link import memory_bandwidth, slow_down
+from specstream_jax.bench.slow_link import SlowLink, memory_bandwidth
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.core.options import Options
 from specstream_jax.core.request import Request
+from specstream_jax.drafting.width import width_choices
 from specstream_jax.engine import runtime
 from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine, sharded_configs
 from specstream_jax.engine.memory import MemoryPlan, Room, packs_over_a_link
-from specstream_jax.engine.opening import open_models
-from specstream_jax.engine.width import width_choices
+from specstream_jax.engine.opening import Models, open_models
+from specstream_jax.executor import Hooks, ProgramSet
+from specstream_jax.executor.program_set import CPU, GPU, default_program_set
+from specstream_jax.executor.streaming import Streaming
 from specstream_jax.models import ShardedConfig, Weights, load_weights
 
 if TYPE_CHECKING:
@@ -40,41 +43,47 @@ _log = logging.getLogger("specstream")
 
 
 class InProcessBenchmark:
-    def __init__(self, settings: Settings, options: Options) -> None:
-        """Checks every request against every mode, and loads no weights."""
+    def __init__(self, settings: Settings, options: Options, program_set: ProgramSet | None = None) -> None:
+        """Checks every request against every mode, and loads no weights. `program_set` replaces the device's own."""
         check_modes(settings.mode_names, options)
-        drafts = any(MODES[name].options(options).uses_draft_model for name in settings.mode_names)
-        if settings.acceptance_rate is not None and not drafts:
-            raise ValueError("acceptance_rate needs a mode that drafts. Set draft_model, or leave the rate out.")
-        self._settings, self._options = settings, options
-        opener = _open_random if settings.random_weights else open_checkpoint
-        streams = any(MODES[name].options(options).uses_streams for name in settings.mode_names)
-        drafter = "model" if drafts else "streams" if streams else "none"
-        local = dataclasses.replace(options, drafter=drafter, draft_placement="inline")
-        self._models = open_models(local, opener)
+        self._settings = settings
+        self._options = options
+        self._models = _open_models(settings, options)
+        config = self._models.target.config
         if settings.link_slowdown and options.pack_history is None:
-            packs = packs_over_a_link(options.dtype_for(self._models.target.config.dtype))
+            packs = packs_over_a_link(options.dtype_for(config.dtype))
             self._options = dataclasses.replace(options, pack_history=packs)
-        self._placements = self._place_drafts()
-        placed = (placement.target_options for placement in self._placements.values())
-        self._devices = runtime.start_jax(min([options, *placed], key=lambda each: each.gpu_memory_utilization))
-        self._target, _ = sharded_configs(options, self._models.target.config, None, self._devices)
+
+        self._placements = self._place_drafts(program_set)
+        placed = [placement.target_options for placement in self._placements.values()]
+        smallest_share = min([options, *placed], key=lambda each: each.gpu_memory_utilization)
+        self._devices = runtime.start_jax(smallest_share)
+        self._target, _ = sharded_configs(options, config, None, self._devices)
+        self._program_set = program_set or default_program_set(self._target)
+
         maker = self._maker(self._target.max_context)
         self.workload = load_workload(settings, partial(maker.need_tokenizer, "ShareGPT"))
         self._originals = [line.request(maker) for line in self.workload]
         self._weights: dict[str, Weights] = {}
         self._plans = self._plan_modes()
-        self._link = memory_bandwidth(self._devices) / settings.link_slowdown if settings.link_slowdown else None
-        self._prompts = PromptStore()
+        self._target_prompts = PromptStore()
+        self._draft_prompts = PromptStore()
+        self._link_rate = None
+        if settings.link_slowdown:
+            self._link_rate = memory_bandwidth(self._devices) / settings.link_slowdown
 
     def describe(self) -> dict[str, Any]:
-        machine = {"device": self._devices.mesh.devices[0].device_kind, "devices": self._devices.count}
-        machine |= {"cpu_cores": os.cpu_count(), "jax": jax.__version__}
+        machine = {
+            "device": self._devices.mesh.devices[0].device_kind,
+            "devices": self._devices.count,
+            "cpu_cores": os.cpu_count(),
+            "jax": jax.__version__,
+        }
         return {
             "model": self._options.model,
             "options": dataclasses.asdict(self._options),
             "machine": machine,
-            "emulated_link_bytes_per_s": self._link,
+            "emulated_link_bytes_per_s": self._link_rate,
         }
 
     def runs(self) -> Iterator[Run]:
@@ -87,20 +96,26 @@ class InProcessBenchmark:
             self._weights.clear()
 
     def _run(self, name: str, limit: int | None) -> Run:
-        settings, mode, plan = self._settings, MODES[name], self._plans[name]
+        settings = self._settings
+        plan = self._plans[name]
         if plan.draft is None:  # this plan gives the draft's memory to KV
             self._weights.pop("the draft", None)
-        options, requests = mode.options(self._options), self._requests(plan)
-        engine = build_engine(options, plan, self._models.target, self._models.draft, self._parts(name, limit))
+        options = MODES[name].options(self._options)
+        link = SlowLink(self._link_rate) if self._link_rate else None
+        parts = self._parts(name, limit, link)
+        engine = build_engine(options, plan, self._models.target, self._models.draft, parts)
         with contextlib.closing(engine):
             warm_up(engine, self._maker(plan.longest_request), self._longest(limit))
             if settings.decode_only:
-                self._prompts.serve([engine.runner, *engine.drafter.runners], requests)
-            if self._link:
-                slow_down(engine.runner.staging, self._link)
-            client, compiled = EngineClient(engine, requests), Program.compiled
+                store_prompts(engine, [self._target_prompts, self._draft_prompts], self._requests(plan))
+                forget(engine)
+            if link:
+                link.delays = True
+            client = EngineClient(engine, self._requests(plan))
+            arrivals = arrival_times(len(self._originals), settings.request_rate, settings.seed)
+            compiled = Program.compiled
             with _tracing(settings.trace and Path(settings.trace, f"{name}-{limit or 'all'}")):
-                exchanges = drive(client, arrival_times(len(requests), settings.request_rate, settings.seed), limit)
+                exchanges = drive(client, arrivals, limit)
             counters = dataclasses.asdict(engine.stats()) | {
                 "peak_host_kv_bytes": client.peak_host_kv_bytes,
                 "peak_draft_copy_bytes": client.peak_draft_copy_bytes,
@@ -109,7 +124,7 @@ class InProcessBenchmark:
             }
         return Run(name, limit, exchanges, counters)
 
-    def _place_drafts(self) -> dict[str, "Remote | CoResident"]:
+    def _place_drafts(self, program_set: ProgramSet | None) -> dict[str, "Remote | CoResident"]:
         """Of the modes whose draft is in another process. On a GPU, the memory for it is lost to the other modes."""
         modes = {name: MODES[name].options(self._options) for name in self._settings.mode_names}
         outside = {name: options for name, options in modes.items() if options.placement != "inline"}
@@ -119,27 +134,34 @@ class InProcessBenchmark:
             raise ValueError(
                 "A draft in another process needs real weights. Leave out random_weights and acceptance_rate."
             )
+        from specstream_jax.draft_worker.gpus import visible_gpus
         from specstream_jax.draft_worker.placement import place_draft
 
-        return {
-            name: place_draft(options, self._models, PAPER_BATCH_CHUNKS if MODES[name].reading else None)
-            for name, options in outside.items()
-        }
+        # JAX may not start yet, so the device cannot be asked for its own set.
+        on_gpu = runtime.may_use_gpu() and visible_gpus()
+        usual = program_set or (GPU if on_gpu else CPU)
+        placements = {}
+        for name, options in outside.items():
+            own = _with_papers_batches(usual) if MODES[name].reading else usual
+            placements[name] = place_draft(options, self._models, own)
+        return placements
 
     def _plan_modes(self) -> dict[str, MemoryPlan]:
         """All now, since a plan starts from the memory that is free before the weights are loaded."""
-        plans, offloading = {}, None
+        plans = {}
+        offloading = None
         for name in self._settings.mode_names:
             mode = MODES[name]
+            placement = self._placements.get(name)
+            options = placement.target_options if placement else mode.options(self._options)
             try:
-                if name in self._placements:
-                    options = self._placements[name].target_options
-                    plans[name] = self._plan(options) if mode.reading is None else self._plan_offloading(options)
-                elif mode.reading is None:
-                    plans[name] = self._plan(mode.options(self._options))
+                if mode.reading is None:
+                    plans[name] = self._plan(options, self._program_set)
+                elif placement:
+                    plans[name] = self._plan_offloading(options)
                 else:  # one plan for all of these: the same budgets, transfer batches and compiled programs
-                    offloading = offloading or self._plan_offloading(mode.options(self._options))
-                    plans[name] = dataclasses.replace(offloading, widths=width_choices(mode.options(self._options)))
+                    offloading = offloading or self._plan_offloading(options)
+                    plans[name] = dataclasses.replace(offloading, widths=width_choices(options))
                 self._requests(plans[name])
             except ValueError as error:
                 raise ValueError(f"In the mode {name}: {error}") from None
@@ -148,21 +170,23 @@ class InProcessBenchmark:
     def _plan_offloading(self, options: Options) -> MemoryPlan:
         options = dataclasses.replace(options, widths=PAPER_WIDTHS)
         layout = self._target.kv_layout(options.chunk_tokens)
-        reserve = self._restore_slots(self._settings.levels[-1]) * layout.chunk_bytes // layout.layers
-        return self._plan(options, PAPER_BATCH_CHUNKS, reserve)
+        slots = self._restore_slots(self._settings.levels[-1])
+        return self._plan(options, _with_papers_batches(self._program_set), restore_bytes(layout, slots))
 
-    def _plan(self, options: Options, batch_chunks: int | None = None, reserve: int = 0) -> MemoryPlan:
+    def _plan(self, options: Options, program_set: ProgramSet, reserve: int = 0) -> MemoryPlan:
         inline = options.uses_draft_model and options.placement == "inline"
         draft = self._models.draft.config if self._models.draft and inline else None
         target = self._models.target.config
-        target = target if options.uses_streams else dataclasses.replace(target, streams=None)
-        return plan_for_this_machine(options, target, draft, batch_chunks, Room(device=-reserve))
+        if not options.uses_streams:
+            target = dataclasses.replace(target, streams=None)
+        return plan_for_this_machine(options, target, draft, program_set, Room(device=-reserve))
 
     def _restore_slots(self, limit: int | None) -> int:
         """Enough for one layer of the longest requests that can run together, and a transfer batch in flight."""
-        options = self._options
-        offloaded = (max(0, length - options.tail_tokens) for length in self._longest(limit))
-        return sum(tokens // options.chunk_tokens for tokens in offloaded) + PAPER_BATCH_CHUNKS
+        slots = PAPER_BATCH_CHUNKS
+        for length in self._longest(limit):
+            slots += max(0, length - self._options.tail_tokens) // self._options.chunk_tokens
+        return slots
 
     def _longest(self, limit: int | None) -> list[int]:
         """The most tokens that each of the requests can have, of those that run together."""
@@ -177,24 +201,47 @@ class InProcessBenchmark:
         maker = self._maker(plan.longest_request)
         return [maker.make(request.tokens, request.params) for request in self._originals]
 
-    def _parts(self, name: str, limit: int | None) -> Parts:
-        parts, mode, rate = Parts(weights=self._lend_weights), MODES[name], self._settings.acceptance_rate
-        if name in self._placements:
-            parts = parts._replace(outside_drafter=self._placements[name].drafter)
+    def _parts(self, name: str, limit: int | None, link: SlowLink | None) -> Parts:
+        settings = self._settings
+        mode = MODES[name]
+        streaming = Streaming(link)
         if mode.reading:
-            runner = partial(ModeRunner, mode=mode, restore_slots=self._restore_slots(limit))
-            parts = parts._replace(target_runner=runner)
-        if rate is not None:
-            draft_sampler = partial(ScriptedSampler, fidelity=rate)
-            parts = parts._replace(target_sampler=ScriptedSampler, draft_sampler=draft_sampler)
-            parts = parts._replace(self_sampler=partial(ScriptedSampler, fidelity=max(rate, SELF_AGREEMENT)))
-        return parts
+            streaming = PaperStreaming(mode, self._plans[name].target.layout, self._restore_slots(limit), link)
+        script = None
+        if settings.acceptance_rate is not None:
+            script = AcceptanceScript(self._target.config.vocab_size, settings.acceptance_rate)
+        placement = self._placements.get(name)
+        return Parts(
+            weights=self._lend_weights,
+            outside_drafter=placement.drafter if placement else None,
+            target_hooks=Hooks(streaming, script, self._target_prompts if settings.decode_only else None),
+            draft_hooks=Hooks(None, script, self._draft_prompts if settings.decode_only else None),
+            repeatable=mode.repeatable,
+        )
 
     def _lend_weights(self, model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
         """The same arrays in new containers, since an engine empties its own as it closes."""
         if label not in self._weights:
             self._weights[label] = load_weights(model, checkpoint, label)
         return Weights(dict(self._weights[label].shared), list(self._weights[label].layers))
+
+
+def _with_papers_batches(program_set: ProgramSet) -> ProgramSet:
+    return dataclasses.replace(program_set, transfer_chunks=PAPER_BATCH_CHUNKS)
+
+
+def _open_models(settings: Settings, given: Options) -> Models:
+    """All that any of the modes needs."""
+    used = [MODES[name].options(given) for name in settings.mode_names]
+    drafter = "none"
+    if any(options.uses_draft_model for options in used):
+        drafter = "model"
+    elif any(options.uses_streams for options in used):
+        drafter = "streams"
+    if settings.acceptance_rate is not None and drafter != "model":
+        raise ValueError("acceptance_rate needs a mode that drafts. Set draft_model, or leave the rate out.")
+    local = dataclasses.replace(given, drafter=drafter, draft_placement="inline")
+    return open_models(local, _open_random if settings.random_weights else open_checkpoint)
 
 
 def _open_random(model: str, revision: str | None = None, rope_scaling: Mapping[str, Any] | None = None) -> Checkpoint:

@@ -26,6 +26,7 @@ class Mode:
     overrides: Mapping[str, Any]  # of the user's options
     reading: Reading | None = None  # set where the paper's offloading replaces the engine's defaults
     cohorts: bool = False
+    repeatable: bool = True  # the paper's widths follow measured times, even for a lone request
 
     def options(self, given: Options) -> Options:
         return dataclasses.replace(given, **self.overrides)
@@ -44,8 +45,7 @@ _SUFFIX = _TREE | {"drafter": "suffix"}
 _SELF = _SUFFIX | {"drafter": "self", "widths": (32,)}
 _PACKED = _SELF | {"pack_history": True}
 
-MODES = {
-    "specstream": Mode({}),
+_PAPERS_MODES = {
     "ar": Mode(_RESIDENT | {"drafter": "none", "widths": (1,)}),
     "sd": Mode(_FIXED | _RESIDENT),
     "sd_dynamic": Mode(_DYNAMIC | _RESIDENT),
@@ -58,6 +58,11 @@ MODES = {
     "serial": Mode(_DYNAMIC | {"draft_placement": "process", "draft_mode": "serial"}, Reading.PIPELINED, cohorts=True),
     "spectre_offload": Mode(_FIXED | {"draft_placement": "remote"}, Reading.RESTORE_AHEAD),
     "shared_gpus": Mode(_DYNAMIC | {"draft_placement": "process"}, Reading.PIPELINED, cohorts=True),
+}
+
+MODES = {
+    "specstream": Mode({}),
+    **{name: dataclasses.replace(mode, repeatable=False) for name, mode in _PAPERS_MODES.items()},
     "chain": Mode(_CHAIN),
     "chain_gpu_first": Mode(_CHAIN | {"residency": "gpu_first"}),
     "tree": Mode(_TREE),

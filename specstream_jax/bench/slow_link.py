@@ -1,45 +1,47 @@
 """An emulated link, for a machine on which a transfer is only a copy within one memory."""
 
 import time
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
-from offload import Chunk, Staging
-from pallas_kernels.runtime import Devices, Program
+from offload import Buffer, Link
+from pallas_kernels.runtime import Devices, Program, zeros
 
-_PROBE_SHAPE = (1 << 15, 1 << 12)  # 512 MiB of float32, which no cache holds
+_PROBE_ROWS = 1 << 15
+_PROBE_COLUMNS = 1 << 12  # with those, 512 MiB of float32, which no cache holds
+
+
+class SlowLink(Link):
+    """While it `delays`, a program that streams lasts at least as long as its bytes need, as it does on a GPU."""
+
+    bytes_per_second: float
+
+    def __init__(self, bytes_per_second: float) -> None:
+        self.bytes_per_second = bytes_per_second
+        self.delays = False  # so that the work before a run need not wait
+        self._arrival = 0.0
+
+    def sent(self, size: int) -> None:
+        self._arrival = time.perf_counter() + size / self.bytes_per_second
+
+    def arrived(self, filled: Buffer) -> None:
+        if self.delays:
+            jax.block_until_ready(filled)
+            time.sleep(max(0.0, self._arrival - time.perf_counter()))
 
 
 def memory_bandwidth(devices: Devices) -> float:
     """Bytes a second that the devices read together, at best, in a product of a matrix and a vector."""
-    matrix, vector, result = (
-        devices.spec(shape, jnp.float32) for shape in (_PROBE_SHAPE, _PROBE_SHAPE[1:], _PROBE_SHAPE[:1])
-    )
-    multiply, times = Program("bandwidth probe", devices, jnp.dot, (matrix, vector), result), []
-    arguments = jax.block_until_ready([devices.zeros(spec) for spec in (matrix, vector)])
+    matrix_spec = devices.spec((_PROBE_ROWS, _PROBE_COLUMNS), jnp.float32)
+    vector_spec = devices.spec((_PROBE_COLUMNS,), jnp.float32)
+    result_spec = devices.spec((_PROBE_ROWS,), jnp.float32)
+    multiply = Program("bandwidth probe", devices, jnp.dot, (matrix_spec, vector_spec), result_spec)
+    matrix = zeros(matrix_spec).block_until_ready()
+    vector = zeros(vector_spec).block_until_ready()
+    times = []
     for _ in range(8):
         start = time.perf_counter()
-        multiply(*arguments).block_until_ready()
+        multiply(matrix, vector).block_until_ready()
         times.append(time.perf_counter() - start)
-    return arguments[0].nbytes * devices.count / min(times)
-
-
-def slow_down(staging: Staging, bytes_per_second: float) -> None:
-    """From now on a program that streams lasts at least as long as its bytes need, as it does on a GPU."""
-    issue, arrival = staging.issue, 0.0
-
-    def slow_issue(chunks: Sequence[Chunk], layer: int) -> tuple[list[Array], list[Array]]:
-        nonlocal arrival
-        before, copy = staging.streamed_bytes, issue(chunks, layer)
-        arrival = time.perf_counter() + (staging.streamed_bytes - before) / bytes_per_second
-        return copy
-
-    def slow_arrival(filled: list[Array]) -> list[Array]:
-        jax.block_until_ready(filled)
-        time.sleep(max(0.0, arrival - time.perf_counter()))
-        return filled
-
-    staging.issue, staging.arrived = slow_issue, slow_arrival  # type: ignore[method-assign]
+    return matrix.nbytes * devices.count / min(times)

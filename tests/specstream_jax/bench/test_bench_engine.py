@@ -1,5 +1,6 @@
 """The bench command on the engine in this process."""
 
+import dataclasses
 import gzip
 import json
 import re
@@ -9,12 +10,18 @@ import sys
 from pathlib import Path
 
 import pytest
+from absl import flags as absl_flags
 
+from launch import bench as bench_command
+from launch import flag_sets
 from launch.main import run
 from pallas_kernels.runtime import Program
+from scripts.benchmarks import compare_widths
 from specstream_jax.bench import engine_client, in_process
 from specstream_jax.bench.in_process import InProcessBenchmark
-from specstream_jax.executor.runner import Runner
+from specstream_jax.bench.settings import Settings
+from specstream_jax.executor import DraftExecutor
+from tests.tiny import few_buckets, small_gpu
 
 ROOT = Path(__file__).parents[3]
 TINY = ROOT / "tests/data/tiny"
@@ -23,27 +30,27 @@ MODELS = [f"--model={TINY / 'llama'}", f"--draft_model={TINY / 'llama3_rope'}"]
 SHAPES = ["--dtype=float32", "--chunk_tokens=16", "--tail_tokens=16", "--max_num_seqs=2", "--device_kv_bytes=700KB"]
 WORKLOAD = ["--random_prompt_tokens=97", "--max_tokens=14"]
 PAPER_MODES = ["ar", "sd", "sd_offload", "k1", "k2", "k3", "k4", "k5"]
+# Compilation is nearly all of these tests' time, so a pass has one bucket.
+LAYERWISE = few_buckets().ending_at(32)
+FUSED = dataclasses.replace(small_gpu(buckets=(32,)), sampler_rows=8)
 
 
-def bench(folder, *arguments):
-    assert run(["bench", *SHAPES, *arguments, f"--output={folder / 'report.json'}"]) == 0
+def parsed(*arguments):
+    values = absl_flags.FlagValues()
+    bench_command.define_flags(values)
+    flag_sets.parse_flags(values, [*SHAPES, *arguments])
+    return values
+
+
+def bench(folder, *arguments, program_set=LAYERWISE):
+    values = parsed(*arguments, f"--output={folder / 'report.json'}")
+    assert bench_command.run(values, program_set) == 0
     return json.loads((folder / "report.json").read_text())
-
-
-def use_one_bucket(patch):
-    """Compilation is nearly all of these tests' time."""
-    patch.setattr(Runner, "rows_for", lambda self, rows, prefill=False: 32)
-    patch.setattr("specstream_jax.engine.engine.buckets", lambda most_rows: [32])
-
-
-@pytest.fixture
-def one_bucket(monkeypatch):
-    use_one_bucket(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory):
-    """The report of all modes, and the programs that each ran on offloaded history, in shorthand."""
+    """The report of all modes under a GPU's programs, and those that each ran on offloaded history, in shorthand."""
     shorthand = {
         r"transfer of (\d)": r"copy\1",
         r"streaming of (\d)": r"fold+\1",
@@ -64,11 +71,10 @@ def comparison(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("comparison")
     with pytest.MonkeyPatch.context() as patch:
-        use_one_bucket(patch)
         patch.setattr(Program, "__call__", recording_call)
         patch.setattr(InProcessBenchmark, "_run", recording_run)
         flags = [f"--modes={','.join(PAPER_MODES)}", "--max_concurrency=2", f"--plot={folder / 'plot.png'}"]
-        report = bench(folder, *MODELS, *WORKLOAD, *flags)
+        report = bench(folder, *MODELS, *WORKLOAD, *flags, program_set=FUSED)
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")
     return report, {row["mode"]: row for row in report["runs"]}, calls
 
@@ -94,9 +100,9 @@ def test_modes_differ_only_as_the_paper_says(comparison):
 @pytest.mark.parametrize(
     ("mode", "two_layers"),
     [
-        ("k1", "copy4 copy1 copy4 copy1 fold+0 fold+0 fold+0 turn+0 copy4 copy1 copy4 copy1 fold+0 fold+0 fold+0 end"),
+        ("k1", "copy4 copy1 copy4 copy1 fold+0 fold+0 fold+0 end copy4 copy1 copy4 copy1 fold+0 fold+0 fold+0 end"),
         ("sd_offload", "copy4 copy1 copy4 copy1 fold+4 fold+1 fold+4 turn+1 fold+0 fold+0 fold+0 end"),
-        ("k2", "copy4 fold+0 copy1 fold+0 copy4 fold+0 copy1 turn+0 copy4 fold+0 copy1 fold+0 copy4 fold+0 copy1 end"),
+        ("k2", "copy4 fold+0 copy1 fold+0 copy4 fold+0 copy1 end copy4 fold+0 copy1 fold+0 copy4 fold+0 copy1 end"),
         ("k3", "copy4 fold+1 fold+4 fold+1 turn+4 fold+1 fold+4 fold+1 end"),
         ("k4", "copy4 fold+1 fold+4 fold+1 turn+4 fold+1 fold+4 fold+1 end"),
         ("k5", "copy4 fold+4 fold+2 turn+4 fold+4 fold+2 end"),
@@ -106,7 +112,37 @@ def test_order_of_copies_and_attention_for_two_requests_of_five_chunks(compariso
     assert f"end {two_layers}" in comparison[2][mode]
 
 
-def test_random_weights_at_a_set_acceptance_rate(tmp_path, one_bucket):
+def test_the_baselines_give_the_same_tokens_under_a_cpus_programs(tmp_path):
+    report = bench(tmp_path, *MODELS, *WORKLOAD, "--modes=k3,k2,k1,sd_offload", "--max_concurrency=2")
+    assert report["same_tokens"] is True and report["notes"] == []
+    assert len({row["streamed_bytes"] for row in report["runs"]}) == 1
+
+
+@pytest.mark.parametrize("prompt_tokens", [96, 97, 103])
+def test_stored_prompts_spare_both_models_the_prefill_and_change_no_token(tmp_path, monkeypatch, prompt_tokens):
+    draft_chunks, submit = [], DraftExecutor.submit
+
+    def recording_submit(executor, batch, proposals):
+        draft_chunks.extend(len(entry.known) for entry in batch.entries)
+        return submit(executor, batch, proposals)
+
+    def run_k1(**more):
+        settings = Settings(modes="k1", random_prompt_tokens=prompt_tokens, num_requests=2, max_tokens=6, **more)
+        options = flag_sets.options(parsed(*MODELS))
+        return list(InProcessBenchmark(settings, options, LAYERWISE).runs())
+
+    [computed] = run_k1(max_concurrency=[2])
+    monkeypatch.setattr(DraftExecutor, "submit", recording_submit)
+    stored = run_k1(max_concurrency=[1, 2], decode_only=True)
+    last_page = (prompt_tokens - 1) % 16 + 1
+    # Each run reads the two prompts twice: to store them, and timed. Only the first reading computes them.
+    assert 2 * prompt_tokens - 32 <= sum(draft_chunks) <= 2 * prompt_tokens + 6 * (last_page + 1)
+    for each in stored:
+        assert [one.output for one in each.exchanges] == [one.output for one in computed.exchanges]
+        assert (each.counters["prefill_tokens"], each.counters["timed_compilations"]) == (2 * last_page, 0)
+
+
+def test_random_weights_at_a_set_acceptance_rate(tmp_path):
     for name in ("llama", "llama3_rope"):
         (tmp_path / name).mkdir()
         shutil.copy(TINY / name / "config.json", tmp_path / name)
@@ -120,7 +156,7 @@ def test_random_weights_at_a_set_acceptance_rate(tmp_path, one_bucket):
 
 
 @pytest.mark.slow
-def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tmp_path, one_bucket):
+def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tmp_path):
     flags = ["--modes=k1,packed", "--decode_only", "--link_slowdown=2000", "--max_concurrency=2"]
     report = bench(tmp_path, *MODELS, *WORKLOAD, *flags)
     k1, packed = report["runs"]
@@ -136,7 +172,7 @@ def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tm
 @pytest.mark.slow
 def test_warm_up_finds_every_bucket_and_the_trace_names_the_steps(tmp_path):
     workload = ["--random_prompt_tokens=47", "--max_tokens=6", "--widths=2", "--residency=offload"]
-    report = bench(tmp_path, *MODELS, *workload, f"--trace={tmp_path / 'trace'}")
+    report = bench(tmp_path, *MODELS, *workload, f"--trace={tmp_path / 'trace'}", program_set=None)
     assert report["streamed_bytes"] > 0
     assert (report["timed_compilations"], report["cached_tokens"], report["output_tokens"]) == (0, 0, 6)
     (trace,) = (tmp_path / "trace/specstream-all").rglob("perfetto_trace.json.gz")
@@ -144,7 +180,7 @@ def test_warm_up_finds_every_bucket_and_the_trace_names_the_steps(tmp_path):
     assert names >= {"schedule", "prefill", "propose", "verify", "accept", "commit", "offload"}
 
 
-def test_a_compilation_in_the_timed_part_is_reported(tmp_path, one_bucket, monkeypatch):
+def test_a_compilation_in_the_timed_part_is_reported(tmp_path, monkeypatch):
     send = engine_client.EngineClient.send
 
     def compiling_send(client, exchange):
@@ -157,14 +193,11 @@ def test_a_compilation_in_the_timed_part_is_reported(tmp_path, one_bucket, monke
     assert "compiled inside the timed part" in report["notes"][0] and "nothing was streamed" in report["notes"][1]
 
 
-def test_compare_widths(tmp_path, one_bucket, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    import compare_widths
-
+def test_compare_widths(tmp_path, capsys):
     lines = [{"prompt_ids": list(range(start, start + 40)), "max_tokens": 99, "ignore_eos": True} for start in (3, 9)]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     flags = [f"--input={tmp_path / 'in.jsonl'}", "--max_tokens=8", "--widths=1,2", "--residency=offload"]
-    compare_widths.main([*MODELS, *SHAPES, *flags])
+    compare_widths.main([*MODELS, *SHAPES, *flags], LAYERWISE)
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
     assert [(row[0], row[-1]) for row in rows] == [("1", "2 of 2"), ("2", "2 of 2"), ("dynamic", "2 of 2")]
     assert rows[0][3] == "1.00" and "100.0%" in (rows[0][2], rows[1][2])
