@@ -57,8 +57,8 @@ class Placement:
         if self.tiering.eager or self.chunks.host_bytes == self.chunks.unused_host_bytes:
             return
         for history in self.histories:
-            for index in reversed(range(len(history.chunks))):
-                if history.chunks[index].host is None:
+            for index, chunk in enumerate(history.chunks):
+                if chunk.host is None:
                     continue
                 if not self._drop_copies(self.layout.chunk_pages + spare_pages, self.keeps_quantised):
                     return
@@ -100,10 +100,9 @@ class Placement:
 
         `fetch` brings the layers of a chunk to the device.
         """
-        if all(chunk.quantised for chunk in history.offloaded_chunks()):
-            return
-        self.chunks.settle()
         lacking = [chunk for chunk in history.offloaded_chunks() if not chunk.quantised]
+        if not lacking:
+            return
         needed = spare_pages + self.chunks.quantised_slots.pages_needed(len(lacking), lacking[0].first)
         offloadable = min(len(set(self._resident())), self.chunks.host_room // self.layout.chunk_bytes)
         idle_copies = sum(chunk.quantised is not None for chunk in self.chunks.unused.values())
@@ -123,10 +122,9 @@ class Placement:
         return (chunk for chunk in self._offloadable() if chunk.host is None and chunk not in self.chunks.leaving)
 
     def _free(self, pages: int, keep_quantised: bool) -> bool:
-        if self.pages.free >= pages:
+        if self._drop_copies(pages, keep_quantised):
             return True
         self.chunks.settle()
-        self._drop_copies(pages, keep_quantised)
         for chunk in self._resident():
             if self.pages.free >= pages or not self.chunks.offload(chunk, keep_quantised):
                 break

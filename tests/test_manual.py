@@ -13,8 +13,7 @@ from absl import flags
 from launch import flag_sets
 from launch.main import COMMANDS, run
 from scripts.option_reference import reference
-from specstream_jax.executor.runner import Runner
-from specstream_jax.executor.shapes import bucket
+from specstream_jax.executor import program_set
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +41,7 @@ def small_world(tmp_path, monkeypatch):
     (tmp_path / "report.txt").write_text("Sales rose.")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
-    monkeypatch.setattr(Runner, "rows_for", lambda _, rows, prefill=False: bucket(rows, fewest=64))
+    monkeypatch.setattr(program_set, "CPU", tiny.few_buckets())
 
 
 @pytest.mark.parametrize("arguments", commands(PAGES[0]), ids=lambda arguments: arguments[0])

@@ -14,6 +14,7 @@ import pytest
 from specstream_jax import LLM, SamplingParams
 from specstream_jax.core.options import Options
 from specstream_jax.engine.memory import working_bytes
+from specstream_jax.executor.program_set import CPU
 from tests import tiny
 
 SHORT = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
@@ -208,7 +209,7 @@ def test_an_idle_llm_gives_way_to_a_new_one_and_comes_back(talking_model, monkey
     others = live_bytes()
     with tiny.load(talking_model, **options) as first:
         one = live_bytes() - others
-        size = one + working_bytes(first._llm_engine.plan.target.model, 256) + 200_000
+        size = one + working_bytes(first._llm_engine.plan.target.model, CPU) + 200_000
         monkeypatch.setattr("specstream_jax.engine.runtime.free_device_bytes", lambda _: size + others - live_bytes())
         expected, stream = first.generate("a", SHORT)[0].token_ids, first.stream("a", SHORT)
         next(stream)

@@ -9,6 +9,8 @@ import pytest
 
 from tests import tiny
 
+ROOT = tiny.TINY.parents[2]
+
 
 @pytest.mark.slow
 def test_smollm2_with_a_draft_and_offloading_gives_transformers_tokens(test_data, tmp_path):
@@ -33,3 +35,64 @@ def test_smollm2_with_a_draft_and_offloading_gives_transformers_tokens(test_data
     assert json.loads((tmp_path / "out").read_text())["token_ids"] == expected["greedy_ids"]
     assert "GiB streamed" in done.stderr
     assert "accept length 1.0" not in done.stderr
+
+
+def in_a_process(script, *arguments, **environment):
+    """With the compiler's usual optimisation, and one device. Gives the JSON that it prints, and its stderr."""
+    environment = os.environ | {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"} | environment
+    command = [sys.executable, "-c", script, *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+MAIN_JOB = """
+import json, pathlib
+from specstream_jax import SamplingParams
+from specstream_jax.executor.program_set import GPU
+from tests import tiny
+
+model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+text = pathlib.Path("LICENSE").read_text()[:5600]
+messages = [{"role": "user", "content": text + "\\n\\nWhat does this licence allow?"}]
+params = SamplingParams(max_tokens=17, temperature=0, ignore_eos=True)
+common = {"max_context": 1400, "max_num_seqs": 1}
+with tiny.load(model, host_kv_bytes=0, **common) as llm:
+    [plain] = llm.chat(messages, params)
+as_on_a_gpu = {"attention_backend": "pallas", "residency": "offload", "pack_history": True, "drafter": "self"}
+sizes = {"chunk_tokens": 128, "tail_tokens": 128, "widths": 16, "device_kv_bytes": "200MiB", "host_kv_bytes": "1GiB"}
+with tiny.load(model, GPU, **as_on_a_gpu, **sizes, **common) as llm:
+    [result] = llm.chat(messages, params)
+    layout = tiny.engine_of(llm).executor.shape.layout
+    found = vars(llm.stats()) | {"packed_bytes": layout.offloaded_bytes, "raw_bytes": layout.chunk_bytes}
+print(json.dumps(found | {"plain": plain.token_ids, "tokens": result.token_ids, "prompt": result.prompt_tokens}))
+"""
+
+
+@pytest.mark.slow
+def test_the_main_job_through_a_gpus_programs_and_kernel_gives_plain_decodings_tokens():
+    found, _ = in_a_process(MAIN_JOB)
+    assert found["prompt"] >= 1000 and found["tokens"] == found["plain"]
+    chunks = (found["prompt"] - 128) // 128
+    assert found["host_kv_cached_bytes"] < chunks * found["raw_bytes"]  # they were packed
+    assert found["streamed_bytes"] >= found["rounds"] * chunks * found["packed_bytes"]
+    assert found["draft_copy_bytes"] > 0 and found["accept_length"] > 4
+
+
+REPEATS = """
+import json, pathlib
+from specstream_jax import LLM, SamplingParams
+
+llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+prompt = pathlib.Path("LICENSE").read_text()[3000:6000]
+results = [llm.generate(prompt, SamplingParams(max_tokens=48, seed=1, logprobs=0))[0] for _ in range(2)]
+print(json.dumps([(result.token_ids, result.logprobs) for result in results]))
+"""
+
+
+@pytest.mark.slow
+def test_by_default_a_call_repeats_bit_for_bit_and_loading_prints_nothing():
+    (first, again), said = in_a_process(REPEATS, JAX_PLATFORMS="")
+    (restarted, _), _ = in_a_process(REPEATS, JAX_PLATFORMS="")
+    assert first == again == restarted
+    assert said == ""

@@ -35,8 +35,7 @@ PATIENT = {"widths": 4, "draft_timeout": 60, **tiny.OFFLOADED}
 
 @contextlib.contextmanager
 def target(model, **options):
-    with tiny.load(model, **PATIENT | options) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(model, tiny.few_buckets(), **PATIENT | options) as llm:
         yield llm
 
 
@@ -132,7 +131,7 @@ def test_a_worker_that_cannot_start_is_an_error(talking_model, near_draft, monke
 
 @pytest.mark.slow
 def test_calibrate_writes_a_profile_and_a_plot(talking_model, near_draft, tmp_path, monkeypatch):
-    monkeypatch.setattr("specstream_jax.executor.runner.Runner.rows_for", lambda *_, **__: 32)
+    monkeypatch.setattr("specstream_jax.executor.program_set.CPU", tiny.few_buckets())
     (tmp_path / "in").write_text(json.dumps({"prompt_ids": random_prompt(900), "max_tokens": 40, "ignore_eos": True}))
     options = {"draft_model": near_draft, "dtype": "float32", "host_kv_bytes": "64MiB", "input": tmp_path / "in"}
     flags = [f"--{name}={value}" for name, value in (PATIENT | options).items()]

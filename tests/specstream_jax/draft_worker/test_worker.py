@@ -14,20 +14,22 @@ OPENING = Opening(2, 1.0, 0, 0.0, 0, 1.0, 0.0, 0.0, 0.0, 1.0, None)
 
 
 class Counting:
-    sampler = SimpleNamespace(vocab_size=100)
-    runner = SimpleNamespace(used_bytes=0, shape=SimpleNamespace(max_rows=32))
+    """Stands for both the chains and their model."""
+
+    executor = SimpleNamespace(vocab_size=100, used_bytes=0, shape=SimpleNamespace(max_tokens=32))
 
     def __init__(self):
         self.guesses = {}
-        self.guess, self.close = self.guesses.get, self.guesses.pop
+        self.model = self
+        self.drafts, self.close = self.guesses.get, self.guesses.pop
 
     def open(self, request, ratio):
         self.guesses[request] = []
 
     def step(self, wanted):
-        short = [request for request, length in wanted.items() if len(self.guess(request)) < length]
+        short = [request for request, length in wanted.items() if len(self.drafts(request)) < length]
         for request in short:
-            self.guess(request).append((request.tokens + self.guess(request))[-1] + 1)
+            self.drafts(request).append((request.tokens + self.drafts(request))[-1] + 1)
         return short
 
     def pending(self, request):

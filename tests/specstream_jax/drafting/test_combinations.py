@@ -8,17 +8,19 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from offload import HostCopy
 from pallas_kernels.runtime import Program
 from specstream_jax import SamplingParams
 from specstream_jax.drafting import DraftModel, FunctionDrafter, ModelDrafter, SelfDrafter, SuffixDrafter
-from specstream_jax.engine.width import WidthController
+from specstream_jax.drafting.width import WidthController
 from tests import tiny
 from tests.tiny import engine_of, random_prompt
 
 GREEDY = SamplingParams(max_tokens=49, temperature=0, ignore_eos=True)
-PLACEMENTS = {"offloaded": tiny.OFFLOADED | {"slots": 2}, "crowded": tiny.CROWDED}
-GUESSERS = ["chain", "tree", "suffix", "suffix and chain", "suffix and tree"]
-DRAFTERS = [*GUESSERS, "function", *(f"{outer} on {inner}" for outer in ("self", "turns") for inner in GUESSERS[1:3])]
+PLACEMENTS = {"offloaded": tiny.OFFLOADED, "crowded": tiny.CROWDED}
+PROGRAM_SETS = {"offloaded": tiny.small_gpu(buckets=(32,)), "crowded": tiny.few_buckets()}
+PROPOSERS = ["chain", "tree", "suffix", "suffix and chain", "suffix and tree"]
+DRAFTERS = [*PROPOSERS, "function", *(f"{outer} on {inner}" for outer in ("self", "turns") for inner in PROPOSERS[1:3])]
 
 
 class TakingTurns(SelfDrafter):
@@ -31,8 +33,7 @@ class TakingTurns(SelfDrafter):
 
 @pytest.fixture(scope="module")
 def plain(talking_model):
-    with tiny.load(talking_model, prefix_cache=False, **tiny.ALONE) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(talking_model, tiny.few_buckets(), prefix_cache=False, **tiny.ALONE) as llm:
         yield llm
 
 
@@ -43,13 +44,13 @@ def configure(talking_model, near_draft):
     def configure(drafter, widths, placement="offloaded", packs=True):
         if (placement, packs) not in engines:
             options = PLACEMENTS[placement] | {"drafter": "self", "widths": 16, "pack_history": packs}
-            llm = stack.enter_context(tiny.load(talking_model, draft_model=near_draft, **options))
-            tiny.use_one_bucket(llm)
-            engines[placement, packs] = llm, engine_of(llm).drafter.runners[0]
+            llm = stack.enter_context(
+                tiny.load(talking_model, PROGRAM_SETS[placement], draft_model=near_draft, **options)
+            )
+            engines[placement, packs] = llm, engine_of(llm).drafter.executors[0]
         llm, draft = engines[placement, packs]
         engine = engine_of(llm)
-        engine.runner.cache.clear()
-        engine.runner.cache.keeps_quantised = False
+        engine.executor.cache.clear()
         engine.drafter, engine.widths = make_drafter(drafter, engine, draft), WidthController(widths)
         engine.reset_stats()
         return llm
@@ -62,13 +63,13 @@ def make_drafter(name, engine, draft):
     outer, _, inner = name.rpartition(" on ")
     suffixes = SuffixDrafter() if "suffix" in inner else None
     if inner == "function":
-        return FunctionDrafter(lambda tokens: tokens[-3:] * 9, engine.sampler.vocab_size)
-    model = ModelDrafter(DraftModel(draft, engine.sampler), 1.0, "tree" in inner, suffixes)
-    guesser = suffixes if inner == "suffix" else model
+        return FunctionDrafter(lambda tokens: tokens[-3:] * 9, engine.executor.vocab_size)
+    model = ModelDrafter(DraftModel(draft), 1.0, "tree" in inner, suffixes)
+    proposer = suffixes if inner == "suffix" else model
     if not outer:
-        return guesser
+        return proposer
     kind = TakingTurns if outer == "turns" else SelfDrafter
-    return kind(engine.runner, engine.sampler, guesser, engine.scheduler.history, least_width=2, insists=True)
+    return kind(engine.executor, proposer, least_width=2, insists=True)
 
 
 def tokens(llm, prompts, params=GREEDY):
@@ -76,11 +77,13 @@ def tokens(llm, prompts, params=GREEDY):
 
 
 def some_chunks_do_not_pack(llm):
-    store, turns = engine_of(llm).runner.store, itertools.count()
+    store, turns = engine_of(llm).executor._store, itertools.count()
     copy = store.copy_to_host
 
     def failing(pages, raw):
-        return None if store.layout.packs and not raw and next(turns) % 3 == 0 else copy(pages, raw)
+        if store.layout.packs and not raw and next(turns) % 3 == 0:
+            return HostCopy((), [False])
+        return copy(pages, raw)
 
     return mock.patch.object(store, "copy_to_host", failing)
 
@@ -116,7 +119,7 @@ def test_the_target_drafts_better_than_its_draft_and_streams_nothing_for_it(conf
         llm = configure(drafter, [16])
         llm.generate(random_prompt(100), GREEDY)
         found[drafter] = stats = llm.stats()
-        assert 0 < stats.streamed_bytes <= stats.rounds * 8 * engine_of(llm).runner.shape.layout.offloaded_bytes
+        assert 0 < stats.streamed_bytes <= stats.rounds * 8 * engine_of(llm).executor.shape.layout.offloaded_bytes
     assert found["self on tree"].accept_length > 1.3 * found["chain"].accept_length
 
 
@@ -127,12 +130,12 @@ def test_a_drafting_group_carries_the_copies_of_the_streaming_one(configure, pla
     )
     documents = [random_prompt(120, seed) for seed in range(2)]
     assert tokens(llm, documents) == tokens(plain, documents)
-    assert "drafting layer carrying 2 chunks for 32 rows" in names
+    assert "drafting layer carrying 2 chunks for 32 tokens" in names
 
 
 def test_copies_are_made_late_for_history_that_was_offloaded_under_pressure(configure, plain):
     llm, documents = configure("self on suffix", [4], "crowded"), [random_prompt(260, seed) for seed in range(2)]
-    engine_of(llm).drafter._insists = engine_of(llm).runner.cache.keeps_quantised = False
+    engine_of(llm).drafter._insists = False
     assert tokens(llm, documents) == tokens(plain, documents)
     assert llm.stats().streamed_bytes > 0 and llm.stats().accept_length > 1.5
 
@@ -158,8 +161,9 @@ def test_packing_moves_and_holds_fewer_bytes(configure):
 def test_a_function_that_knows_the_answer_is_accepted_in_full(talking_model, plain):
     prompt = random_prompt(9)
     text = prompt + tokens(plain, prompt)[0]
-    with tiny.load(talking_model, drafter=lambda so_far: np.array(text[len(so_far) :]), widths=8, **tiny.ALONE) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(
+        talking_model, tiny.few_buckets(), drafter=lambda so_far: np.array(text[len(so_far) :]), widths=8, **tiny.ALONE
+    ) as llm:
         assert prompt + tokens(llm, prompt)[0] == text
         assert llm.stats().accept_length == 8
 

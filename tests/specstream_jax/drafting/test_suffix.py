@@ -1,12 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specstream_jax.core.proposal import Node
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.drafting import SuffixDrafter
 from specstream_jax.drafting.candidates import Candidate, as_proposal
 from specstream_jax.drafting.suffix import SuffixAutomaton
-from specstream_jax.executor.sampler import Node
 
 texts = st.lists(st.integers(0, 2), min_size=1, max_size=40)
 
@@ -14,7 +14,7 @@ texts = st.lists(st.integers(0, 2), min_size=1, max_size=40)
 def guess(tokens, width, ahead=()):
     drafter, request = SuffixDrafter(), Request(tokens, SamplingParams(), 10**6)
     drafter.open(request)
-    return drafter.guess([Node(request, ahead)], [width], branching=False)[0].tokens
+    return drafter.propose_from([Node(request, ahead)], [width], branching=False)[0].tokens
 
 
 @given(texts, st.lists(st.integers(0, 3), max_size=6))

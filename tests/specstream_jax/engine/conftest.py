@@ -4,7 +4,8 @@ import pytest
 
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting import Drafter
-from specstream_jax.engine.width import WidthController
+from specstream_jax.drafting.width import WidthController
+from specstream_jax.executor.program_set import GPU
 from tests import tiny
 from tests.specstream_jax.engine.helpers import but
 from tests.tiny import engine_of
@@ -18,11 +19,14 @@ def plain(talking_model):
 
 @pytest.fixture(scope="module")
 def engines(talking_model, near_draft):
+    """With a GPU's programs in small, with a CPU's, and with a GPU's as they ship."""
+    as_on_a_gpu = tiny.OFFLOADED | {"device_kv_bytes": "16MiB", "pack_history": True}
     with (
-        tiny.load(talking_model, slots=2, draft_model=near_draft, **tiny.OFFLOADED) as offloaded,
+        tiny.load(talking_model, tiny.small_gpu(), draft_model=near_draft, **tiny.OFFLOADED) as offloaded,
         tiny.load(talking_model, draft_model=near_draft, **tiny.CROWDED) as crowded,
+        tiny.load(talking_model, GPU, draft_model=near_draft, **as_on_a_gpu) as gpu,
     ):
-        yield {"offloaded": offloaded, "crowded": crowded}
+        yield {"gpu": gpu, "offloaded": offloaded, "crowded": crowded}
 
 
 class KnowingDrafter(Drafter):
@@ -56,6 +60,7 @@ def configure(engines, plain):
         others = {"none": Drafter(), "right": KnowingDrafter(plain, False), "tree": KnowingDrafter(plain, True)}
         engine = engine_of(engines[placement])
         engine.drafter, engine.widths = others.get(drafter, models[placement]), WidthController(widths)
+        engine.warm_up.load_costs()
         engine.reset_stats()
         return engines[placement]
 

@@ -10,6 +10,7 @@ from specstream_jax import SamplingParams
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting import Drafter
 from specstream_jax.executor.metadata import Segment
+from specstream_jax.executor.program_set import GPU
 from tests.specstream_jax.engine.helpers import GREEDY, but, outputs
 from tests.tiny import engine_of, random_prompt
 
@@ -28,15 +29,26 @@ sampling = st.builds(
 )
 
 
-@settings(max_examples=40)
-@given(
-    requests=st.lists(
+cases = {
+    "requests": st.lists(
         st.tuples(st.builds(random_prompt, st.integers(1, 150), st.integers(0, 2)), sampling), min_size=1, max_size=5
     ),
-    placement=st.sampled_from(["offloaded", "crowded"]),
-    drafter=st.sampled_from(["model", "tree", "right", "none"]),
-    widths=st.sets(st.integers(1, 8), min_size=1, max_size=3),
-)
+    "drafter": st.sampled_from(["model", "tree", "right", "none"]),
+    "widths": st.sets(st.integers(1, 8), min_size=1, max_size=3),
+}
+
+
+@settings(max_examples=12)
+@given(**cases)
+def test_same_seed_same_tokens_under_the_configuration_that_a_gpu_gets(configure, plain, requests, drafter, widths):
+    prompts, params = map(list, zip(*requests, strict=True))
+    llm = configure("gpu", drafter, widths)
+    assert engine_of(llm).executor.shape.program_set == GPU
+    assert outputs(llm.generate(prompts, params)) == outputs(plain.generate(prompts, params))
+
+
+@settings(max_examples=40)
+@given(placement=st.sampled_from(["offloaded", "crowded"]), **cases)
 def test_same_seed_same_tokens(configure, plain, requests, placement, drafter, widths):
     prompts, params = map(list, zip(*requests, strict=True))
     llm = configure(placement, drafter, widths)
@@ -140,7 +152,7 @@ def test_logprobs_come_from_the_raw_logits(configure, plain):
 def test_nothing_compiles_after_warm_up_and_programs_are_few(configure):
     llm, events = configure(widths=[1, 2, 4, 8]), []
     llm.warm_up()
-    assert len(engine_of(llm).programs()) <= 100  # five buckets of rows, two models
+    assert len(engine_of(llm).warm_up.programs.all) <= 45  # two models
 
     def listen(name, *_, **__):
         events.append(name)
@@ -162,13 +174,13 @@ def test_nothing_compiles_after_warm_up_and_programs_are_few(configure):
 
 def test_a_pass_over_ranges_of_layers_is_the_whole_pass(configure):
     llm = configure()
-    stream, runner = llm.stream(random_prompt(100), GREEDY), engine_of(llm).runner
+    stream, executor = llm.stream(random_prompt(100), GREEDY), engine_of(llm).executor
     next(stream)
-    segments = [Segment(runner.cache.histories[0], [5, 6, 7], [-1, 0, 0], 0)]
-    whole = runner.start(segments, 4)
+    segments, forward = [Segment(executor.cache.histories[0], Proposal([5, 6, 7], [-1, 0, 0]), 0)], executor._forward
+    whole = forward.exact(segments)
     steps = sum(1 for _ in iter(whole.advance, False))
-    common = whole.programs, runner.weights, runner.plan(segments, 4)
-    lower = runner.run(*common, range(1)).finish()
-    np.testing.assert_allclose(runner.run(*common, range(1, 2), lower).finish(), whole.hidden, atol=1e-5)
-    assert (steps, len(whole.markers)) == (2 * 3, 2)  # two layers, and five chunks in batches of two
+    common = forward.upload(segments, whole.stack.shape), executor.weights
+    lower = forward.over(range(1), *common).finish()
+    np.testing.assert_allclose(forward.over(range(1, 2), *common, lower).finish(), whole.finish(), atol=1e-5)
+    assert (steps, len(whole.stack.markers)) == (2 * 3, 2)  # two layers, and five chunks in batches of two
     stream.close()

@@ -46,12 +46,12 @@ def test_ctrl_c_waits_for_the_round_and_keeps_what_is_cached(configure, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [("runner", "start"), ("store", "copy_to_host")], ids=["device", "pinned"]
+    ("owner", "method"), [("_forward", "start"), ("_store", "copy_to_host")], ids=["device", "pinned"]
 )
 def test_running_out_of_memory_fails_the_longest_request_alone(configure, plain, monkeypatch, owner, method):
     llm, prompts = configure(), [random_prompt(length, len(method)) for length in (90, 5)]
-    runner, baseline = engine_of(llm).runner, held(llm)
-    owner, pool, calls = runner if owner == "runner" else runner.store, list(runner.store.pool), iter(range(999))
+    executor, baseline = engine_of(llm).executor, held(llm)
+    owner, pool, calls = getattr(executor, owner), list(executor._store.pool), iter(range(999))
     working = getattr(owner, method)
 
     def exhausted(*arguments):
@@ -68,7 +68,7 @@ def test_running_out_of_memory_fails_the_longest_request_alone(configure, plain,
 
 def test_nan_in_one_request_of_a_batch_spares_the_others_and_those_after_it(configure, plain, monkeypatch):
     llm, prompts = configure(), [random_prompt(length, 21) for length in (50, 20, 7)]
-    shared, poison = engine_of(llm).runner.weights.shared, 270
+    shared, poison = engine_of(llm).executor.weights.shared, 270
     table = np.array(shared["embedding"])
     table[poison] = np.nan
     monkeypatch.setitem(shared, "embedding", jax.device_put(table, shared["embedding"].sharding))

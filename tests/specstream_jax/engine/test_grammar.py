@@ -31,7 +31,7 @@ class Model:
         return self.grammars.constraint(response_format, tools, 0, thinking)
 
     def allowed(self, constraint, tokens, path=()):
-        allowed = constraint.change(tokens, path).allowed
+        allowed = constraint.edit(tokens, path).allowed
         return np.arange(self.size) if allowed is None else np.flatnonzero(allowed)
 
     def wander(self, constraint, seed):

@@ -7,23 +7,22 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from offload import KVCache, KVLayout, Tiering
+from offload import HostCopy, KVCache, KVLayout, Tiering
+from specstream_jax.core.batch import Accepted, RoundResult
 from specstream_jax.core.request import Request, SampledToken
 from specstream_jax.core.sampling_params import SamplingParams
-from specstream_jax.engine.scheduler import Limits, Scheduler, longest_request
+from specstream_jax.engine.admission import Limits, longest_request
+from specstream_jax.engine.scheduler import Scheduler
+from specstream_jax.executor.program_set import CPU
 
-PAGE, LIMITS = 64, Limits(max_requests=6, max_rows=16, prefill_chunk_tokens=128, max_width=8)
+PAGE, LIMITS = 64, Limits(max_requests=6, max_tokens=16, prefill_chunk_tokens=128, max_width=8)
 
 
 class PrefixStore:
     def __init__(self, pool_pages, chunk_tokens, packs):
         self.layout = KVLayout(SimpleNamespace(platform="cpu"), 1, 1, 16, "bfloat16", chunk_tokens, packs)
         self.pool_pages = pool_pages
-        self.pool, self.frontier = [None] * (pool_pages * PAGE), []
-
-    def commit(self, rows, sources, places):
-        for source, place in zip(sources, places, strict=True):
-            self.pool[place] = self.frontier[source]
+        self.pool = [None] * (pool_pages * PAGE)
 
     def read(self, pages):
         return [kv for page in pages for kv in self.pool[page * PAGE : (page + 1) * PAGE]]
@@ -31,7 +30,7 @@ class PrefixStore:
     def copy_to_host(self, pages, raw):
         """One chunk in four has too many outliers to be packed."""
         chunk = self.read(pages)
-        return None if self.layout.packs and not raw and chunk[-1] % 4 == 0 else chunk
+        return HostCopy(chunk, [chunk[-1] % 4 != 0] if self.layout.packs and not raw else ())
 
     def write_quantised(self, chunk, copy):
         for place in self.quantised_rows(copy):
@@ -45,7 +44,7 @@ class PrefixStore:
             for row in range(rows)
         ]
 
-    def copy_from_host(self, chunk, pages, raw):
+    def copy_from_host(self, chunk, pages):
         for index, page in enumerate(pages):
             self.pool[page * PAGE : (page + 1) * PAGE] = chunk[index * PAGE : (index + 1) * PAGE]
 
@@ -59,37 +58,38 @@ class Simulation:
     def __init__(self, pool_pages, host_chunks, eager=False, share=True, chunk_tokens=128, tail=64, packs=False):
         self.store = PrefixStore(pool_pages, chunk_tokens, packs)
         self.cache = KVCache(self.store, Tiering(tail, host_chunks, eager, share))
-        self.scheduler = Scheduler(self.cache, LIMITS)
+        self.scheduler = Scheduler(self.cache, LIMITS, CPU)
         self.longest = longest_request(self.store.layout, pool_pages, self.cache.tiering, LIMITS)
         self.prefilled = 0
 
-    def add(self, prompt, output):
+    def add(self, prompt, output, call=None):
         request = Request(prompt, SamplingParams(seed=0), len(prompt) + output)
-        self.scheduler.add(request)
+        self.scheduler.add(request, call)
         return request
 
     def open_requests(self):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
-    def step(self, accepted=8, groups=1):
-        scheduler, commits, self.store.frontier = self.scheduler, [], []
-        scheduler.admit()
+    def step(self, accepted=8, groups=1, can_offload=True):
+        scheduler, outcomes = self.scheduler, []
+        scheduler.admit(can_offload)
         prefill = scheduler.prefill_is_next()
-        work = scheduler.schedule_prefill() if prefill else scheduler.schedule_decode(8, groups)
-        assert sum(item.rows for item in work) <= (LIMITS.prefill_chunk_tokens if prefill else LIMITS.max_rows)
-        for request, history, rows in work:
-            picks = history.length + rows == len(request.tokens) if prefill else min(rows, accepted)
-            request.extend([SampledToken(1)] * picks)
-            new = prefixes(request.tokens)[history.length : history.length + (rows if prefill else picks)]
-            commits.append((history, range(len(self.store.frontier), len(self.store.frontier) + len(new))))
-            self.store.frontier += new
-            self.prefilled += rows * prefill
-        self.cache.commit(0, commits)
-        for request, _, _ in work:
-            if request.done:
-                scheduler.remove(request)
+        batch = scheduler.schedule_prefill() if prefill else scheduler.schedule_decode(8, groups)
+        most = LIMITS.prefill_chunk_tokens if prefill else LIMITS.max_tokens
+        assert sum(entry.max_tokens for entry in batch.entries) <= most
+        for request, history, known, max_drafts, logits, _ in batch.entries:
+            drafts = min(max_drafts, accepted - 1)
+            new = prefixes(request.tokens + [1] * drafts)[history.length : history.length + len(known) + drafts]
+            for slot, kv in zip(self.cache.next_slots(history, len(new)), new, strict=True):
+                self.store.pool[slot] = kv
+            outcomes.append(Accepted(range(1 + drafts), [SampledToken(1)] * (1 + drafts) * (logits != "none")))
+            self.prefilled += len(known) * prefill
+        scheduler.update(batch, RoundResult(outcomes, None, None))
+        for entry in batch.entries:
+            if entry.request.done:
+                scheduler.remove(entry.request)
         scheduler.rebalance()
-        return work
+        return batch.entries
 
     def drain(self):
         for _ in range(5000):
@@ -111,20 +111,22 @@ class Traffic(RuleBasedStateMachine):
         chunk=st.sampled_from([64, 128]),
         tail=st.sampled_from([0, 64, 100]),
         packs=st.booleans(),
+        call=st.sampled_from([None, "one"]),
     )
-    def start(self, pages, host, eager, share, chunk, tail, packs):
+    def start(self, pages, host, eager, share, chunk, tail, packs, call):
+        self.call = call
         self.run = Simulation(pages, host, eager, share, chunk, tail, packs)
 
     @rule(wanted=st.booleans())
     def self_draft(self, wanted):
-        self.run.cache.keeps_quantised = wanted
+        self.run.cache.placement.keeps_quantised = wanted
         for history in self.run.cache.histories * wanted:
-            self.run.cache.add_quantised(history, 1, lambda chunk: chunk.host)
+            self.run.cache.placement.add_quantised(history, 1, lambda chunk: chunk.host)
 
     @rule(document=st.integers(0, 1), shared=st.integers(0, 700), own=st.integers(1, 300), output=st.integers(1, 400))
     def arrive(self, document, shared, own, output):
         prompt = ([document] * shared + [own + 2] * own)[: self.run.longest - 1]
-        self.run.add(prompt, min(output, self.run.longest - len(prompt)))
+        self.run.add(prompt, min(output, self.run.longest - len(prompt)), self.call)
 
     @rule(index=st.integers(0, 9))
     def cancel(self, index):
@@ -149,7 +151,7 @@ class Traffic(RuleBasedStateMachine):
         cache = self.run.cache
         chunks = Counter(chunk for history in cache.histories for chunk in history.chunks)
         pages = Counter(page for holder in (*chunks, *cache.histories) for page in holder.pages or ())
-        copied = [chunk for chunk in cache._chunks.values() if chunk.quantised]
+        copied = [chunk for chunk in cache.chunks.by_key.values() if chunk.quantised]
         pages.update(place // PAGE for chunk in copied for places in chunk.quantised for place in places)
         for chunk in copied:
             rows = self.run.store.quantised_rows(chunk.quantised)
@@ -161,15 +163,19 @@ class Traffic(RuleBasedStateMachine):
         offloaded = sum(
             layout.chunk_bytes if chunk.raw else layout.offloaded_bytes for chunk in chunks if chunk.pages is None
         )
-        assert offloaded + cache.cached_host_bytes == cache.host_bytes <= cache.tiering.host_chunks * layout.chunk_bytes
+        assert (
+            offloaded + cache.chunks.unused_host_bytes
+            == cache.chunks.host_bytes
+            <= cache.tiering.host_chunks * layout.chunk_bytes
+        )
 
     def teardown(self):
         if hasattr(self, "run"):
             self.run.drain()
-            assert self.run.cache.host_bytes == self.run.cache.cached_host_bytes
+            assert self.run.cache.chunks.host_bytes == self.run.cache.chunks.unused_host_bytes
             # All that is left is 4-bit copies of cached chunks, and those give way.
             assert self.run.cache.reserve(self.run.cache.open(None), self.run.cache.pages.count * PAGE)
-            assert self.run.cache.quantised_slots.rows_used == 0
+            assert self.run.cache.chunks.quantised_slots.rows_used == 0
 
 
 TestTraffic = Traffic.TestCase
@@ -185,11 +191,11 @@ def test_pressure_offloads_only_what_is_needed_and_history_comes_back():
     short = run.add([2] * 200, 5)
     while not short.output_length:
         run.step(1)
-    assert run.cache.host_bytes == run.cache.layout.chunk_bytes  # 13 and 4 pages, of 16
+    assert run.cache.chunks.host_bytes == run.cache.layout.chunk_bytes  # 13 and 4 pages, of 16
     while not short.done:
         run.step(1)
     run.step(1)
-    assert run.cache.host_bytes == 0
+    assert run.cache.chunks.host_bytes == 0
     assert run.scheduler.preemptions == 0
 
 
@@ -313,11 +319,15 @@ def test_copies_are_made_by_offloading_more_and_are_given_up_before_anyone_is_pr
     request = run.add([0] * 1600, 3000)
     while not request.output_length:
         run.step()
-    history, offloaded, run.cache.keeps_quantised = run.scheduler.history(request), run.offloaded(request), True
-    run.cache.add_quantised(history, 2, lambda chunk: chunk.host)
+    history, offloaded, run.cache.placement.keeps_quantised = (
+        run.scheduler.history(request),
+        run.offloaded(request),
+        True,
+    )
+    run.cache.placement.add_quantised(history, 2, lambda chunk: chunk.host)
     assert run.offloaded(request) > offloaded > 0
     assert all(chunk.quantised for chunk in history.offloaded_chunks())
-    assert run.cache.quantised_slots.rows_used <= 0.3 * 128 * run.offloaded(request)
+    assert run.cache.chunks.quantised_slots.rows_used <= 0.3 * 128 * run.offloaded(request)
     run.drain()
     assert (request.output_length, run.scheduler.preemptions) == (3000, 0)
 
@@ -332,9 +342,47 @@ def test_two_groups_do_not_split_a_document():
 
 def test_the_copies_of_a_finished_request_do_not_keep_history_off_the_device():
     run = Simulation(pool_pages=24, host_chunks=60)
-    run.cache.keeps_quantised = True
+    run.cache.placement.keeps_quantised = True
     short, long = run.add([0] * 1200, 200), run.add([1] * 2500, 1)
     while not long.done:
         run.step(1)
     run.step(1)
     assert not (short.done or run.offloaded(short))
+
+
+def test_chunks_start_to_leave_before_their_pages_are_needed():
+    run = Simulation(pool_pages=12, host_chunks=40, packs=True)
+    request, reserve, short = run.add([0] * 2000, 300), run.cache.reserve, []
+    run.store.copy_to_host = lambda pages, raw: HostCopy(run.store.read(pages), [True])
+
+    def watching(history, tokens):
+        short.append(run.cache.missing_pages(history, tokens) > run.cache.pages.free)
+        return reserve(history, tokens)
+
+    run.cache.reserve = watching
+    run.drain()
+    assert request.output_length == 300 and run.cache.chunks.host_bytes > 0
+    assert not any(short)
+
+
+def test_a_packed_chunk_keeps_its_pages_until_the_next_result():
+    run = Simulation(pool_pages=12, host_chunks=40, eager=True, packs=True, share=False)
+    request = run.add([0] * 200, 100)
+    while not run.cache.chunks.leaving:
+        run.step(1)
+    [chunk] = run.cache.chunks.leaving
+    assert chunk.pages and not run.offloaded(request)
+    run.step(1)
+    assert chunk.pages is None and run.offloaded(request) == 1
+
+
+def test_a_first_run_and_its_repeat_have_the_same_last_prefill_chunks():
+    run, rounds = Simulation(pool_pages=40, host_chunks=0), []
+    for _ in range(2):
+        run.add([0] * 300, 2, "call"), run.add([2] * 70, 2, "call")
+        rounds.append([])
+        while run.open_requests():
+            rounds[-1].append([(len(entry.known), entry.logits) for entry in run.step()])
+    cold, repeat = rounds
+    assert len(cold) > len(repeat) and cold[-len(repeat) :] == repeat
+    assert repeat[0] == [(44, "last"), (6, "last")]

@@ -11,7 +11,7 @@ from tests.tiny import engine_of, random_prompt
 
 
 def test_device_memory_does_not_grow_with_the_prompt_and_each_chunk_crosses_once(configure):
-    peaks, layout = [], engine_of(configure()).runner.shape.layout
+    peaks, layout = [], engine_of(configure()).executor.shape.layout
     for length in (96, 960):
         llm = configure(drafter="none", widths=[1])
         stream = llm.stream(random_prompt(length, 11), but(max_tokens=12))
@@ -29,7 +29,7 @@ def test_offloaded_chunks_are_in_pinned_host_memory(configure):
     llm = configure()
     stream = llm.stream(random_prompt(100), GREEDY)
     next(stream)
-    [history] = engine_of(llm).runner.cache.histories
+    [history] = engine_of(llm).executor.cache.histories
     assert {layer.sharding.memory_kind for chunk in history.offloaded_chunks() for layer in chunk.host} == {
         "pinned_host"
     }
@@ -38,7 +38,9 @@ def test_offloaded_chunks_are_in_pinned_host_memory(configure):
 
 def test_requests_that_hold_five_times_the_device_budget(configure, plain):
     llm, prompts = configure("crowded"), [random_prompt(160 + 3 * index, 4) for index in range(24)]
-    assert sum(map(len, prompts)) * engine_of(llm).runner.shape.layout.token_bytes > 5 * tiny.CROWDED["device_kv_bytes"]
+    assert (
+        sum(map(len, prompts)) * engine_of(llm).executor.shape.layout.token_bytes > 5 * tiny.CROWDED["device_kv_bytes"]
+    )
     assert outputs(llm.generate(prompts, GREEDY)) == outputs(plain.generate(prompts, GREEDY))
     assert llm.stats().streamed_bytes > 0
     assert llm.stats().peak_device_kv_bytes <= tiny.CROWDED["device_kv_bytes"]
@@ -57,13 +59,13 @@ def test_slow_copies_with_preemption_and_reused_pages(talking_model, near_draft,
     stall = jax.jit(lambda pool, square: (square @ square, pool))
     prompts, params = [random_prompt(50 + index, 6) for index in range(6)], but(max_tokens=110)
     with tiny.load(talking_model, draft_model=near_draft, widths=4, host_kv_bytes=70_000, **tiny.CROWDED) as llm:
-        store, late = engine_of(llm).runner.store, []
+        store, late = engine_of(llm).executor._store, []
         copy_to_host = store.copy_to_host
 
         def slow_copy(pages, raw):
             store.pool = [stall(pool, square)[1] for pool in store.pool]
             chunk = copy_to_host(pages, raw)
-            late.append(not chunk[-1].is_ready())
+            late.append(not chunk.layers[-1].is_ready())
             return chunk
 
         monkeypatch.setattr(store, "copy_to_host", slow_copy)
@@ -92,19 +94,19 @@ def test_a_second_question_prefills_only_what_is_new(configure, plain, monkeypat
     llm, document, passes = configure(), random_prompt(200, 7), []
     llm.generate([*document, 5, 6, 7], GREEDY)
     llm.reset_stats()
-    draft = engine_of(llm).drafter.runners[0]
+    draft = engine_of(llm).drafter.executors[0]._forward
     monkeypatch.setattr(
-        draft, "start", functools.partial(lambda start, *a: passes.append(a[0]) or start(*a), draft.start)
+        draft, "exact", functools.partial(lambda start, *a: passes.append(a[0]) or start(*a), draft.exact)
     )
     [result] = llm.generate([*document, 8, 9], GREEDY)
     assert (result.cached_tokens, llm.stats().prefill_tokens) == (192, 10)
-    assert max(segment.rows for segments in passes for segment in segments) < 16
+    assert max(segment.num_tokens for segments in passes for segment in segments) < 16
     assert outputs([result]) == outputs(plain.generate([*document, 8, 9], GREEDY))
 
 
 def test_a_document_that_arrives_twice_is_computed_and_streamed_once(configure):
     llm, document = configure(drafter="none", widths=[1]), random_prompt(320, 8)
     llm.generate([[*document, 5], [*document, 6]], but(max_tokens=8))
-    stats, token_bytes = llm.stats(), engine_of(llm).runner.shape.layout.token_bytes
+    stats, token_bytes = llm.stats(), engine_of(llm).executor.shape.layout.token_bytes
     assert stats.prefill_tokens < 320 + 32
     assert stats.streamed_bytes <= stats.rounds * 320 * token_bytes

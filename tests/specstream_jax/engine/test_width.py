@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from specstream_jax.engine.acceptance import Acceptance
-from specstream_jax.engine.width import Load, Measurement, WidthController, Widths
+from specstream_jax.drafting.width import Load, Measurement, WidthController, Widths
+from specstream_jax.drafting.width.acceptance import Acceptance
 
 WIDTHS = (1, 2, 4, 6, 8)
 

@@ -7,13 +7,14 @@ import pytest
 
 from pallas_kernels.runtime import Devices
 from specstream_jax.core.logits_processors import logits_processors_for
-from specstream_jax.core.proposal import Proposal, accept
+from specstream_jax.core.proposal import Node, Proposal, accept
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.executor import sampling
-from specstream_jax.executor.sampler import Node, Sampler
+from specstream_jax.executor.program_set import CPU
+from specstream_jax.executor.sampler import Sampler
 
-pick = jax.jit(sampling.pick, static_argnums=2)
+draw = jax.jit(sampling.draw, static_argnums=2)
 
 
 def settings(rows, temperature=1.0, top_k=np.inf, top_p=np.inf, min_p=0.0, seed=0):
@@ -47,7 +48,7 @@ def distribution(logits, temperature=1.0, top_k=np.inf, top_p=np.inf, min_p=0.0)
 )
 def test_frequencies_follow_the_cut_distribution(cuts, search_bits):
     logits, draws = np.random.default_rng(0).standard_normal(16).astype(np.float32), 20_000
-    tokens = pick(jnp.tile(logits, (draws, 1)), settings(draws, **cuts), search_bits)
+    tokens = draw(jnp.tile(logits, (draws, 1)), settings(draws, **cuts), search_bits)
     found, wanted = np.bincount(tokens, minlength=16) / draws, distribution(logits, **cuts)
     np.testing.assert_array_equal(found > 0, wanted > 0)
     assert (abs(found - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / draws)).all()
@@ -77,7 +78,8 @@ def test_noise_depends_on_all_of_the_seed_and_not_on_padding():
 @pytest.mark.parametrize("temperature", [0.0, 1e-30])
 def test_a_row_of_nan_gets_no_token_and_spares_the_others(temperature):
     logits = jnp.array([[0, 1, jnp.nan], [0, 2, 1], [-jnp.inf] * 3])
-    assert pick(logits, settings(3, temperature), 1).tolist() == [sampling.NO_TOKEN, 1, sampling.NO_TOKEN]
+    assert draw(logits, settings(3, temperature), 1).tolist() == [sampling.NO_TOKEN, 1, sampling.NO_TOKEN]
+    assert sampling.greedy(logits).tolist() == [sampling.NO_TOKEN, 1, sampling.NO_TOKEN]
 
 
 @pytest.mark.parametrize("prompt_length", [20, 9000], ids=["one call", "several calls"])
@@ -89,7 +91,7 @@ def test_penalties_and_bias_against_dense_arithmetic(prompt_length):
     request = Request(prompt, params, 10**6, logits_processors=logits_processors_for(params, prompt))
     request.tokens += output
     devices = Devices.first(1)
-    found = Sampler(devices, size)._adjust(devices.upload(logits), [Node(request, path) for path in paths])
+    found = Sampler(devices, size, CPU).processed(devices.upload(logits), [Node(request, path) for path in paths])
     for row, path in enumerate(paths):
         wanted, counts = logits[row].astype(np.float64), np.bincount(output + path, minlength=size)
         wanted[list(bias)] += list(bias.values())
@@ -98,7 +100,7 @@ def test_penalties_and_bias_against_dense_arithmetic(prompt_length):
         np.testing.assert_allclose(found[row], wanted - 0.5 * counts - 0.25 * (counts > 0), atol=1e-5)
 
 
-def test_acceptance_follows_the_picks_down_a_tree():
+def test_acceptance_follows_the_sampled_tokens_down_a_tree():
     tree = Proposal([9, 1, 2, 3, 3, 4], [-1, 0, 0, 1, 2, 4])
     assert accept(tree, [2, 3, 3, 0, 5, 0]) == [0, 2, 4]
     assert accept(tree, [7] * 6) == [0]

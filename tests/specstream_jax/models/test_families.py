@@ -15,11 +15,17 @@ ROPE_VARIANTS = {"dynamic_ntk": [4], "linear_rope": [1], "llama3_rope": [2], "qw
 PARAMS = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True, logprobs=0)
 
 
-def check(name, model=None, **options):
+def check(name, model=None, program_set=None, **options):
     expected = tiny.expected(name)
     options = {"max_context": expected.get("max_context"), "max_num_seqs": 1} | options
-    with tiny.load(model or tiny.TINY / name, residency="offload", tail_tokens=16, chunk_tokens=16, **options) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(
+        model or tiny.TINY / name,
+        program_set or tiny.few_buckets(),
+        residency="offload",
+        tail_tokens=16,
+        chunk_tokens=16,
+        **options,
+    ) as llm:
         [result] = llm.generate(expected["prompt_ids"], PARAMS)
         assert result.token_ids == expected["greedy_ids"]
         np.testing.assert_allclose(result.logprobs, expected["greedy_logprobs"], atol=1e-3)
@@ -28,7 +34,7 @@ def check(name, model=None, **options):
 
 
 def test_qwen3_through_the_pallas_kernel():
-    check("qwen3", attention_backend="pallas", slots=2)
+    check("qwen3", attention_backend="pallas", program_set=tiny.small_gpu(buckets=(32,)))
 
 
 def cases():
@@ -66,27 +72,33 @@ def test_rope_scaling_turns_yarn_on_without_editing_files(tmp_path):
 
 def test_each_device_holds_and_streams_only_its_own_heads():
     with tiny.load(
-        tiny.TINY / "qwen3", tensor_parallel=2, residency="offload", tail_tokens=16, chunk_tokens=16, max_num_seqs=1
+        tiny.TINY / "qwen3",
+        tiny.few_buckets(),
+        tensor_parallel=2,
+        residency="offload",
+        tail_tokens=16,
+        chunk_tokens=16,
+        max_num_seqs=1,
     ) as llm:
-        tiny.use_one_bucket(llm)
-        stream, runner = llm.stream(tiny.random_prompt(64), PARAMS), tiny.engine_of(llm).runner
+        stream, executor = llm.stream(tiny.random_prompt(64), PARAMS), tiny.engine_of(llm).executor
         next(stream)
-        offloaded = runner.cache.histories[0].chunks[0].host[0]
+        offloaded = executor.cache.histories[0].chunks[0].host[0]
         matrices = [
             array
-            for group in (runner.weights.shared, *runner.weights.layers)
+            for group in (executor.weights.shared, *executor.weights.layers)
             for array in group.values()
             if array.ndim > 1
         ]
-        for array in (offloaded, runner.store.pool[0], runner.staging.current[0], *matrices):
+        for array in (offloaded, executor._store.pool[0], executor._staging.current[0], *matrices):
             assert [shard.data.size for shard in array.addressable_shards] == [array.size // 2] * 2
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bits_stay_near_float32(dtype):
     expected = tiny.expected("qwen3")
-    with tiny.load(tiny.TINY / "qwen3", dtype=dtype, residency="offload", tail_tokens=16, chunk_tokens=16) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(
+        tiny.TINY / "qwen3", tiny.few_buckets(), dtype=dtype, residency="offload", tail_tokens=16, chunk_tokens=16
+    ) as llm:
         [result] = llm.generate(expected["prompt_ids"], PARAMS)
     assert result.token_ids[:4] == expected["greedy_ids"][:4]
     np.testing.assert_allclose(result.logprobs[:4], expected["greedy_logprobs"][:4], atol=0.1)

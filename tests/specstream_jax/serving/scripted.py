@@ -14,8 +14,10 @@ from launch.main import main
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.logits_processors import LogitsEdit
 from specstream_jax.engine.engine import Engine
-from specstream_jax.executor.runner import Runner
+from specstream_jax.engine.warm_up import WarmUp
+from specstream_jax.executor import program_set
 from specstream_jax.serving import app
+from tests import tiny
 
 FOLDER = Path(os.environ["SCRIPTS"])
 
@@ -24,7 +26,7 @@ class Script:
     def __init__(self, ids, start):
         self._ids, self._start = ids, start
 
-    def change(self, tokens, path):
+    def edit(self, tokens, path):
         if (place := len(tokens) + len(path) - self._start) < len(self._ids):
             return LogitsEdit(np.array([[self._ids[place], 0, np.float32(1000).view(np.int32)]], np.int32))
         return LogitsEdit()
@@ -51,7 +53,7 @@ def step(engine, real=Engine.step):
 if __name__ == "__main__":
     RequestMaker.make, Engine.step, app.KEEP_ALIVE_SECONDS = make, step, 0.1
     # Programs compile when they are first needed, and one bucket of rows for all rounds needs the fewest.
-    Engine.warm_up = lambda engine: None
+    WarmUp.in_background = lambda warm_up: None
     if not os.environ.get("ALL_BUCKETS"):
-        Runner.rows_for = lambda runner, rows, prefill=False: runner.shape.max_rows
+        program_set.CPU = tiny.few_buckets()
     main()

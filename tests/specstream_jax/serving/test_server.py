@@ -45,8 +45,7 @@ def server(talking_model, near_draft, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(talking_model):
-    with tiny.load(talking_model, **SMALL, max_context=160, host_kv_bytes=0) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(talking_model, tiny.few_buckets(), **SMALL, max_context=160, host_kv_bytes=0) as llm:
         yield llm
 
 

@@ -9,7 +9,7 @@ from specstream_jax.core.options import Options
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting.streams import likeliest_paths
 from specstream_jax.engine.opening import open_models
-from specstream_jax.executor.metadata import Plan
+from specstream_jax.executor.metadata import AttentionMetadata
 from specstream_jax.executor.pruning import Guide, likeliest
 from specstream_jax.files.requests import RequestFile
 from specstream_jax.training.batches import PackShape, VocabularySampler, batches, fit_shape, shuffled
@@ -128,5 +128,5 @@ def test_the_early_exit_overrules_the_draft_and_keeps_a_tree(believed, kept):
     enter, leave = np.array([0, 1, 2, 3, 4, 0, 1, 0]), np.array([5, 3, 3, 5, 5, 2, 2, 0])
     guide = Guide.of(trees, [[3] * 3, [3]], 8, 16)
     logits = np.where((guide.parent[:, None] == 0) & (tokens == 2), believed, 0.0)
-    plan = Plan(tokens, None, None, enter, enter, leave, None, None)
+    plan = AttentionMetadata(tokens, None, None, enter, enter, leave, None, None)
     assert np.flatnonzero(likeliest(logits, plan, guide)).tolist() == [*kept, 5]

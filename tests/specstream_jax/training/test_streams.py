@@ -20,7 +20,7 @@ from checkpoints_convert.streams import fingerprints, write_streams
 from launch.main import run
 from pallas_kernels.runtime import Devices, Program
 from specstream_jax import SamplingParams
-from specstream_jax.engine.width import WidthController
+from specstream_jax.drafting.width import WidthController
 from specstream_jax.models import ShardedConfig
 from specstream_jax.training.batches import Pack, PackShape, Sample, batches
 from specstream_jax.training.forward import forward, read_frozen
@@ -58,15 +58,13 @@ def tokens(llm, prompts, params=GREEDY):
 
 @pytest.fixture(scope="module")
 def plain():
-    with tiny.load(QWEN3, prefix_cache=False, **tiny.ALONE) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(QWEN3, tiny.few_buckets(), prefix_cache=False, **tiny.ALONE) as llm:
         yield llm
 
 
 @pytest.fixture(scope="module")
 def trained():
-    with tiny.load(QWEN3, speculative_streams=STORED, **OFFLOADED) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(QWEN3, tiny.few_buckets(), speculative_streams=STORED, **OFFLOADED) as llm:
         yield llm
 
 
@@ -82,30 +80,32 @@ def deepened(folder, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "main_rank", "options"),
-    [("qwen3_moe", 0, OFFLOADED), ("qwen2", 4, tiny.ALONE | {"tensor_parallel": 2})],
-    ids=["lossless, experts, offloaded", "fine-tuned, two devices"],
+    ("family", "main_rank", "program_set", "options"),
+    [
+        ("qwen3_moe", 0, tiny.few_buckets(), OFFLOADED),
+        ("qwen2", 4, tiny.small_gpu(buckets=(32,)), tiny.ALONE | {"tensor_parallel": 2}),
+    ],
+    ids=["lossless, experts, offloaded", "fine-tuned, two devices, a GPU's programs"],
 )
-def test_training_and_decoding_agree_on_every_streams_logits(tmp_path, family, main_rank, options):
+def test_training_and_decoding_agree_on_every_streams_logits(tmp_path, family, main_rank, program_set, options):
     """At the prompt's end and at every node that survives pruning, accepted or not. And on which nodes survive."""
     base, found, prunings = deepened(tmp_path / "base", family), {}, []
     folder = random_streams(tmp_path / "streams", base, main_rank, layers=2)
-    with tiny.load(base, speculative_streams=folder, **options | {"drafter": "auto", "widths": 6}) as llm:
-        tiny.use_one_bucket(llm)
-        engine = engine_of(llm)
+    with tiny.load(base, program_set, speculative_streams=folder, **options | {"drafter": "auto", "widths": 6}) as llm:
+        executor = engine_of(llm).executor
+        start = executor._forward.start
 
-        def recording(compute, work, trees, *rest):
-            computed = compute(work, trees, *rest)
-            [(request, history, _)], [tree], [rows] = work, computed.trees, computed.rows
-            logits = np.concatenate(list(engine.runner.logits(computed.hidden, range(32), engine.sampler.vocab_size)))
-            root = tuple(request.tokens[: history.length + 1])
-            for path, first, end in zip(tree.paths(), rows, rows[1:], strict=False):
+        def recording(entries, proposals):
+            started = start(entries, proposals)
+            [entry], [drafted], [rows] = entries, proposals, started.rows()
+            logits = np.concatenate(list(executor._logits(started.target.finish(), range(32))))
+            root, kept = tuple(entry.request.tokens[: entry.history.length + len(entry.known)]), rows.proposal
+            for path, first, end in zip(kept.paths(), rows.starts, rows.starts[1:], strict=False):
                 found.update({root + path: logits[first:end]} if end - first > 1 else {})
-            prunings.extend([(root, trees[0], tree)] * (len(tree.tokens) < len(trees[0].tokens)))
-            return computed
+            prunings.extend([(root, drafted, kept)] * (len(kept.tokens) < len(drafted.tokens)))
+            return started
 
-        for name in ("prefill", "verify"):
-            setattr(engine.forward, name, partial(recording, getattr(engine.forward, name)))
+        executor._forward.start = recording
         llm.generate(random_prompt(52), dataclasses.replace(GREEDY, max_tokens=9))
     assert len(found) > 15 and min(map(len, found)) == 52 and len(prunings) > 3
 
@@ -144,8 +144,7 @@ def test_lossless_streams_give_plain_decodings_tokens(trained, plain, seed):
 def test_streams_under_a_grammar(talking_model):
     found, params = [], SamplingParams(max_tokens=12, seed=0, response_format={"type": "json_object"})
     for options in (tiny.ALONE | {"prefix_cache": False}, OFFLOADED | {"speculative_streams": STORED}):
-        with tiny.load(talking_model, **options) as llm:
-            tiny.use_one_bucket(llm)
+        with tiny.load(talking_model, tiny.few_buckets(), **options) as llm:
             found.append(tokens(llm, "JSON:", params))
     assert found[0] == found[1]
 
@@ -153,37 +152,35 @@ def test_streams_under_a_grammar(talking_model):
 @pytest.mark.parametrize("temperature", [0, 0.3])
 def test_streams_are_accepted_and_move_no_bytes_of_their_own(trained, temperature):
     engine_of(trained).widths = WidthController([8])
-    engine_of(trained).runner.cache.clear()
+    engine_of(trained).executor.cache.clear()
     trained.reset_stats()
     trained.generate(PROMPTS[0], dataclasses.replace(GREEDY, max_tokens=10, temperature=temperature, seed=1))
     stats = trained.stats()
     assert stats.accept_length > (1 if temperature else 2)
-    assert stats.streamed_bytes == stats.rounds * 3 * engine_of(trained).runner.shape.layout.offloaded_bytes
+    assert stats.streamed_bytes == stats.rounds * 3 * engine_of(trained).executor.shape.layout.offloaded_bytes
 
 
 def test_nothing_is_compiled_after_warm_up(plain):
     with tiny.load(QWEN3, speculative_streams=STORED, **tiny.ALONE | {"drafter": "auto", "widths": (1, 4)}) as llm:
-        listed, used, call = set(engine_of(llm).programs()), set(), Program.__call__
+        listed, used, call = set(engine_of(llm).warm_up.programs.all), set(), Program.__call__
         with mock.patch.object(
             Program, "__call__", lambda program, *given: (used.add(program), call(program, *given))[1]
         ):
             found = tokens(llm, PROMPTS[2:4])
     assert found == tokens(plain, PROMPTS[2:4])
-    assert {"pruning of 8 rows into 16"} < {program.name for program in used} and used <= listed
+    assert {"pruning of 8 tokens into 16"} < {program.name for program in used} and used <= listed
 
 
 def test_streams_that_overflow_do_not_reach_the_main_stream(tmp_path, plain):
     folder = random_streams(tmp_path / "streams", QWEN3, size=1e30)
-    with tiny.load(QWEN3, speculative_streams=folder, **OFFLOADED) as llm:
-        tiny.use_one_bucket(llm)
+    with tiny.load(QWEN3, tiny.few_buckets(), speculative_streams=folder, **OFFLOADED) as llm:
         assert tokens(llm, PROMPTS[:2]) == tokens(plain, PROMPTS[:2])
 
 
 def test_a_fine_tune_changes_the_model_under_every_drafter(tmp_path, plain):
     folder, found = random_streams(tmp_path / "streams", QWEN3, main_rank=4), []
     for options in (tiny.ALONE | {"prefix_cache": False}, tiny.ALONE | {"drafter": "suffix"}):
-        with tiny.load(QWEN3, speculative_streams=folder, **options) as llm:
-            tiny.use_one_bucket(llm)
+        with tiny.load(QWEN3, tiny.few_buckets(), speculative_streams=folder, **options) as llm:
             found.append(tokens(llm, PROMPTS[3]))
     assert found[0] == found[1] != tokens(plain, PROMPTS[3])
 
