@@ -12,6 +12,7 @@ py_library(
     srcs = glob(["pallas_kernels/**/*.py"]),
     data = ["pallas_kernels/py.typed"],
     deps = [
+        "@pypi//chex",
         "@pypi//jax",
         "@pypi//jax_triton",
         "@pypi//jaxtyping",
@@ -71,6 +72,7 @@ py_library(
         "@pypi//sentencepiece",
         "@pypi//starlette",
         "@pypi//tokenizers",
+        "@pypi//tqdm",
         "@pypi//uvicorn",
     ],
 )

@@ -132,6 +132,7 @@ def write_tokens(
 
 
 def _vectors(pages: Array, slots: Int[Array, "tokens"]) -> Int[Array, "tokens 2 kv_heads"]:
-    page_tokens, planes = pages.shape[3], math.prod(pages.shape[1:3])
+    page_tokens = pages.shape[3]
+    planes = math.prod(pages.shape[1:3])
     page, offset = jnp.divmod(slots[:, None, None], page_tokens)
     return (page * planes + jnp.arange(planes).reshape(pages.shape[1:3])) * page_tokens + offset

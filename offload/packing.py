@@ -19,7 +19,8 @@ from jaxtyping import Array, Bool, Shaped, UInt16
 PACKABLE = ("bfloat16", "float32")  # a float16 has only 5 bits of exponent to begin with
 VALUES_PER_EXCEPTION = 256
 
-_MANTISSA_BITS, _WINDOW = 7, 16
+_MANTISSA_BITS = 7
+_WINDOW = 16
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Packing:
         values = (bits >> 16 * self._wide).astype(jnp.uint16)
         exponents = values >> _MANTISSA_BITS & 0xFF
         base = jnp.maximum(exponents.max((1, 2), keepdims=True), _WINDOW - 1) - (_WINDOW - 1)
-        offsets, rest = jnp.maximum(exponents, base) - base, values >> 8 & 0x80 | values & 0x7F
+        offsets = jnp.maximum(exponents, base) - base
+        rest = values >> 8 & 0x80 | values & 0x7F
         nibbles = offsets[:, 0] | offsets[:, 1] << 4 | offsets[:, 2] << 8 | offsets[:, 3] << 12
         body = jnp.stack([rest[:, 0] | rest[:, 1] << 8, rest[:, 2] | rest[:, 3] << 8, nibbles], 1)
 
@@ -68,6 +70,7 @@ class Packing:
     @property
     def _parts(self) -> list[tuple[int, ...]]:
         """Three words for four values; the bases; each exception's index, in two words, and value; the low halves."""
-        values, planes = math.prod(self.shape), math.prod(self.shape[:-2])
+        values = math.prod(self.shape)
+        planes = math.prod(self.shape[:-2])
         most = -(-values // VALUES_PER_EXCEPTION) + 8
         return [(planes, 3, values // planes // 4), (planes, 1, 1), (3, most), (values * self._wide,)]

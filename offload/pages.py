@@ -45,7 +45,8 @@ class PageAllocator:
 
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._page_of and page not in self._key_of:
-            self._page_of[key], self._key_of[page] = page, key
+            self._page_of[key] = page
+            self._key_of[page] = key
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)

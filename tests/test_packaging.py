@@ -59,8 +59,6 @@ def imported(sources):
     """Packages and distributions that these files import, inside functions too."""
     modules = set().union(*map(modules_in, sources))
     own = {source.partition("/")[0] for source in sources}
-    if "scripts" in own:  # a script imports its neighbours by their bare names
-        own.update(path.stem for path in (ROOT / "scripts").iterdir())
     return {bazel_name(DISTRIBUTIONS.get(module, module)) for module in modules - sys.stdlib_module_names - own}
 
 

@@ -115,7 +115,8 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_tokens: Sequence[int]) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, stop_tokens[0]
+        self._tokenizer = tokenizer
+        self.eos_token_id = stop_tokens[0]
         spellings = [tokenizer.token_bytes(token) for token in range(vocab_size)]
         hidden = tokenizer.special_ids.union(stop_tokens)
         self._ids = {text: token for token, text in enumerate(spellings) if text and token not in hidden}
@@ -136,7 +137,8 @@ class _Vocabulary:
 
 
 def _lark(response_format: Mapping[str, Any] | None, tools: ToolRule | None, after_thought: bool) -> str:
-    rules, answers = [], []
+    rules = []
+    answers = []
     if response_format and not (tools and tools.required):
         schema = response_format["json_schema"]["schema"] if response_format["type"] == "json_schema" else None
         rules.append(f"value: {_json({'type': 'object'} if schema is None else schema)}")

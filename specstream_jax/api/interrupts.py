@@ -9,7 +9,8 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def deferring_interrupt() -> Iterator[None]:
     """A second Ctrl-C does not wait."""
-    handler, caught = signal.getsignal(signal.SIGINT), list[object]()
+    handler = signal.getsignal(signal.SIGINT)
+    caught: list[object] = []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return

@@ -134,7 +134,8 @@ class LLM:
             failed = [request for request in ended if request.error]
         results: list[Any] = [None if request.error else request.result() for request in requests]
         if failed:
-            cause, where = failed[0].error, f"Prompt {requests.index(failed[0])}: " * (len(requests) > 1)
+            cause = failed[0].error
+            where = f"Prompt {requests.index(failed[0])}: " * (len(requests) > 1)
             failure: Any = (MemoryError if isinstance(cause, MemoryError) else ValueError)(f"{where}{cause}")
             failure.results = results
             if any(results):

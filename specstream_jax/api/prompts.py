@@ -31,8 +31,11 @@ class RequestMaker:
         max_context: int,
         longest_request: int,
     ) -> None:
-        self.tokenizer, self.template, self.max_context = tokenizer, template, max_context
-        self._config, self._longest_request = checkpoint.config, longest_request
+        self.tokenizer = tokenizer
+        self.template = template
+        self.max_context = max_context
+        self._config = checkpoint.config
+        self._longest_request = longest_request
         self.max_model_len = min(max_context, longest_request)
         self._defaults = _NEUTRAL | dict(checkpoint.sampling_defaults)
         ends = {tokenizer and tokenizer.eos_token_id, template and template.end_of_turn_id} - {None}

@@ -31,7 +31,8 @@ class Result:
 
 
 def summary(result: Result) -> str:
-    decoding, tokens = result.total_seconds - result.first_token_seconds, len(result.token_ids)
+    decoding = result.total_seconds - result.first_token_seconds
+    tokens = len(result.token_ids)
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     cut = ", cut off" if result.finish_reason == "length" else ""
     speed = f", then {(tokens - 1) / decoding:.1f} tokens/s" if decoding else ""

@@ -8,7 +8,8 @@ from typing import Any
 from specstream_jax.core import checks
 
 MAX_LOGPROBS = 20
-MAX_STOP_STRINGS, MAX_STOP_CHARACTERS = 256, 4096  # every token of output is searched for each of them
+MAX_STOP_STRINGS = 256  # every token of output is searched for each of them
+MAX_STOP_CHARACTERS = 4096
 
 
 def _field(description: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:

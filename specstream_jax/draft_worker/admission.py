@@ -54,7 +54,9 @@ class Admission:
         alone_every: int = ALONE_EVERY,
     ) -> None:
         self.estimates: dict[Regime, Estimate] = {}
-        self._calibration, self._budget, self._alone_every = calibration or {}, budget, alone_every
+        self._calibration = calibration or {}
+        self._budget = budget
+        self._alone_every = alone_every
         self._estimate = Estimate(0.0, 0.0)
         self._credit = self._start = self._stage_start = 0.0
         self._steps = self._stage = 0
@@ -66,14 +68,17 @@ class Admission:
             like = known[min(known, key=regime.distance)] if known else Estimate(solo_step_seconds, solo_step_seconds)
             idle = 0 if regime in known else RETRY_EVERY  # a guess is put to the test at once
             self.estimates[regime] = Estimate(like.step_seconds, like.step_cost, rounds_since_step=idle)
-        self._estimate, self._start, self._stage_start = self.estimates[regime], now, now
+        self._estimate = self.estimates[regime]
+        self._start = now
+        self._stage_start = now
         self._steps = self._stage = 0
 
     def latest_start(self, stages_done: int, stages: int, now: float) -> float | None:
         """By when one more step must start, or None if it may not. The stages are those the device has ended."""
         estimate = self._estimate
         if stages_done > self._stage:
-            self._stage, self._stage_start = stages_done, now
+            self._stage = stages_done
+            self._stage_start = now
         if not estimate.alone_seconds or estimate.rounds_since_alone + 1 >= self._alone_every or self._credit < 0:
             return None
         retry = not self._steps and estimate.rounds_since_step >= RETRY_EVERY
@@ -95,12 +100,14 @@ class Admission:
             self._estimate.step_seconds = _average(self._estimate.step_seconds, seconds)
 
     def end(self, now: float, solo_step_seconds: float) -> None:
-        estimate, seconds = self._estimate, now - self._start
+        estimate = self._estimate
+        seconds = now - self._start
         # A little under the budget is earned, to cover the round in which interference jumps.
         allowance = 0.9 * self._budget * estimate.alone_seconds if math.isfinite(self._budget) else math.inf
         if self._steps <= 0:
             estimate.alone_seconds = _average(estimate.alone_seconds or seconds, seconds)
-            estimate.rounds_since_alone, estimate.rounds_since_step = 0, estimate.rounds_since_step + 1
+            estimate.rounds_since_alone = 0
+            estimate.rounds_since_step = estimate.rounds_since_step + 1
             # Or one slow step would close every window for good.
             estimate.step_seconds = _average(estimate.step_seconds, solo_step_seconds, memory=0.95)
             lost = 0.0
@@ -109,7 +116,8 @@ class Admission:
             trusted = estimate.rounds_since_step < RETRY_EVERY and lost < 2 * allowance
             estimate.step_cost = max(0.0, _average(estimate.step_cost, lost / self._steps, _MEMORY * trusted))
             estimate.steps_per_round = _average(estimate.steps_per_round or self._steps, self._steps)
-            estimate.rounds_since_alone, estimate.rounds_since_step = estimate.rounds_since_alone + 1, 0
+            estimate.rounds_since_alone = estimate.rounds_since_alone + 1
+            estimate.rounds_since_step = 0
         self._credit = min(max(self._credit + allowance - lost, -_LONGEST_DEBT * allowance), 4 * allowance)
 
 

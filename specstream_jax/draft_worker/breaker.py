@@ -1,7 +1,8 @@
 """Stops a target from waiting for a draft worker that keeps failing it."""
 
 MOST_MISSES = 3
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds before a probe
+FIRST_PAUSE = 0.5  # seconds before a probe
+LONGEST_PAUSE = 30.0
 PROBE_SECONDS = 0.5
 
 
@@ -10,10 +11,13 @@ class CircuitBreaker:
 
     def __init__(self) -> None:
         self.closed = True
-        self._misses, self._pause, self._next_probe = 0, FIRST_PAUSE, 0.0
+        self._misses = 0
+        self._pause = FIRST_PAUSE
+        self._next_probe = 0.0
 
     def succeeded(self) -> None:
-        self._misses, self._pause = 0, FIRST_PAUSE
+        self._misses = 0
+        self._pause = FIRST_PAUSE
 
     def missed(self) -> bool:
         """Whether that was one too many."""
@@ -21,7 +25,8 @@ class CircuitBreaker:
         return self._misses >= MOST_MISSES
 
     def open(self, now: float) -> None:
-        self.closed, self._next_probe = False, now + self._pause
+        self.closed = False
+        self._next_probe = now + self._pause
         self._pause = min(2 * self._pause, LONGEST_PAUSE)
 
     def probe_due(self, now: float) -> bool:
@@ -31,4 +36,5 @@ class CircuitBreaker:
         return True
 
     def close(self) -> None:
-        self.closed, self._misses = True, MOST_MISSES - 1
+        self.closed = True
+        self._misses = MOST_MISSES - 1

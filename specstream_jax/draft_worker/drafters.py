@@ -21,7 +21,8 @@ class SerialDrafter(Drafter):
 
     def __init__(self, link: DraftLink, stop_worker: Callable[[], None] | None = None) -> None:
         """`stop_worker` is given for a worker of our own, whose KV is on the target's devices."""
-        self.link, self._stop_worker = link, stop_worker
+        self.link = link
+        self._stop_worker = stop_worker
         self._ahead: dict[Request, int] = {}  # how far a guess must reach to serve the next round too
         self._width = 1
 
@@ -34,14 +35,17 @@ class SerialDrafter(Drafter):
             self.link.sync()
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
-        link, self._width, mirrors = self.link, max(widths), [self.link.mirrors[request] for request in requests]
+        link = self.link
+        self._width = max(widths)
+        mirrors = [self.link.mirrors[request] for request in requests]
         link.round += 1
         for mirror, width in zip(mirrors, widths, strict=True):
             mirror.until = len(mirror.request.tokens) + width - 1
         sync = link.sync()
         if self._width > 1 and self._waits():
             link.wait(mirrors, sync)
-        proposals, self._ahead = [], {}
+        proposals = []
+        self._ahead = {}
         for request, mirror, width in zip(requests, mirrors, widths, strict=True):
             drafts = mirror.guess[: width - 1]
             proposals.append(Proposal.chain(request.tokens[-1:] + drafts))
@@ -87,7 +91,9 @@ class SpectreDrafter(SerialDrafter):
 
     def __init__(self, link: DraftLink, mode: str) -> None:
         super().__init__(link)
-        self._mode, self._switch, self._start = mode, ModeSwitch(), 0.0
+        self._mode = mode
+        self._switch = ModeSwitch()
+        self._start = 0.0
         self._drafted: set[Request] = set()
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
@@ -102,7 +108,8 @@ class SpectreDrafter(SerialDrafter):
         self._start = time.monotonic()
 
     def observe(self, batch: Batch, result: RoundResult) -> None:
-        speculated, seconds = self._ahead, time.monotonic() - self._start
+        speculated = self._ahead
+        seconds = time.monotonic() - self._start
         super().observe(batch, result)
         if speculated:
             outcomes = zip(batch.entries, result.accepted, strict=True)
@@ -132,7 +139,9 @@ class SharedGpuDrafter(SerialDrafter):
             return
         regime = Regime.of(len(self._ahead), sum(len(request.tokens) for request in self._ahead), self._width)
         self.admission.begin(regime, self.link.step_seconds, time.monotonic())
-        self._open_grant, self._compiled, issuing = None, Program.compiled, True
+        self._open_grant = None
+        self._compiled = Program.compiled
+        issuing = True
         while True:
             # The target's programs are issued first and nothing waits meanwhile, so granting never stalls the link.
             issuing = issuing and pending.advance()

@@ -7,7 +7,9 @@ import sys
 import uuid
 from typing import NamedTuple
 
-_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_MULTIPROCESSORS = 16  # CUdevice_attribute
+_MAJOR = 75
+_MINOR = 76
 
 
 class Gpu(NamedTuple):
@@ -25,7 +27,8 @@ def visible_gpus() -> list[Gpu]:
 
 
 def _ask_driver() -> list[Gpu]:
-    cuda, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    cuda = ctypes.CDLL("libcuda.so.1")
+    number = ctypes.c_int()
 
     def call(function: str, *arguments: object) -> int:
         if status := getattr(cuda, function)(*arguments):
@@ -36,7 +39,8 @@ def _ask_driver() -> list[Gpu]:
     gpus = []
     for index in range(call("cuDeviceGetCount", ctypes.byref(number))):
         device = call("cuDeviceGet", ctypes.byref(number), index)
-        name, memory = ctypes.create_string_buffer(16), ctypes.c_size_t()
+        name = ctypes.create_string_buffer(16)
+        memory = ctypes.c_size_t()
         call("cuDeviceGetUuid", name, device)
         call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
         multiprocessors, major, minor = (

@@ -14,7 +14,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 READY = "ready"  # a file in the keeper's folder
-_LONGEST_PAUSE, _GRACE = 30.0, 3.0  # seconds
+_LONGEST_PAUSE = 30.0  # seconds
+_GRACE = 3.0
 
 
 class Keeper:
@@ -51,7 +52,8 @@ def _keep_child(folder: Path, command: list[str]) -> None:
     """The child writes READY. If it dies after that, it is started again."""
     pause = 0.1
     while True:
-        child, started = subprocess.Popen(command, stdin=subprocess.DEVNULL), time.monotonic()
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        started = time.monotonic()
         while child.poll() is None:
             if _parent_has_gone(0.1):
                 return _stop(child)

@@ -48,16 +48,24 @@ class DraftLink:
         timeout: float,
         prompt_ratio: float = 1.0,
     ) -> None:
-        self._endpoint, self._vocab_size, self._check_vocabulary = endpoint, vocab_size, check_vocabulary
-        self._timeout, self._prompt_ratio = timeout, prompt_ratio
+        self._endpoint = endpoint
+        self._vocab_size = vocab_size
+        self._check_vocabulary = check_vocabulary
+        self._timeout = timeout
+        self._prompt_ratio = prompt_ratio
         self.mirrors: dict[Request, Mirror] = {}
         self.breaker = CircuitBreaker()
         self.counts: Counter[str] = Counter()
-        self.round, self.step_seconds, self.device_kv_bytes = 0, 0.0, 0
+        self.round = 0
+        self.step_seconds = 0.0
+        self.device_kv_bytes = 0
         self.ack: Ack | None = None
-        self._numbers, self._sequence = itertools.count(), itertools.count(1)
+        self._numbers = itertools.count()
+        self._sequence = itertools.count(1)
         self._instance: int | None = None
-        self._received, self._dropped_there, self._fingerprint = 0, 0, b""
+        self._received = 0
+        self._dropped_there = 0
+        self._fingerprint = b""
         self._unanswered_since: float | None = None
         self._refusal: ValueError | None = None
         self._refused: bytes | None = None
@@ -76,7 +84,8 @@ class DraftLink:
     def sync(self) -> int:
         """Sends the state of every open request, or a probe if the worker has failed. Returns its number."""
         self.receive()
-        now, sequence = time.monotonic(), next(self._sequence)
+        now = time.monotonic()
+        sequence = next(self._sequence)
         if self._unanswered_since and now - self._unanswered_since > self._timeout:
             self._trip("has fallen silent")
         if not self.breaker.closed:
@@ -135,7 +144,9 @@ class DraftLink:
         return Hello(self._refused or self._fingerprint)
 
     def _update(self, mirror: Mirror) -> Update:
-        request, start, opening = mirror.request, mirror.sent, None
+        request = mirror.request
+        start = mirror.sent
+        opening = None
         if not start:
             sampling = {name: getattr(request.params, name) for name in Opening.__struct_fields__[2:]}
             opening = Opening(request.prompt_length, self._prompt_ratio, **sampling)
@@ -143,8 +154,11 @@ class DraftLink:
         return Update(mirror.number, start, request.tokens[start:], mirror.computed, mirror.until, opening)
 
     def _take(self, drafts: Drafts) -> None:
-        self._received, self._unanswered_since, self.ack = drafts.sequence, None, drafts.ack
-        self.step_seconds, self.device_kv_bytes = drafts.step_seconds, drafts.device_kv_bytes
+        self._received = drafts.sequence
+        self._unanswered_since = None
+        self.ack = drafts.ack
+        self.step_seconds = drafts.step_seconds
+        self.device_kv_bytes = drafts.device_kv_bytes
         self.counts["dropped"] += max(0, drafts.dropped - self._dropped_there)
         self._dropped_there = drafts.dropped
         mirrors = {mirror.number: mirror for mirror in self.mirrors.values()}
@@ -157,7 +171,8 @@ class DraftLink:
                 continue
             # The draft may have more rows than the target.
             mirror.tokens = list(itertools.takewhile(lambda token: token < self._vocab_size, guess.tokens))
-            mirror.base, mirror.settled_at = guess.base, drafts.answers if guess.settled else 0
+            mirror.base = guess.base
+            mirror.settled_at = drafts.answers if guess.settled else 0
 
     def _welcome(self, welcome: Welcome) -> None:
         if welcome.fingerprint == self._refused:
@@ -168,9 +183,11 @@ class DraftLink:
             except ValueError as error:
                 self._refused = welcome.fingerprint
                 return self._refuse(str(error))
-        self._fingerprint, self._refused = welcome.fingerprint, None
+        self._fingerprint = welcome.fingerprint
+        self._refused = None
         if welcome.instance != self._instance:
-            self._instance, self._received = welcome.instance, 0
+            self._instance = welcome.instance
+            self._received = 0
             for mirror in self.mirrors.values():
                 mirror.sent = 0
         self._unanswered_since = None

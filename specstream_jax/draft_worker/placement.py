@@ -38,7 +38,8 @@ _log = logging.getLogger("specstream")
 
 class Remote:
     def __init__(self, options: Options, models: "Models") -> None:
-        self.target_options, self._models = options, models
+        self.target_options = options
+        self._models = models
         self.drafter().shut_down()  # a wrong address or tokenizer should not have to wait for the weights
 
     def drafter(self) -> SerialDrafter:
@@ -49,7 +50,8 @@ class Remote:
 
 class CoResident:
     def __init__(self, options: Options, models: "Models", program_set: ProgramSet | None = None) -> None:
-        self._options, self._models = options, models
+        self._options = options
+        self._models = models
         self._profile = read_profile(options.draft_profile) if options.draft_profile else None
         if self._profile and (self._profile.model, self._profile.draft_model) != (options.model, options.draft_model):
             _log.warning("%s was calibrated for other models, and is only a start.", options.draft_profile)
@@ -75,7 +77,8 @@ class CoResident:
 
     def drafter(self, tpcs: int | None = None) -> SerialDrafter:
         """Starts a worker, with `tpcs` in place of the allocation that the options give."""
-        options, tpcs = self._options, self._check_tpcs(tpcs or self.tpcs)
+        options = self._options
+        tpcs = self._check_tpcs(tpcs or self.tpcs)
         environment = {name: value for name, value in os.environ.items() if name not in runtime.MEMORY_SHARE}
         mask = (options.draft_libsmctrl, tpcs) if options.draft_libsmctrl and tpcs else None
         if not (self.gpu and tpcs):
@@ -100,7 +103,8 @@ class CoResident:
         return SharedGpuDrafter(link, worker.stop, Admission(self._profile.estimates(tpcs) if self._profile else None))
 
     def _check_tpcs(self, tpcs: int | None) -> int | None:
-        gpu, library = self.gpu, self._options.draft_libsmctrl
+        gpu = self.gpu
+        library = self._options.draft_libsmctrl
         if gpu is None:
             if library or self._options.draft_tpcs:
                 raise ValueError("draft_tpcs and draft_libsmctrl need a GPU, and there is none. Leave them out.")
@@ -114,7 +118,9 @@ class CoResident:
 
     def _split_memory(self, program_set: ProgramSet | None) -> tuple[Options, Options]:
         """The draft gets the KV that it would get inline, and the target all the rest."""
-        options, gpu, draft = self._options, self.gpu, self._models.draft
+        options = self._options
+        gpu = self.gpu
+        draft = self._models.draft
         assert draft
         devices = Devices(AbstractMesh((options.tensor_parallel,), (AXIS,)), "gpu" if gpu else "cpu")
         host = runtime.free_host_bytes()
@@ -159,7 +165,8 @@ def _connect(options: Options, models: "Models", address: str, key_file: str | N
         if models.tokenizer:
             check_draft_tokens(models.tokenizer.tokens, vocabulary)
 
-    endpoint, vocab_size = Endpoint(address, key_file, listen=False), models.target.config.vocab_size
+    endpoint = Endpoint(address, key_file, listen=False)
+    vocab_size = models.target.config.vocab_size
     link = DraftLink(endpoint, vocab_size, check, options.draft_timeout, options.draft_prompt_ratio)
     deadline = time.monotonic() + options.draft_timeout + 1
     try:

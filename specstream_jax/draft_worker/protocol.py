@@ -104,7 +104,8 @@ class Drafts(Struct, tag=True):
 
 Message = Hello | Welcome | Stranger | Sync | Grant | Drafts
 
-_envelope, _body = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw]), msgspec.msgpack.Decoder(Message)
+_envelope = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
+_body = msgspec.msgpack.Decoder(Message)
 
 
 class Malformed(ValueError):

@@ -30,11 +30,16 @@ class Endpoint:
     """A worker listens, for any number of targets. A target connects, and reconnects by itself."""
 
     def __init__(self, address: str, key_file: str | None, listen: bool) -> None:
-        address, keys = full_address(address), _key_pair(key_file) if key_file else None
-        self._context, self._guard = zmq.Context(), None
+        address = full_address(address)
+        keys = _key_pair(key_file) if key_file else None
+        self._context = zmq.Context()
+        self._guard = None
         socket = self._socket = self._context.socket(zmq.ROUTER if listen else zmq.DEALER)
-        socket.linger, socket.hwm, socket.maxmsgsize = 0, QUEUE_LENGTH, MAX_MESSAGE_BYTES
-        socket.immediate, socket.ipv6 = True, "[" in address  # nothing is queued for a peer that is away
+        socket.linger = 0
+        socket.hwm = QUEUE_LENGTH
+        socket.maxmsgsize = MAX_MESSAGE_BYTES
+        socket.immediate = True  # nothing is queued for a peer that is away
+        socket.ipv6 = "[" in address
         if keys:
             self._public, socket.curve_publickey, socket.curve_secretkey = keys[0], *keys
             if listen:

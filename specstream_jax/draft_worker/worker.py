@@ -61,12 +61,15 @@ class _Target:
 
 class DraftWorker:
     def __init__(self, chains: Chains, vocabulary: Mapping[int, str], endpoint: Endpoint) -> None:
-        self.chains, self.endpoint, self._vocabulary = chains, endpoint, dict(vocabulary)
+        self.chains = chains
+        self.endpoint = endpoint
+        self._vocabulary = dict(vocabulary)
         self.shares_devices = False  # then a target must wait out a prefill, which would slow its verification
         self.busy = False  # whether `work` may find something to do
         self._fingerprint = hashlib.sha256(msgspec.msgpack.encode(sorted(vocabulary.items()))).digest()
         self._targets: dict[bytes, _Target] = {}
-        self._step_seconds, self._steps_in_a_row = 0.0, 0
+        self._step_seconds = 0.0
+        self._steps_in_a_row = 0
 
     def receive(self, timeout: float = 0) -> None:
         for peer, *frames in self.endpoint.receive(timeout):
@@ -86,14 +89,16 @@ class DraftWorker:
 
     def work(self) -> None:
         """One draft step for all targets together, or one prefill chunk. Then it reports."""
-        chains, jobs = self.chains, [job for target in self._targets.values() for job in target.jobs.values()]
+        chains = self.chains
+        jobs = [job for target in self._targets.values() for job in target.jobs.values()]
         chains.reconcile(job.request for job in jobs)
         wanted = {job.request: min(job.until - len(job.request.tokens), 2 * MAX_WIDTH) for job in jobs}
         granted = [target for target in self._targets.values() if self._admit(target, wanted)]
         behind = {job.request: job for job in jobs if chains.model.pending(job.request) > READY_TOKENS}
         leave = {request: max(1, len(request.tokens) - job.computed) for request, job in behind.items()}
 
-        start, grown = time.perf_counter(), []
+        start = time.perf_counter()
+        grown = []
         prefilled = self._steps_in_a_row >= PREFILL_EVERY and not granted and chains.model.prefill(leave)
         if not prefilled:
             grown = chains.step({request: length for request, length in wanted.items() if request not in behind})
@@ -104,7 +109,8 @@ class DraftWorker:
 
         for target in granted:
             assert target.grant
-            target.ack, target.grant = Ack(target.grant.sequence, seconds if grown else None), None
+            target.ack = Ack(target.grant.sequence, seconds if grown else None)
+            target.grant = None
         for peer, target in self._targets.items():
             if target.has_news or (target.jobs and self.busy):
                 self._report(peer, target)
@@ -137,7 +143,10 @@ class DraftWorker:
         elif message.sequence <= target.received:
             target.dropped += 1
         else:
-            target.received, target.heard, target.has_news, self.busy = message.sequence, time.monotonic(), True, True
+            target.received = message.sequence
+            target.heard = time.monotonic()
+            target.has_news = True
+            self.busy = True
             self._refuse_grant(target)
             if isinstance(message, Grant):
                 target.grant = message
@@ -145,7 +154,9 @@ class DraftWorker:
                 self._sync(target, message)
 
     def _sync(self, target: _Target, sync: Sync) -> None:
-        target.answers, target.round, target.gaps = sync.sequence, sync.round, []
+        target.answers = sync.sequence
+        target.round = sync.round
+        target.gaps = []
         self._close(target, keep={update.request for update in sync.updates})
         for update in sync.updates:
             job = target.jobs.get(update.request)
@@ -155,15 +166,19 @@ class DraftWorker:
                 target.gaps.append(update.request)
                 continue
             job.request.tokens += self._embeddable(update.tokens[len(job.request.tokens) - update.start :])
-            job.computed, job.until = update.computed, update.until
+            job.computed = update.computed
+            job.until = update.until
 
     def _open(self, update: Update, opening: Opening) -> _Job:
-        fields, size = msgspec.structs.asdict(opening), self.chains.model.executor.vocab_size
-        prompt_length, prompt_ratio = fields.pop("prompt_length"), fields.pop("prompt_ratio")
+        fields = msgspec.structs.asdict(opening)
+        size = self.chains.model.executor.vocab_size
+        prompt_length = fields.pop("prompt_length")
+        prompt_ratio = fields.pop("prompt_ratio")
         if not 0 < prompt_length <= len(update.tokens):
             raise protocol.Malformed("a request opens without its prompt")
         fields["logit_bias"] = {token: bias for token, bias in (opening.logit_bias or {}).items() if token < size}
-        params, tokens = SamplingParams(**fields), self._embeddable(update.tokens)
+        params = SamplingParams(**fields)
+        tokens = self._embeddable(update.tokens)
         prompt = tokens[:prompt_length]
         request = Request(prompt, params, protocol.MAX_TOKENS, logits_processors=logits_processors_for(params, prompt))
         request.tokens += tokens[prompt_length:]
@@ -190,15 +205,18 @@ class DraftWorker:
 
     def _refuse_grant(self, target: _Target) -> None:
         if target.grant:
-            target.ack, target.grant = Ack(target.grant.sequence, None), None
+            target.ack = Ack(target.grant.sequence, None)
+            target.grant = None
 
     def _report(self, peer: bytes, target: _Target) -> None:
         guesses = [Guess(number, 0, [], False, True) for number in target.gaps if number not in target.jobs]
         for number, job in target.jobs.items():
-            guess, base = self.chains.drafts(job.request), len(job.request.tokens)
+            guess = self.chains.drafts(job.request)
+            base = len(job.request.tokens)
             far_behind = self.chains.model.pending(job.request) > self.chains.model.executor.shape.max_tokens
             settled = base + len(guess) >= job.until or (far_behind and not self.shares_devices) or not self.busy
             guesses.append(Guess(number, base, guess, settled, number in target.gaps))
-        target.sent, target.told = target.sent + 1, time.monotonic()
+        target.sent = target.sent + 1
+        target.told = time.monotonic()
         state = (guesses, self._step_seconds, self.chains.model.executor.used_bytes, target.ack, target.dropped)
         self.endpoint.send(Drafts(target.instance, target.sent, target.answers, target.round, *state), peer)

@@ -59,7 +59,8 @@ def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None
         limit_tpcs(*mask)
     weights = load_weights(shape.model, models.target, "the draft")
     worker = draft_worker(options, shape, weights, models.tokenizer, f"ipc://{folder}/draft")
-    worker.shares_devices, stopped = True, list[object]()
+    worker.shares_devices = True
+    stopped: list[object] = []
     signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
     (folder / READY).touch()
     while not stopped:

@@ -1,1 +1,1 @@
-"""Requests, the scheduler, the runner and the round."""
+"""The round, the scheduler, the memory plan, and putting an engine together."""

@@ -27,7 +27,8 @@ class Models(NamedTuple):
 
 
 def open_models(options: Options, opener: Opener = open_checkpoint) -> Models:
-    target, draft = opener(options.model, revision=options.revision, rope_scaling=options.rope_scaling), None
+    target = opener(options.model, revision=options.revision, rope_scaling=options.rope_scaling)
+    draft = None
     tokenizer, template = load_text(options, target.folder)
     if options.speculative_streams:
         target = add_streams(target, options.speculative_streams, drafts=options.uses_streams)
@@ -40,7 +41,8 @@ def open_models(options: Options, opener: Opener = open_checkpoint) -> Models:
 
 def read_configs(options: Options) -> tuple[ModelConfig, ModelConfig | None]:
     """The target's and the draft's, as `open_models` would find them, with no weights downloaded."""
-    target, draft = read_config(find_folder(options.model, options.revision, weights=False), options.rope_scaling), None
+    target = read_config(find_folder(options.model, options.revision, weights=False), options.rope_scaling)
+    draft = None
     if options.speculative_streams and options.uses_streams:
         target = dataclasses.replace(target, streams=read_streams_config(options.speculative_streams))
     if options.draft_model and options.uses_draft_model:

@@ -19,7 +19,8 @@ from specstream_jax.core.sizes import format_bytes
 
 MEMORY_SHARE = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses to have both
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-_DEFAULT_SHARE, _DEFAULT_PINNED_GIB = 0.75, 64  # JAX's own
+_DEFAULT_SHARE = 0.75  # JAX's own
+_DEFAULT_PINNED_GIB = 64
 _PINNED_SLACK = 2 << 30  # XLA stages its other transfers in the same pool
 
 _log = logging.getLogger("specstream")

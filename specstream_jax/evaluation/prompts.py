@@ -36,7 +36,8 @@ class PromptMaker:
 
     def first(self, questions: Iterable[Question], limit: int | None) -> tuple[list[Prompt], int]:
         """The first `limit` questions that fit, and how many were passed over on the way."""
-        prompts, number = [], 0
+        prompts = []
+        number = 0
         for number, question in enumerate(questions, 1):
             ids, shortened = self._fit(question)
             if ids is not None:

@@ -39,13 +39,15 @@ class Summary:
     shortened: int
 
     def describe(self) -> str:
-        answers, count = self.answers, len(self.answers)
+        answers = self.answers
+        count = len(self.answers)
         lines = [f"{self.dataset}: {count} questions"]
         for metric in answers[0].scores:
             scores = [100 * answer.scores[metric] for answer in answers]
             error = f" (standard error {statistics.stdev(scores) / math.sqrt(count):.2f})" if count > 1 else ""
             lines.append(f"{metric}: {statistics.fmean(scores):.2f}%{error}")
-        tokens, seconds = sum(len(each.token_ids) for each in answers), sum(each.seconds for each in answers)
+        tokens = sum(len(each.token_ids) for each in answers)
+        seconds = sum(each.seconds for each in answers)
         speed = tokens / max(seconds, 1e-6)
         lines.append(f"speed: {speed:.1f} output tokens/s ({tokens:,} in {seconds:.1f} s, any compilation included)")
         if rounds := sum(answer.rounds for answer in answers):
@@ -151,7 +153,8 @@ def _ask(llm_engine: LLMEngine, dataset: Dataset, prompts: Sequence[Prompt], max
 
     start = time.perf_counter()
     for request in llm_engine.run(requests()):
-        seconds, prompt = time.perf_counter() - start, asked.pop(request)
+        seconds = time.perf_counter() - start
+        prompt = asked.pop(request)
         if isinstance(request.error, MemoryError):
             raise request.error
         if request.error:

@@ -49,7 +49,8 @@ def score_longbench(reply: str, letter: str) -> dict[str, float]:
 
 def score_mrcr(reply: str, answer: str, prefix: str) -> dict[str, float]:
     """The paper reports token F1. The data set's own score is the match ratio, which needs the prefix."""
-    said, wanted = reply.removeprefix(prefix), answer.removeprefix(prefix)
+    said = reply.removeprefix(prefix)
+    wanted = answer.removeprefix(prefix)
     ratio = difflib.SequenceMatcher(None, said, wanted).ratio() if reply.startswith(prefix) else 0.0
     said_words, wanted_words = (Counter(re.findall(r"\w+", text.lower())) for text in (said, wanted))
     shared = (said_words & wanted_words).total()

@@ -10,7 +10,8 @@ from typing import Any
 def fingerprints(body: Mapping[str, Any], block_bytes: int) -> list[str]:
     """A hash of each prefix of the prompt that ends on a whole block."""
     prompt = json.dumps([body.get(name) for name in ("tools", "messages", "prompt")]).encode()
-    digest, found = hashlib.blake2b(digest_size=8), []
+    digest = hashlib.blake2b(digest_size=8)
+    found = []
     for end in range(block_bytes, len(prompt) + 1, block_bytes):
         digest.update(prompt[end - block_bytes : end])
         found.append(digest.hexdigest())

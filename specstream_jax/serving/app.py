@@ -41,7 +41,8 @@ class Service:
     def __init__(self, llm_engine: "LLMEngine", options: ServerOptions, side_job: "SideJob | None" = None) -> None:
         llm_engine.engine.warm_up.in_background()
         self.names = options.served_model_name or (llm_engine.options.model,)
-        self._maker, self._created = llm_engine.requests, int(time.time())
+        self._maker = llm_engine.requests
+        self._created = int(time.time())
         # Few threads, to bound memory, and not the loop's own, on which finished replies are written.
         self._tokenising = ThreadPoolExecutor(2, thread_name_prefix="tokenise")
         self.metrics = Metrics(llm_engine, self.names[0])
@@ -124,7 +125,10 @@ class _Answer(Response):
 
     def __init__(self, handler: Handler, worker: Worker, arrival: float, held: contextlib.ExitStack) -> None:
         super().__init__()
-        self._handler, self._worker, self._arrival, self._held = handler, worker, arrival, held
+        self._handler = handler
+        self._worker = worker
+        self._arrival = arrival
+        self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         handler = self._handler

@@ -27,7 +27,9 @@ def without_special_tokens(body: Json) -> Json:
 
 
 class Chat(Handler):
-    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:
         super().__init__(fields.read(without_special_tokens(body), _FIELDS, needed=["messages"]), maker, model)
@@ -36,7 +38,8 @@ class Chat(Handler):
         self._calls: Counter[int] = Counter()
 
     def prepare(self) -> None:
-        given, params = self._given, self._params()
+        given = self._given
+        params = self._params()
         tools = tool_rule(given.get("tools"), given.get("tool_choice"), self._parallel)
         prompt = self._maker.encode_chat(given["messages"], given.get("tools"), given.get("chat_template_kwargs"))
         if tools and not tools.required and CALL.encode() not in b"".join(map(self._spelling, prompt)):
@@ -48,7 +51,8 @@ class Chat(Handler):
         self._parsers = [ReplyParser(self._maker.thinking(prompt), bool(tools)) for _ in self.requests]
 
     def _params(self) -> SamplingParams:
-        given, wanted = self._given, fields.flag(self._given, "logprobs")
+        given = self._given
+        wanted = fields.flag(self._given, "logprobs")
         top = checks.integer("top_logprobs", given.get("top_logprobs", 0), 0, MAX_LOGPROBS)
         if top and not wanted:
             raise ValueError("top_logprobs needs logprobs to be true.")

@@ -11,7 +11,9 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's; an explicit null lifts it
 
 
 class Completion(Handler):
-    ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl"
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:
         known = (*COMMON_FIELDS, "prompt", "add_special_tokens")
@@ -24,7 +26,8 @@ class Completion(Handler):
         super().__init__(given, maker, model, len(self._prompts))
 
     def prepare(self) -> None:
-        params, special = fields.sampling_params(self._given), fields.flag(self._given, "add_special_tokens", True)
+        params = fields.sampling_params(self._given)
+        special = fields.flag(self._given, "add_special_tokens", True)
         for prompt in self._prompts:
             ids = self._maker.encode_text(prompt, special) if isinstance(prompt, str) else self._maker.encode(prompt)
             self._add_requests(ids, params)
@@ -35,7 +38,8 @@ class Completion(Handler):
     def _logprobs(self, index: int, delta: Delta) -> Json | None:
         if delta.logprobs is None or delta.top_logprobs is None:
             return None
-        tokens, offsets = list(map(self._text, delta.token_ids)), []
+        tokens = list(map(self._text, delta.token_ids))
+        offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)

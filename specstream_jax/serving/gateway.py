@@ -31,7 +31,9 @@ class Gateway:
     def __init__(self, replicas: DeploymentHandle, options: ServerOptions, block_bytes: int, key: str | None) -> None:
         """`key` is from the environment that built the app, which a running cluster does not share."""
         self._key = key or api_key()
-        self._replicas, self._options, self._block_bytes = replicas, options, block_bytes
+        self._replicas = replicas
+        self._options = options
+        self._block_bytes = block_bytes
         self._documents = Documents()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -44,7 +46,8 @@ class Gateway:
         replicas = self._replicas.options(stream=True, session_id=key or "")
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         inner = {"type": "http", "method": scope["method"], "path": path, "query_string": b"", "headers": []}
-        error, started = ApiError(503, "The replica that ran this request has died. Send it again."), False
+        error = ApiError(503, "The replica that ran this request has died. Send it again.")
+        started = False
         for _ in range(_ATTEMPTS):
             messages: Any = replicas.respond.remote(inner, body)
             try:

@@ -17,7 +17,9 @@ class Guard:
     """ASGI middleware. The app gets the body as one message, and is cancelled when the client goes away."""
 
     def __init__(self, app: ASGIApp, key: str | None, max_body_bytes: int) -> None:
-        self._app, self._key, self._max_body_bytes = app, key, max_body_bytes
+        self._app = app
+        self._key = key
+        self._max_body_bytes = max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -65,7 +67,8 @@ def replay(body: bytes) -> Receive:
 
 async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
     # After the body, the only message left is the disconnection.
-    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    working = asyncio.ensure_future(work)
+    gone = asyncio.ensure_future(receive())
     try:
         await asyncio.wait((working, gone), return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -28,7 +28,8 @@ class Handler(abc.ABC):
     CHUNK: ClassVar[str]  # and of a stream's event
 
     def __init__(self, given: Json, maker: RequestMaker, model: str, prompts: int = 1) -> None:
-        self._given, self._maker = given, maker
+        self._given = given
+        self._maker = maker
         self._head = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._n = checks.integer("n", given.get("n", 1), 1, 128)
         self._with_ids = fields.flag(given, "return_token_ids")

@@ -55,7 +55,9 @@ class Timeline:
 
 class Metrics:
     def __init__(self, llm_engine: "LLMEngine", model: str) -> None:
-        self._engine, self._plan, self._model = llm_engine.engine, llm_engine.plan, model
+        self._engine = llm_engine.engine
+        self._plan = llm_engine.plan
+        self._model = model
         self._idle = self._stats = self._engine.stats()
         self._registry = CollectorRegistry()
         self._registry.register(self)  # type: ignore[arg-type]
@@ -85,7 +87,9 @@ class Metrics:
 
     def record(self, start: float, requests: Sequence[tuple[Request, Timeline]]) -> None:
         """Takes in the round that began at `start`."""
-        before, self._stats, now = self._stats, self._engine.stats(), time.perf_counter()
+        before = self._stats
+        self._stats = self._engine.stats()
+        now = time.perf_counter()
         speculated = self._stats.draft_tokens > before.draft_tokens
         for request, timeline in requests:
             timeline.first_round = timeline.first_round or start
@@ -95,7 +99,8 @@ class Metrics:
                 else:
                     timeline.first_token = now
                     self._prefilled(request, timeline)
-                timeline.last_token, timeline.tokens = now, request.output_length
+                timeline.last_token = now
+                timeline.tokens = request.output_length
             if speculated:
                 for counter in (self._counters["spec_decode_num_drafts"], *self._by_depth[: max(new - 1, 0)]):
                     counter.inc()
@@ -104,7 +109,9 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """What is read off the engine at each scrape. Prometheus's registry calls this."""
-        stats, scheduler, fixed = self._stats, self._engine.scheduler, self._idle.device_kv_used_bytes
+        stats = self._stats
+        scheduler = self._engine.scheduler
+        fixed = self._idle.device_kv_used_bytes
         usage = (stats.device_kv_used_bytes - fixed) / (self._plan.device_kv_bytes - fixed)
         gauges = {
             "vllm:num_requests_running": (len(scheduler.running), "Requests that hold KV."),

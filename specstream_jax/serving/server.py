@@ -31,7 +31,8 @@ def serve(options: Options, server_options: ServerOptions) -> None:
         from specstream_jax.api.llm_engine import LLMEngine
 
         with contextlib.ExitStack() as held:
-            address, side_job = server_options.draft_listen, None
+            address = server_options.draft_listen
+            side_job = None
             llm_engine = held.enter_context(contextlib.closing(LLMEngine(options, lends_drafts=bool(address))))
             if address:
                 from specstream_jax.serving.side_job import SideJob
@@ -59,7 +60,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, options: ServerOptions) -> None:
-        self._service, self._timeout = service, options.shutdown_timeout
+        self._service = service
+        self._timeout = options.shutdown_timeout
         config = uvicorn.Config(
             Guard(service.app, api_key(), options.max_body_bytes),
             lifespan="off",

@@ -11,7 +11,8 @@ _OF_CHAT = ("messages", "tools", "chat_template_kwargs", "add_generation_prompt"
 
 
 def tokenize(body: Json, maker: RequestMaker) -> Json:
-    tokenizer, known = maker.need_tokenizer("/tokenize"), _OF_TEXT if body.get("messages") is None else _OF_CHAT
+    tokenizer = maker.need_tokenizer("/tokenize")
+    known = _OF_TEXT if body.get("messages") is None else _OF_CHAT
     body = without_special_tokens(body) if known is _OF_CHAT else body
     given = fields.read(body, ("model", "return_token_strs", *known), needed=known[:1])
     if "prompt" in given:
@@ -28,7 +29,8 @@ def tokenize(body: Json, maker: RequestMaker) -> Json:
 
 def detokenize(body: Json, maker: RequestMaker) -> Json:
     """Special tokens are spelled out, so that a prompt can be read back."""
-    tokenizer, ids = maker.need_tokenizer("/detokenize"), fields.read(body, ("model", "tokens"), ["tokens"])["tokens"]
+    tokenizer = maker.need_tokenizer("/detokenize")
+    ids = fields.read(body, ("model", "tokens"), ["tokens"])["tokens"]
     if not isinstance(ids, list):
         raise checks.invalid("tokens", ids, "a list of token ids")
     pieces = [tokenizer.token_bytes(checks.integer("Each of tokens", token, 0)) for token in ids]

@@ -26,7 +26,9 @@ class Mailbox:
     """The output of one call's requests. It never blocks the engine, and holds at most their whole output."""
 
     def __init__(self, choices: int, stream: bool) -> None:
-        self.loop, self.stream, self.unfinished = asyncio.get_running_loop(), stream, choices
+        self.loop = asyncio.get_running_loop()
+        self.stream = stream
+        self.unfinished = choices
         self._deltas: list[tuple[int, Delta]] = []
         self._error: ApiError | None = None
         self._filled = asyncio.Event()
@@ -45,7 +47,8 @@ class Mailbox:
                 await self._filled.wait()
         if self._error:
             raise self._error
-        deltas, self._deltas = self._deltas, []
+        deltas = self._deltas
+        self._deltas = []
         self._filled.clear()
         self.unfinished -= sum(delta.finish_reason is not None for _, delta in deltas)
         return deltas
@@ -61,8 +64,11 @@ class Worker:
     """The public methods belong to one event loop. They pass orders to the thread, which obeys between rounds."""
 
     def __init__(self, engine: "Engine", metrics: Metrics, capacity: int, side_job: "SideJob | None" = None) -> None:
-        self._engine, self._metrics, self._capacity = engine, metrics, capacity
-        self._reserved, self._side_job = 0, side_job
+        self._engine = engine
+        self._metrics = metrics
+        self._capacity = capacity
+        self._reserved = 0
+        self._side_job = side_job
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._open: dict[Request, _Open] = {}
         self._ending = threading.Lock()  # so that no request is queued after the thread's last look
