@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.profiler import TraceAnnotation
 from jaxtyping import Array
 
 from offload import Chunk, ChunkStore, History, KVCache, KVStore, Staging, Tiering, fetch
@@ -194,13 +195,14 @@ class Executor:
         accepted = []
         frontier_rows: list[int] = []
         pool_slots: list[int] = []
-        for entry, rows, own in zip(batch.entries, all_rows, sampled, strict=True):
-            path = accept(rows.proposal, [each.token for each in own])
-            tokens = [own[node] for node in path] if own else []
-            accepted.append(Accepted(path, tokens, rows.stream_rows(path[-1])))
-            frontier_rows += rows.stem
-            frontier_rows += (rows.starts[node] for node in path)
-            pool_slots += self.cache.next_slots(entry.history, len(rows.stem) + len(path))
+        with TraceAnnotation("accept"):
+            for entry, rows, own in zip(batch.entries, all_rows, sampled, strict=True):
+                path = accept(rows.proposal, [each.token for each in own])
+                tokens = [own[node] for node in path] if own else []
+                accepted.append(Accepted(path, tokens, rows.stream_rows(path[-1])))
+                frontier_rows += rows.stem
+                frontier_rows += (rows.starts[node] for node in path)
+                pool_slots += self.cache.next_slots(entry.history, len(rows.stem) + len(path))
         self._commit(frontier_rows, pool_slots)
         self._submitted = None
         self._submitted_rows = 0
