@@ -1,37 +1,50 @@
 """The cost table: what a pass and the link take on this machine. It is measured once, and kept with the programs."""
 
+import dataclasses
 import hashlib
+import json
 import logging
 import os
 import platform
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
-from msgspec import Meta, Struct
 
+from specstream_jax.core import checks
 from specstream_jax.executor.shapes import ExecutorShape
 
 VERSION = 1  # a part of each file's name, so a file of another version is never read
 
-Seconds = Annotated[float, Meta(ge=0)]
-Costs = TypeVar("Costs", bound=Struct)
+Costs = TypeVar("Costs", "PassCosts", "LinkCost")
 
 _log = logging.getLogger("specstream")
 
 
-class BucketCost(Struct):
-    tokens: Annotated[int, Meta(gt=0)]
-    seconds: Seconds  # with no history
-    seconds_per_context_token: Seconds  # of one request that fills the bucket
+@dataclass
+class BucketCost:
+    tokens: int
+    seconds: float  # with no history
+    seconds_per_context_token: float  # of one request that fills the bucket
+
+    @classmethod
+    def parse(cls, stored: Any) -> "BucketCost":
+        tokens = checks.integer("tokens", stored["tokens"], 1)
+        return cls(tokens, *(checks.number(name, stored[name], 0) for name in ("seconds", "seconds_per_context_token")))
 
 
-class PassCosts(Struct):
-    buckets: Annotated[list[BucketCost], Meta(min_length=1)]
+@dataclass
+class PassCosts:
+    buckets: list[BucketCost]
+
+    @classmethod
+    def parse(cls, stored: Any) -> "PassCosts":
+        checks.integer("buckets", len(stored["buckets"]), 1)
+        return cls([BucketCost.parse(each) for each in stored["buckets"]])
 
     def seconds(self, num_tokens: int, requests: Sequence[tuple[int, int]]) -> float:
         """Of a pass of this bucket. Each request is given as its new tokens and the length of its history."""
@@ -47,8 +60,13 @@ class PassCosts(Struct):
         return float(np.interp(tokens, sizes, values)) * max(1, tokens / sizes[-1])
 
 
-class LinkCost(Struct):
-    seconds: Annotated[float, Meta(gt=0)]  # for one layer of one chunk
+@dataclass
+class LinkCost:
+    seconds: float  # for one layer of one chunk
+
+    @classmethod
+    def parse(cls, stored: Any) -> "LinkCost":
+        return cls(checks.number("seconds", stored["seconds"], 0, above=True))
 
 
 def best_seconds(run: Callable[[], object], repeats: int) -> float:
@@ -75,7 +93,7 @@ def remembered(folder: Path | None, shape: ExecutorShape, kind: type[Costs], mea
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(msgspec.json.encode(measured))
+            file.write(json.dumps(dataclasses.asdict(measured), separators=(",", ":")).encode())
         os.chmod(file.name, 0o644)
         os.replace(file.name, path)
     except OSError as error:
@@ -89,8 +107,8 @@ def remembered(folder: Path | None, shape: ExecutorShape, kind: type[Costs], mea
 
 def _read(path: Path, kind: type[Costs]) -> Costs | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError):
+        return kind.parse(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, KeyError):
         return None
 
 
