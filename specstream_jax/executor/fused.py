@@ -84,29 +84,39 @@ class FusedPrograms(Halves):
         """Ends a layer and begins the next, whose first transfer batch is in flight all the while."""
 
         def turn(
-            sources: list[Array], spare: Buffer, buffer: HiddenBuffer, frontier: Array, ending: Any, beginning: Any
+            sources: list[Array],
+            spare: Buffer,
+            buffer: HiddenBuffer,
+            frontier: Array,
+            attention: Attention,
+            ending: Any,
+            beginning: Any,
         ) -> Any:
-            hidden = self._last_fold_and_second_half(buffer, *ending)
+            hidden, _ = self._last_fold_and_second_half(buffer, attention, *ending)
             layer, pool, flat = beginning
             attention, frontier = self._first_half(layer, hidden, frontier, pool, flat)
-            filled, attention = self.shape.executor.layout.to_device_beside(sources, attention)
-            return filled, self._with_rows(buffer, hidden), frontier, attention, hidden[0, 0]
+            work = (self._with_rows(buffer, hidden), frontier, attention, hidden[0, 0])
+            filled, work = self.shape.executor.layout.to_device_beside(sources, work)
+            return filled, *work
 
         specs = self._specs
         sources, slots = self._copy_specs(chunks)
         beginning = (specs.layer, specs.pool, specs.metadata)
-        arguments = (sources, slots, specs.hidden, specs.frontier, self._ending_specs, beginning)
+        arguments = (sources, slots, specs.hidden, specs.frontier, specs.attention, self._ending_specs, beginning)
         results = (slots, specs.hidden, specs.frontier, specs.attention, specs.marker)
-        return self._program(f"layer with {chunks} chunks ahead", turn, arguments, results, donate=(1, 2, 3))
+        return self._program(f"layer with {chunks} chunks ahead", turn, arguments, results, donate=(1, 2, 3, 4))
 
     def finish(self) -> Program:
-        def finish(buffer: HiddenBuffer, ending: Any) -> tuple[HiddenBuffer, Array]:
-            hidden = self._last_fold_and_second_half(buffer, *ending)
-            return self._with_rows(buffer, hidden), hidden[0, 0]
+        """Gives the softmax state back only so that it can be donated. Otherwise the fold would copy it first."""
+
+        def finish(buffer: HiddenBuffer, attention: Attention, ending: Any) -> tuple[HiddenBuffer, Attention, Array]:
+            hidden, attention = self._last_fold_and_second_half(buffer, attention, *ending)
+            return self._with_rows(buffer, hidden), attention, hidden[0, 0]
 
         specs = self._specs
-        arguments = (specs.hidden, self._ending_specs)
-        return self._program("last half", finish, arguments, (specs.hidden, specs.marker), donate=(0,))
+        arguments = (specs.hidden, specs.attention, self._ending_specs)
+        results = (specs.hidden, specs.attention, specs.marker)
+        return self._program("last half", finish, arguments, results, donate=(0, 1))
 
     def quantised(self, chunks: int = 0) -> Program:
         """A whole layer over 4-bit copies. It can carry another pass's transfer batch."""
@@ -142,15 +152,16 @@ class FusedPrograms(Halves):
 
     @property
     def _ending_specs(self) -> tuple[Any, ...]:
-        return self._specs.layer, self._specs.attention, self._specs.buffer, self._specs.work
+        return self._specs.layer, self._specs.buffer, self._specs.work
 
     def _copy_specs(self, chunks: int) -> tuple[Any, Any]:
         return [self._specs.source] * chunks, [self._specs.slot] * chunks
 
     def _last_fold_and_second_half(
-        self, buffer: HiddenBuffer, layer: Layer, attention: Attention, staged: Buffer, work: Array
-    ) -> Hidden:
-        return self._second_half(layer, self._rows(buffer), self._fold_staged(attention, staged, work))
+        self, buffer: HiddenBuffer, attention: Attention, layer: Layer, staged: Buffer, work: Array
+    ) -> tuple[Hidden, Attention]:
+        attention = self._fold_staged(attention, staged, work)
+        return self._second_half(layer, self._rows(buffer), attention), attention
 
 
 class FusedStack(Stack):
@@ -186,8 +197,8 @@ class FusedStack(Stack):
         return filled + self.fetch(rest)
 
     def finish(self, layer: int, buffer: Buffer, work: Array) -> None:
-        ending = (self.weights.layers[layer], self.attention, buffer, work)
-        self.hidden, marker = self._programs.finish()(self.hidden, ending)
+        ending = (self.weights.layers[layer], buffer, work)
+        self.hidden, self.attention, marker = self._programs.finish()(self.hidden, self.attention, ending)
         self.markers.append(marker)
 
     def turn(self, layer: int, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
@@ -196,11 +207,11 @@ class FusedStack(Stack):
             return super().turn(layer, buffer, work, copy)
         store = self.store
         following = layer + 1
-        ending = (self.weights.layers[layer], self.attention, buffer, work)
+        ending = (self.weights.layers[layer], buffer, work)
         beginning = (self.weights.layers[following], store.pool[following], self.metadata)
         turn = self._programs.turn(len(inside.sources))
         filled, self.hidden, store.frontier[following], self.attention, marker = turn(
-            *inside, self.hidden, store.frontier[following], ending, beginning
+            *inside, self.hidden, store.frontier[following], self.attention, ending, beginning
         )
         self.markers.append(marker)
         return filled + self.fetch(rest)
