@@ -1,7 +1,8 @@
 """Compiles the paper's models for GPUs that are not there, and prints what the compiler made of them.
 
 Run it from a checkout, after `make test` has installed the CUDA plugin and Triton. It fails if a kernel spills or uses
-no tensor core, if one request leaves a multiprocessor idle, or if a program copies a weight or a pool.
+no tensor core, if one request leaves a multiprocessor idle (but for the narrowest streamed ones, which it counts), or
+if a program copies a weight or a pool.
 
     PYTHONPATH=. JAX_PLATFORMS=cpu python scripts/compile_report.py grid kernels programs
 """
@@ -9,98 +10,86 @@ no tensor core, if one request leaves a multiprocessor idle, or if a program cop
 import argparse
 import dataclasses
 import itertools
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from offload import store
-from specstream_jax.engine.memory import GPU_ROWS
-from specstream_jax.executor.programs import pass_programs
-from specstream_jax.executor.shapes import buckets
+from specstream_jax.core.options import Options
+from specstream_jax.engine.memory import MemoryPlan
+from specstream_jax.engine.warm_up import planned_programs
+from specstream_jax.executor.program_set import GPU
 from tests.gpu.absent import A100, H100, RTX_4090
-from tests.gpu.coverage import busy_blocks
+from tests.gpu.coverage import KINDS, MOST_UNDERFILLED_STREAMED_TOKENS, busy_blocks, most_tokens
 from tests.gpu.machine_code import FORMS, fold_program, usage
-from tests.gpu.models import PAPER, shape_on, weights_and_pool
+from tests.gpu.models import PAPER, weights_and_pool
 
 CARDS = {"A100": A100, "H100": H100, "RTX4090": RTX_4090}
-PROGRAMS = ("embed", "resident", "logits", "commit", "begin", "step", "turn", "finish", "coarse")
-PROGRAMS += ("offload", "restore", "read", "coarsen")
 
 Rows = Iterator[tuple[dict[str, Any], bool]]  # each with whether it is as it should be
 
 
 def grid(args: argparse.Namespace) -> Rows:
-    """The fewest busy thread blocks, over every number of rows that one request can have."""
-    for card, name in itertools.product(args.cards, args.models):
-        config, backend = PAPER[name], CARDS[card].backend()
-        group, heads = config.query_heads // config.kv_heads, config.kv_heads // args.tensor_parallel
-        fewest = min(busy_blocks(backend, rows, group, heads) for rows in range(1, GPU_ROWS + 1))
-        row = {"card": card, "model": name, "multiprocessors": CARDS[card].multiprocessors, "fewest blocks": fewest}
-        yield row, fewest >= CARDS[card].multiprocessors
+    """The fewest busy thread blocks, over every number of tokens that one request can have."""
+    for kind, card, name in itertools.product(KINDS, args.cards, args.models):
+        shape = _plan(args, card, name).target
+        multiprocessors = CARDS[card].multiprocessors
+        blocks = {tokens: busy_blocks(shape, kind, tokens) for tokens in range(1, most_tokens(shape, kind) + 1)}
+        underfilled = max((tokens for tokens, busy in blocks.items() if busy < multiprocessors), default=0)
+        row = {"buckets": kind, "card": card, "model": name, "multiprocessors": multiprocessors}
+        row |= {"fewest blocks": min(blocks.values()), "too few up to tokens": underfilled}
+        yield row, underfilled <= (MOST_UNDERFILLED_STREAMED_TOKENS if kind == "streamed" else 0)
 
 
 def kernels(args: argparse.Namespace) -> Rows:
-    """Buckets of rows that share a tile differ only in strides, so the largest stands for them all."""
+    """Buckets that share a tile differ only in strides, so the largest stands for them all."""
     for backend_name, card in itertools.product(args.backends, args.cards):
-        backend, distinct = CARDS[card].backend(backend_name), {}
-        for config, rows in itertools.product(map(PAPER.get, args.models), sorted(args.rows or buckets(GPU_ROWS))):
-            group, heads = config.query_heads // config.kv_heads, config.kv_heads // args.tensor_parallel
-            distinct[config.dtype, config.head_dim, heads, group, backend.tile(rows, group)] = rows
-        for ((dtype, head_dim, heads, group, tile), rows), form in itertools.product(distinct.items(), FORMS):
-            found = usage(
-                CARDS[card], fold_program(CARDS[card], backend, form, rows, group, dtype, head_dim, heads=heads)
-            )
+        backend = CARDS[card].backend(backend_name)
+        distinct = {}
+        for name, tokens in itertools.product(args.models, GPU.buckets):
+            model = _plan(args, card, name).target.model
+            tile = backend.tile(tokens, model.group)
+            distinct[model.dtype, model.config.head_dim, model.kv_heads, model.group, tile] = tokens
+        for ((dtype, head_dim, heads, group, tile), tokens), form in itertools.product(distinct.items(), FORMS):
+            program = fold_program(CARDS[card], backend, form, tokens, group, dtype, head_dim, heads=heads)
+            found = usage(CARDS[card], program)
             row = {"backend": backend_name, "card": card, "dtype": dtype, "group": group, "tile": tile, "form": form}
             yield row | found._asdict(), found.spilled_bytes == 0 and found.tensor_instructions > 0
 
 
 def programs(args: argparse.Namespace) -> Rows:
-    """With two layers, which is as many as differ, and which lets every model fit every card."""
+    """Those that the engine lists."""
     for backend, card, name in itertools.product(args.backends, args.cards, args.models):
-        config = dataclasses.replace(PAPER[name], layers=2)
-        shape = shape_on(CARDS[card], args.tensor_parallel, config, attention_backend=backend)
-        seen = set()
-        for rows, kind in itertools.product(args.rows or [8, GPU_ROWS], args.programs):
-            if (program := _program(shape, rows, kind)) in seen:
+        plan = _plan(args, card, name, backend)
+        for program in planned_programs(plan).all:
+            if not args.programs.search(program.name):
                 continue
-            seen.add(program)
             schedule, launches = CARDS[card].compile_with_launches(program)
-            copies, on_host = schedule.copies_of(weights_and_pool(shape)), schedule.kernels_on_host_memory()
+            copies = schedule.copies_of(weights_and_pool(plan.target))
+            on_host = schedule.kernels_on_host_memory()
             graphs = launches.count("CommandBuffer")
             row = {"backend": backend, "card": card, "model": name, "program": program.name, "copies": len(copies)}
             row |= {"on host": len(on_host), "graphs": graphs, "other launches": len(launches) - graphs}
+            row |= {"working MiB": schedule.working_bytes >> 20}
             yield row, not copies + on_host
 
 
-def _program(shape: Any, rows: int, kind: str) -> Any:
-    layout, pages, slots = shape.layout, shape.pool_pages, shape.staging_slots
-    if kind == "commit":
-        return store.commit_program(layout, pages, shape.frontier_pages, rows)
-    if make := getattr(store, f"{kind}_program", None):
-        return make(layout, pages, False) if kind in ("offload", "restore") else make(layout, pages)
-    arguments = {
-        "resident": [layout.layers],
-        "logits": [shape.model.config.vocab_size],
-        "step": [slots],
-        "turn": [slots],
-    }
-    return getattr(pass_programs(shape, rows), kind)(*arguments.get(kind, []))
+def _plan(args: argparse.Namespace, card: str, name: str, backend: str = "auto") -> MemoryPlan:
+    """With two layers, which is as many as differ, and which lets every model fit every card."""
+    options = Options(model="absent", tensor_parallel=args.tensor_parallel, attention_backend=backend)
+    return CARDS[card].plan(options, dataclasses.replace(PAPER[name], layers=2))
 
 
 def main() -> None:
     tables = {table.__name__: table for table in (grid, kernels, programs)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
-    for flag, choices in {
-        "cards": CARDS,
-        "models": PAPER,
-        "backends": ("pallas", "triton"),
-        "programs": PROGRAMS,
-    }.items():
+    for flag, choices in {"cards": CARDS, "models": PAPER, "backends": ("pallas", "triton")}.items():
         parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--rows", nargs="+", type=int, choices=buckets(GPU_ROWS), help="buckets of rows")
+    parser.add_argument("--programs", type=re.compile, default="", help="a pattern for their names: '256 tokens|head'")
     parser.add_argument("--tensor_parallel", type=int, choices=(1, 2), default=2)
-    args, faults = parser.parse_args(), 0
+    args = parser.parse_args()
+    faults = 0
     for table in args.tables:
         for index, (row, good) in enumerate(tables[table](args)):
             if not index:

@@ -1,24 +1,23 @@
 """Measures what the host costs a round. See docs/checking.md.
 
 issue: the time to issue a round of Qwen3-32B's shape, against the time that its history needs to cross the link.
-python: Python's own share of a model's decoding rounds, with 4 requests and with 32.
+python: the engine thread's share of a model's decoding rounds, with 4 requests and with 32.
 """
 
 import argparse
 import contextlib
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from offload import KVLayout
 from pallas_kernels import SoftmaxState, Tiling, choose_backend
-from pallas_kernels.runtime import Devices, Program
+from pallas_kernels.runtime import Program
 from scripts.gpu_parts import configs
 from scripts.gpu_parts.rounds import Load, Round
 from specstream_jax import SamplingParams
@@ -27,9 +26,14 @@ from specstream_jax.bench.workloads import RANDOM_IDS
 from specstream_jax.core.options import Options
 from specstream_jax.engine import runtime
 
-DEVICES, REQUESTS, TOKENS, WIDTH, LINK = 2, 8, 32768, 8, 25e9
+DEVICES = 2
+REQUESTS = 8
+TOKENS = 32768
+WIDTH = 8
+LINK = 25e9  # bytes a second
 BURST = 16  # programs between waits: dispatch blocks once 32 are in flight
-FEW, MANY = 4, 32
+FEW = 4
+MANY = 32
 
 
 @dataclass(frozen=True)
@@ -38,17 +42,22 @@ class IdleBackend:
 
     name: str = "idle"
 
-    def tiling(self, rows: int, group: int, segments: int) -> Tiling:
-        return choose_backend("pallas", "gpu").tiling(rows, group, segments)
+    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
+        return choose_backend("pallas", "gpu").tiling(rows, group, segments, fewest_rows)
 
     def fold(self, state: SoftmaxState, *_: Any) -> SoftmaxState:
         return state
 
+    def grouped_matmul(self, *_: Any) -> Any:
+        raise NotImplementedError("The model has no experts.")
+
 
 def measure_issue(rounds: int) -> None:
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    options, real = Options(model="none", tensor_parallel=DEVICES), configs.QWEN3_32B
-    devices, chunks = runtime.start_jax(options), (TOKENS - options.tail_tokens) // options.chunk_tokens
+    options = Options(model="none", tensor_parallel=DEVICES)
+    devices = runtime.start_jax(options)
+    chunks = (TOKENS - options.tail_tokens) // options.chunk_tokens
+    real = configs.QWEN3_32B
     config = real | {"hidden_size": 8, "intermediate_size": 8, "head_dim": 2}
     config |= {"num_key_value_heads": DEVICES, "num_attention_heads": 8 * DEVICES}
     round_ = Round(config, Load(REQUESTS, WIDTH, chunks, 16, 16), devices, backend=IdleBackend())
@@ -70,48 +79,38 @@ def measure_issue(rounds: int) -> None:
 
 
 def _issue(round_: Round) -> tuple[float, float, float, float, int]:
-    start, own = time.perf_counter(), time.thread_time()
+    """Seconds by the clock, of this thread, of planning and of waiting, and the number of programs."""
+    start = time.perf_counter()
+    own_start = time.thread_time()
     target = round_.start()
-    planning, waiting, programs = time.perf_counter() - start, 0.0, 0
+    planning = time.perf_counter() - start
+    waiting = 0.0
+    own_waiting = 0.0
+    programs = 0
 
     def wait() -> None:
-        nonlocal waiting, own
-        began, own_began = time.perf_counter(), time.thread_time()
-        jax.block_until_ready((round_.runner.staging.current, target.hidden))
-        waiting, own = waiting + time.perf_counter() - began, own + time.thread_time() - own_began
+        nonlocal waiting, own_waiting
+        began = time.perf_counter()
+        own_began = time.thread_time()
+        jax.block_until_ready((round_.staging.current, target.stack.hidden))
+        waiting += time.perf_counter() - began
+        own_waiting += time.thread_time() - own_began
 
     while target.advance():
         programs += 1
         if programs % BURST == 0:
             wait()
     wait()
-    return time.perf_counter() - start - waiting, time.thread_time() - own, planning, waiting, programs
+    wall = time.perf_counter() - start - waiting
+    own = time.thread_time() - own_start - own_waiting
+    return wall, own, planning, waiting, programs
 
 
-class Stopwatch:
-    """While it is on, a program's call waits for its results, so that the round has nothing else to wait for."""
+class RoundTimes(NamedTuple):
+    """In seconds."""
 
-    def __init__(self) -> None:
-        self.programs = self.uploads = 0.0
-
-    @contextlib.contextmanager
-    def on(self) -> Iterator[None]:
-        call, upload = Program.__call__, Devices.upload
-
-        def timed_call(program: Program, *arguments: Any) -> Any:
-            start = time.perf_counter()
-            results = jax.block_until_ready(call(program, *arguments))
-            self.programs += time.perf_counter() - start
-            return results
-
-        def timed_upload(devices: Devices, arrays: Any) -> Any:
-            start = time.perf_counter()
-            uploaded = upload(devices, arrays)
-            self.uploads += time.perf_counter() - start
-            return uploaded
-
-        with mock.patch.object(Program, "__call__", timed_call), mock.patch.object(Devices, "upload", timed_upload):
-            yield
+    whole: float
+    python: float  # the engine thread's processor time: uploads and calls of programs, but no wait for a device
 
 
 def measure_python(options: Options, prompt_tokens: int, rounds: int) -> None:
@@ -119,46 +118,42 @@ def measure_python(options: Options, prompt_tokens: int, rounds: int) -> None:
     with contextlib.closing(LLMEngine(options)) as llm_engine:
         print(llm_engine.plan.describe())
         for count in (FEW, MANY):
-            whole, python, uploads = _decode(llm_engine, count, prompt_tokens, rounds)
+            whole, python = _decode(llm_engine, count, prompt_tokens, rounds)
             each[count] = python / count
             print(
-                f"{count} requests: a round takes {1e3 * whole:.1f} ms, and Python {1e3 * python:.2f} ms "
-                f"({1e3 * uploads:.2f} in uploads): {python / whole:.1%} (goal: under 5%), "
-                f"{1e6 * each[count]:.0f} us for each request."
+                f"{count} requests: a round takes {1e3 * whole:.1f} ms, and Python at most {1e3 * python:.2f} ms: "
+                f"{python / whole:.1%} (goal: under 5%), {1e6 * each[count]:.0f} us for each request."
             )
     print(f"For each request, {MANY} cost {each[MANY] / each[FEW]:.2f} times what {FEW} do (goal: at most 1).")
 
 
-def _decode(llm_engine: LLMEngine, count: int, prompt_tokens: int, rounds: int) -> tuple[float, float, float]:
-    """Medians of a round's seconds, of Python's, and of the uploads among those. Plain and watched rounds alternate."""
-    engine, random = llm_engine.engine, np.random.default_rng(count)
+def _decode(llm_engine: LLMEngine, count: int, prompt_tokens: int, rounds: int) -> RoundTimes:
+    """Medians, of rounds in which all requests decode and nothing is compiled."""
+    engine = llm_engine.engine
+    random = np.random.default_rng(count)
     params = SamplingParams(temperature=0, ignore_eos=True)
-    requests = [
-        llm_engine.requests.make(random.choice(RANDOM_IDS, prompt_tokens).tolist(), params) for _ in range(count)
-    ]
+    prompts = random.choice(RANDOM_IDS, (count, prompt_tokens)).tolist()
+    requests = [llm_engine.requests.make(prompt, params) for prompt in prompts]
     for request in requests:
         engine.add(request)
-    plain, watched = list[float](), list[tuple[float, float]]()
-    while len(watched) < rounds:
-        all_decode, compiled, watch = len(engine.scheduler.decoding()) == count, Program.compiled, Stopwatch()
-        watching = len(plain) > len(watched)
-        with watch.on() if watching else contextlib.nullcontext():
-            start = time.perf_counter()
-            served = engine.step()
-            jax.block_until_ready(
-                [] if watching else [each.store.pool for each in (engine.runner, *engine.drafter.runners)]
-            )
-            seconds = time.perf_counter() - start
+    samples: list[RoundTimes] = []
+    while len(samples) < rounds:
+        all_decode = len(engine.scheduler.decoding()) == count
+        compiled = Program.compiled
+        start = time.perf_counter()
+        own_start = time.thread_time()
+        served = engine.step()
+        own = time.thread_time() - own_start
+        for executor in (engine.executor, *engine.drafter.executors):
+            executor.wait()
+        seconds = time.perf_counter() - start
         if any(request.done for request in requests) or (all_decode and len(served) < count):
-            raise SystemExit(
-                f"{count} requests cannot share {2 * rounds} rounds. Lower --rounds, --width or the prompt."
-            )
+            raise SystemExit(f"{count} requests cannot share {rounds} rounds. Lower --rounds, --width or the prompt.")
         if all_decode and compiled == Program.compiled:
-            watched.append((seconds - watch.programs, watch.uploads)) if watching else plain.append(seconds)
+            samples.append(RoundTimes(seconds, own))
     for request in requests:
         engine.remove(request)
-    python, uploads = map(statistics.median, zip(*watched, strict=True))
-    return statistics.median(plain), python, uploads
+    return RoundTimes(*np.median(samples, axis=0))
 
 
 def _count(text: str) -> int:

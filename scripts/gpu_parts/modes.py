@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from scripts.gpu_parts import configs
-from scripts.gpu_parts.compiling import only_buckets
+from scripts.gpu_parts import configs, program_sets
 from specstream_jax.bench.in_process import InProcessBenchmark
 from specstream_jax.bench.report import summarize
 from specstream_jax.bench.settings import Settings
 from specstream_jax.core.options import Options
 from specstream_jax.diagnostics.findings import Finding
 from specstream_jax.diagnostics.machine import first_device
+from specstream_jax.executor.program_set import GPU
 
 ACCEPTANCE_RATE = 0.8
 _PAIR = (configs.QWEN3_8B, configs.QWEN3_06B)
@@ -24,10 +24,16 @@ def compare_modes(modes: str, max_tokens: int) -> Iterator[Finding]:
     if on_gpu:
         # A quarter of each model's layers fits 24 GB, and keeps the ratios of weights, KV and draft.
         pair = [each | {"num_hidden_layers": each["num_hidden_layers"] // 4} for each in _PAIR]
-        requests, prompt, sizes = 4, 16384 + 512 + 1, {}  # 8 chunks, the tail, and the one token that is prefilled
+        requests = 4
+        prompt = 16384 + 512 + 1  # 8 chunks, the tail, and the one token that is prefilled
+        sizes = {}
+        program_set = GPU.ending_at(256)  # decoding's buckets. Prompts are not timed, and theirs take long to compile
     else:
         pair = [configs.SMALL, configs.SMALL | {"num_hidden_layers": 1}]
-        requests, prompt, max_tokens = 2, 96 + 16 + 1, 12
+        requests = 2
+        prompt = 96 + 16 + 1
+        max_tokens = 12
+        program_set = program_sets.SMALL
         sizes = {"chunk_tokens": 16, "tail_tokens": 16, "device_kv_bytes": 190_000, "host_kv_bytes": "16MiB"}
     settings = Settings(
         modes=modes,
@@ -38,14 +44,14 @@ def compare_modes(modes: str, max_tokens: int) -> Iterator[Finding]:
         acceptance_rate=ACCEPTANCE_RATE,
         decode_only=True,
     )
-    with tempfile.TemporaryDirectory() as folder, only_buckets(32, 256):
+    with tempfile.TemporaryDirectory() as folder:
         model, draft = (str(configs.write(config, Path(folder, str(index)))) for index, config in enumerate(pair))
         longest = prompt + max_tokens + 128  # with room for the widest round
         options = Options(
             model=model, draft_model=draft, residency="offload", max_num_seqs=requests, max_context=longest, **sizes
         )
         first = None
-        for run in InProcessBenchmark(settings, options).runs():
+        for run in InProcessBenchmark(settings, options, program_set).runs():
             row = summarize(run)
             first = first or row
             yield judge_run(row, first, [each.error for each in run.exchanges if each.error])

@@ -1,24 +1,25 @@
 """The engine's forward pass over made-up histories, which need no prefill."""
 
 import dataclasses
-import itertools
 from typing import NamedTuple
 
-from specstream_jax.executor.programs import pass_programs
-from specstream_jax.executor.runner import Runner
-
-from offload import Chunk, History, PrefixKeys, Tiering
+from offload import Chunk, History, KVStore, PrefixKeys, Staging, fetch_program
 from pallas_kernels import Backend, choose_backend
 from pallas_kernels.runtime import Devices, compile_together
 from scripts.gpu_parts import configs
+from specstream_jax.core.proposal import Proposal
 from specstream_jax.diagnostics.link import RandomChunks
-from specstream_jax.engine.memory import GPU_SLOTS
-from specstream_jax.executor.metadata import Segment
+from specstream_jax.executor import ExecutorShape
+from specstream_jax.executor.ends import embedding_program
+from specstream_jax.executor.forward import Forward
+from specstream_jax.executor.fused import fused_programs
+from specstream_jax.executor.metadata import count_tokens, lay_out
 from specstream_jax.executor.passes import Pass
-from specstream_jax.executor.shapes import RunnerShape, bucket
+from specstream_jax.executor.program_set import GPU, default_program_set
+from specstream_jax.executor.streaming import Streaming
 from specstream_jax.models import ShardedConfig, Weights, load_weights
 
-_DISTINCT_ARRAYS = 32 * GPU_SLOTS  # in host memory; they outgrow any cache, and then repeat
+_DISTINCT_ARRAYS = 32 * GPU.transfer_chunks  # in host memory; they outgrow any cache, and then repeat
 
 
 class Load(NamedTuple):
@@ -30,6 +31,10 @@ class Load(NamedTuple):
     chunk_tokens: int
     resident_tokens: int
 
+    @property
+    def history_tokens(self) -> int:
+        return self.offloaded_chunks * self.chunk_tokens + self.resident_tokens
+
 
 class Round:
     """All layers have the same random weights, and the vocabulary is cut, since the pass ends before the logits."""
@@ -37,39 +42,73 @@ class Round:
     def __init__(
         self, config: configs.Config, load: Load, devices: Devices, packs: bool = False, backend: Backend | None = None
     ) -> None:
-        checkpoint = configs.with_random_weights({**config, "vocab_size": 256, "num_hidden_layers": 1})
-        length, layers = load.offloaded_chunks * load.chunk_tokens + load.resident_tokens, config["num_hidden_layers"]
-        one_layer = ShardedConfig(checkpoint.config, devices, "bfloat16", length + load.width)
-        shared, layer = load_weights(one_layer, checkpoint, "a layer")
-        model = dataclasses.replace(one_layer, config=dataclasses.replace(checkpoint.config, layers=layers))
-        layout = dataclasses.replace(model.kv_layout(load.chunk_tokens), packs=packs)
-        pages, self._rows = layout.pages_for(load.resident_tokens), bucket(load.requests * load.width)
-        backend, slots = backend or choose_backend("auto", devices.platform), GPU_SLOTS * bool(load.offloaded_chunks)
-        shape = RunnerShape(model, backend, layout, load.requests * pages, slots, self._rows, load.requests)
-        self.runner = Runner(shape, Weights(shared, layer * layers), Tiering(0, 0, False, False))
+        model, weights = _model(config, load, devices)
+        backend = backend or choose_backend("auto", devices.platform, devices.capability)
+        self.shape = _shape(model, load, packs, backend)
+        layout = self.shape.layout
+        self.staging = Staging(layout, self.shape.staging_slots)
+        store = KVStore(layout, self.shape.pool_pages, self.shape.frontier_pages)
+        self._forward = Forward(self.shape, weights, store, self.staging, Streaming())
 
         count = load.requests * load.offloaded_chunks
         self.streamed_bytes = count * layout.offloaded_bytes  # by each device, in one pass
-        chunks = iter(self._offload(count) if count else [])
-        self._segments = []
+        chunks = self._offload(count) if count else []
+        pages = layout.pages_for(load.resident_tokens)
+        histories = []
         for index in range(load.requests):
-            history = History(PrefixKeys([], layout.page_tokens, shared=False), length=length)
-            history.chunks = list(itertools.islice(chunks, load.offloaded_chunks))
+            history = History(PrefixKeys([], layout.page_tokens, shared=False), length=load.history_tokens)
+            history.chunks = chunks[index * load.offloaded_chunks : (index + 1) * load.offloaded_chunks]
             history.pages = list(range(index * pages, (index + 1) * pages))
-            self._segments.append(Segment(history, range(load.width), range(-1, load.width - 1), index * load.width))
+            histories.append(history)
+        self._segments = lay_out(histories, [Proposal.chain(list(range(load.width)))] * load.requests)
+        if count:
+            self._compile_streaming()
 
     def start(self) -> Pass:
-        return self.runner.start(self._segments, self._rows)
+        return self._forward.exact(self._segments)
 
     def last_batch_arrived(self) -> bool:
-        return self._chunks.arrived(self.runner.staging.current)
+        return self._chunks.arrived(self.staging.current)
 
     def _offload(self, count: int) -> list[Chunk]:
-        layout = self.runner.shape.layout
+        layout = self.shape.layout
         self._chunks = RandomChunks(layout, _DISTINCT_ARRAYS)
-        list(compile_together(self.runner.streamed_programs(pass_programs(self.runner.shape, self._rows))))
-        arrays, layers = self._chunks.layers, range(layout.layers)
-        return [
-            Chunk(b"", host=tuple(arrays[(layer * count + index) % len(arrays)] for layer in layers))
-            for index in range(count)
-        ]
+        arrays = self._chunks.layers
+        chunks = []
+        for index in range(count):
+            host = tuple(arrays[(layer * count + index) % len(arrays)] for layer in range(layout.layers))
+            chunks.append(Chunk(b"", host=host))
+        return chunks
+
+    def _compile_streaming(self) -> None:
+        """Together, which is sooner than one by one as the first pass calls them."""
+        shape = self.shape
+        programs = fused_programs(shape.exact_pass(count_tokens(self._segments), streamed=True), False)
+        copying = [programs.turn(shape.staging_slots), programs.step(shape.staging_slots)]
+        others = [programs.begin(), programs.finish(), embedding_program(shape), fetch_program(shape.layout, 1)]
+        list(compile_together(copying + others))
+
+
+def _model(config: configs.Config, load: Load, devices: Devices) -> tuple[ShardedConfig, Weights]:
+    layers = config["num_hidden_layers"]
+    checkpoint = configs.with_random_weights({**config, "vocab_size": 256, "num_hidden_layers": 1})
+    one_layer = ShardedConfig(checkpoint.config, devices, "bfloat16", load.history_tokens + load.width)
+    weights = load_weights(one_layer, checkpoint, "a layer")
+    model = dataclasses.replace(one_layer, config=dataclasses.replace(checkpoint.config, layers=layers))
+    return model, Weights(weights.shared, weights.layers * layers)
+
+
+def _shape(model: ShardedConfig, load: Load, packs: bool, backend: Backend) -> ExecutorShape:
+    """A GPU pads the pass as its engine does. A CPU runs a GPU's programs too, but with no padding."""
+    on_gpu = model.devices.platform == "gpu"
+    program_set = default_program_set(model) if on_gpu else GPU.ending_at(load.requests * load.width)
+    layout = dataclasses.replace(model.kv_layout(load.chunk_tokens), packs=packs)
+    return ExecutorShape(
+        model=model,
+        backend=backend,
+        layout=layout,
+        program_set=program_set,
+        pool_pages=load.requests * layout.pages_for(load.resident_tokens),
+        staging_slots=program_set.transfer_chunks if load.offloaded_chunks else 0,
+        max_requests=load.requests,
+    )

@@ -29,14 +29,18 @@ def round_seconds(round_: Round) -> float:
 
 def measure_round(packs: bool) -> Iterator[Finding]:
     devices = first_device()
-    link, round_ = link_bandwidth(jax.local_devices()[0]), target_round(devices, packs)
-    seconds, layout = round_seconds(round_), round_.runner.shape.layout
-    name, speed = f"streamed round, {'packed' if packs else 'raw'}", round_.streamed_bytes / seconds
+    link = link_bandwidth(jax.local_devices()[0])
+    round_ = target_round(devices, packs)
+    seconds = round_seconds(round_)
+    layout = round_.shape.layout
+    name = f"streamed round, {'packed' if packs else 'raw'}"
+    speed = round_.streamed_bytes / seconds
     history = speed * layout.chunk_bytes / layout.offloaded_bytes
     figures = {"seconds": seconds, "bytes_per_s": speed, "history_bytes_per_s": history}
     figures |= {"link_bytes_per_s": link, "share_of_link": speed / link}
     detail = f"{speed / 1e9:.3g} GB/s, {speed / link:.0%} of the link's {link / 1e9:.1f}"
-    detail += f"; {history / 1e9:.3g} GB/s once unpacked" * packs
+    if packs:
+        detail += f"; {history / 1e9:.3g} GB/s once unpacked"
     if not round_.last_batch_arrived():
         yield Finding(name, "failed", "the chunks changed on their way", "Report this with the JSON result.", figures)
     elif devices.platform == "gpu" and speed < GOAL * link:

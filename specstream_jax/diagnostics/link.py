@@ -13,8 +13,8 @@ from specstream_jax.diagnostics.machine import first_device
 from specstream_jax.diagnostics.timing import seconds_per_call
 from specstream_jax.executor.program_set import GPU
 
-GPU_SLOTS = GPU.transfer_chunks
 SLOW_LINK = 10e9  # bytes a second; 16 lanes of PCIe 3 deliver about 12e9
+_SLOTS = GPU.transfer_chunks
 _BATCHES = 8  # of distinct chunks, which together outgrow a processor's cache
 
 
@@ -23,12 +23,13 @@ class RandomChunks:
 
     def __init__(self, layout: KVLayout, count: int) -> None:
         layout = dataclasses.replace(layout, layers=1)
-        store, pool = KVStore(layout, GPU_SLOTS * layout.chunk_pages, 1), layout.spec(GPU_SLOTS * layout.chunk_pages)
+        store = KVStore(layout, pool_pages=_SLOTS * layout.chunk_pages, frontier_pages=1)
+        pool = layout.spec(store.pool_pages)
         values = np.random.default_rng(0).standard_normal(pool.shape, np.float32)
         self._batch = values.astype(layout.dtype).view(pool.dtype)
         store.pool[0] = jax.device_put(self._batch, pool.sharding)
-        pages = np.arange(store.pool_pages).reshape(GPU_SLOTS, -1).tolist()
-        offloaded = [store.copy_to_host(pages[index % GPU_SLOTS]) for index in range(count)]
+        pages = np.arange(store.pool_pages).reshape(_SLOTS, -1).tolist()
+        offloaded = [store.copy_to_host(pages[index % _SLOTS]) for index in range(count)]
         self.layers: list[Array] = jax.block_until_ready([copy.layers[0] for copy in offloaded if copy.is_whole()])
         if len(self.layers) < count:
             raise RuntimeError("Chunks of normally distributed values could not be packed.")
@@ -70,10 +71,11 @@ def judge_link(name: str, bandwidth: float, on_gpu: bool) -> Finding:
 
 def _compare_copies(layout: KVLayout) -> Finding:
     """Transfer batches by a program into donated buffers, as the engine moves them, and by `jax.device_put`."""
-    chunks, staging = RandomChunks(layout, _BATCHES * GPU_SLOTS), Staging(layout, GPU_SLOTS)
-    batches = [chunks.layers[first : first + GPU_SLOTS] for first in range(0, len(chunks.layers), GPU_SLOTS)]
+    chunks = RandomChunks(layout, _BATCHES * _SLOTS)
+    staging = Staging(layout, _SLOTS)
+    batches = [chunks.layers[first : first + _SLOTS] for first in range(0, len(chunks.layers), _SLOTS)]
     records = [[Chunk(b"", host=(layer,)) for layer in batch] for batch in batches]
-    fetch = fetch_program(layout, GPU_SLOTS)
+    fetch = fetch_program(layout, _SLOTS)
 
     def stream() -> list[Array]:
         for batch in records:

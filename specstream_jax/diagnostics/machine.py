@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +40,7 @@ def check_machine(**given: Any) -> Iterator[Finding]:
     for index, gpu in enumerate(visible_gpus() if devices.platform == "gpu" else []):
         yield judge_gpu(f"GPU {index}", gpu, usage.get(gpu.uuid), options)
     yield judge_host_memory(options, devices, runtime.free_host_bytes())
-    yield _compilation_cache()
+    yield judge_compilation_cache(runtime.compilation_folder())
 
 
 def judge_gpu(name: str, gpu: Gpu, usage: Usage | None, options: Options) -> Finding:
@@ -70,11 +71,12 @@ def judge_host_memory(options: Options, devices: Devices, free: int) -> Finding:
     return Finding(name, "ok", detail, figures=figures)
 
 
-def _compilation_cache() -> Finding:
+def judge_compilation_cache(folder: Path) -> Finding:
     name = "compilation cache"
-    folder = runtime.compilation_folder()
     figures = {"folder": str(folder)}
-    if os.access(folder, os.W_OK):
+    # JAX makes the folder when it first compiles.
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
         return Finding(name, "ok", f"{folder}; delete it if JAX warns of an entry that it cannot read", figures=figures)
     remedy = "Every start compiles anew. Set JAX_COMPILATION_CACHE_DIR to a writable folder."
     return Finding(name, "warning", f"{folder} cannot be written", remedy, figures)

@@ -16,17 +16,18 @@ class Gpu:
     bandwidth: float  # of that memory, in GB/s
     tflops: float  # dense bfloat16: half of the figure "with sparsity"
     link: float  # from the host to this GPU, in GB/s
+    capability: int = 90  # compute capability. For a card outside the table, the engine's usual buckets
 
 
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("a100-40gb", 40960 << 20, 1555, 312, LINKS["pcie4"]),
-        Gpu("a100-80gb", 81920 << 20, 2039, 312, LINKS["pcie4"]),  # SXM
-        Gpu("a800", 81920 << 20, 1935, 312, LINKS["pcie4"]),  # 80 GB PCIe, the paper's
-        Gpu("h100", 81559 << 20, 3350, 989, LINKS["pcie5"]),  # SXM
-        Gpu("h200", 143771 << 20, 4800, 989, LINKS["pcie5"]),  # SXM
-        Gpu("l40s", 46068 << 20, 864, 362, LINKS["pcie4"]),
+        Gpu("a100-40gb", 40960 << 20, 1555, 312, LINKS["pcie4"], 80),
+        Gpu("a100-80gb", 81920 << 20, 2039, 312, LINKS["pcie4"], 80),  # SXM
+        Gpu("a800", 81920 << 20, 1935, 312, LINKS["pcie4"], 80),  # 80 GB PCIe, the paper's
+        Gpu("h100", 81559 << 20, 3350, 989, LINKS["pcie5"], 90),  # SXM
+        Gpu("h200", 143771 << 20, 4800, 989, LINKS["pcie5"], 90),  # SXM
+        Gpu("l40s", 46068 << 20, 864, 362, LINKS["pcie4"], 89),
     )
 }
 

@@ -92,21 +92,18 @@ class Prediction:
 
     def _admits(self, requests: int) -> bool:
         """The scheduler's rule of admission, for equal requests."""
-        target, tiering, limits, tokens = (
-            self.memory.target,
-            self.memory.tiering,
-            self.memory.limits,
-            self.request_tokens,
-        )
-        layout, tail = target.layout, tiering.tail_tokens + target.layout.chunk_tokens + limits.max_width
+        layout = self.memory.target.layout
+        tiering = self.memory.tiering
+        limits = self.memory.limits
+        tokens = self.request_tokens
         pages = requests * layout.pages_for(tokens)
-        resident = (
-            pages - min(requests * self._offloadable(tokens), tiering.packed_host_chunks(layout)) * layout.chunk_pages
-        )
-        tails = requests * layout.pages_for(min(tokens, tail)) + (tokens > tail) * layout.pages_for(
-            limits.prefill_chunk_tokens
-        )
-        return min(pages, max(resident, tails)) <= target.pool_pages
+        offloaded_chunks = min(requests * self._offloadable(tokens), tiering.packed_host_chunks(layout))
+        resident_pages = pages - offloaded_chunks * layout.chunk_pages
+        tail = tiering.tail_tokens + layout.chunk_tokens + limits.max_width
+        tail_pages = requests * layout.pages_for(min(tokens, tail))
+        if tokens > tail:
+            tail_pages += layout.pages_for(limits.prefill_chunk_tokens)
+        return min(pages, max(resident_pages, tail_pages)) <= self.memory.target.pool_pages
 
     def _pass_seconds(self, shape: ExecutorShape, requests: int, rows: float, context: float) -> float:
         """The roofline of the layers, for `rows` new tokens of each request, which attend to `context` tokens."""
@@ -127,7 +124,7 @@ def predict(
 ) -> Prediction:
     """Reads configs alone, and starts no device."""
     target, draft = read_configs(options)
-    devices = Devices(AbstractMesh((options.tensor_parallel,), (AXIS,)), "gpu")
+    devices = Devices(AbstractMesh((options.tensor_parallel,), (AXIS,)), "gpu", gpu.capability)
     host = HOST_KV_BYTES if options.host_kv_bytes is None else options.host_kv_bytes
     free = int(gpu.memory * options.gpu_memory_utilization)
     memory = plan_memory(options, *sharded_configs(options, target, draft, devices), free, host)

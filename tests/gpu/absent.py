@@ -1,6 +1,5 @@
 """Compiles programs for NVIDIA GPUs that are not there. XLA needs only a description of the card."""
 
-import dataclasses
 import functools
 import re
 import tempfile
@@ -34,7 +33,8 @@ class Card:
         platform = {"platform": "gpu"} if "platform" in AbstractDevice.__dataclass_fields__ else {}
         device = AbstractDevice(f"NVIDIA {self.name}", None, **platform)
         # Abstract, because a mesh of the compile-only devices drops pinned_host silently, and the copies with it.
-        return Devices(AbstractMesh((count,), (AXIS,), (AxisType.Auto,), abstract_device=device), "gpu")
+        mesh = AbstractMesh((count,), (AXIS,), (AxisType.Auto,), abstract_device=device)
+        return Devices(mesh, "gpu", self.capability)
 
     def backend(self, name="auto"):
         return choose_backend(name, "gpu", self.capability)
@@ -43,17 +43,15 @@ class Card:
         """What the engine would allocate on these cards."""
         models = sharded_configs(options, target, draft, self.devices(options.tensor_parallel))
         free = int(self.memory_bytes * options.gpu_memory_utilization)
-        plan = plan_memory(options, *models, free, options.host_kv_bytes or host_bytes)
-        backend = self.backend(options.attention_backend)
-        shapes = (shape and dataclasses.replace(shape, backend=backend) for shape in (plan.target, plan.draft))
-        return dataclasses.replace(plan, **dict(zip(("target", "draft"), shapes, strict=True)))
+        return plan_memory(options, *models, free, options.host_kv_bytes or host_bytes)
 
     def lower(self, program):
         with jax.sharding.use_abstract_mesh(_mesh(program)):
             return program.jitted.trace(*program.arguments).lower(lowering_platforms=("cuda",))
 
     def compile(self, program, **xla_options):
-        lowered, devices = self.lower(program), _compile_only_devices(self, _mesh(program).size)
+        lowered = self.lower(program)
+        devices = _compile_only_devices(self, _mesh(program).size)
         lowered._lowering.compile_args["backend"] = devices[0].client  # nothing public keeps it from the CPU's client
         # The suite turns optimisation off for its CPU programs. These are to be what a user gets.
         options = {"xla_backend_optimization_level": 3, **xla_options}
@@ -75,7 +73,8 @@ RTX_4090 = Card("GeForce RTX 4090", 89, 128, 99 << 10, 24564 << 20)
 
 
 def _mesh(program):
-    return jax.tree.leaves(program.arguments)[0].sharding.mesh
+    specs = program.arguments or program.jitted.eval_shape()
+    return jax.tree.leaves(specs)[0].sharding.mesh
 
 
 @functools.cache

@@ -22,6 +22,7 @@ QWEN3_32B = ModelConfig(
     dtype="bfloat16",
     qk_norm=True,
 )
+QWEN3_8B = dataclasses.replace(QWEN3_32B, hidden_size=4096, intermediate_size=12288, layers=36, query_heads=32)
 QWEN3_0_6B = dataclasses.replace(
     QWEN3_32B, hidden_size=1024, intermediate_size=3072, layers=28, query_heads=16, tied_embeddings=True
 )
@@ -73,3 +74,7 @@ def shape_on(card, count, config=QWEN3_32B, **options):
 def weights_and_pool(shape):
     matrices = [spec for spec in (layer_specs(shape.model) | shared_specs(shape.model)).values() if spec.ndim > 1]
     return [*matrices, shape.layout.spec(shape.pool_pages)]
+
+
+def hidden_buffer(shape):
+    return shape.model.devices.spec((shape.max_tokens, shape.model.config.hidden_size), "float32")

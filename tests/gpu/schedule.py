@@ -7,6 +7,7 @@ from typing import NamedTuple
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$", re.MULTILINE)
 _HOST_MEMORY = "S(5)"
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+_IN_PLACE = "scatter|dynamic.update.slice"  # where they cannot be, XLA adds a copy, which is found
 _NOT_KERNELS = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "copy-start", "copy-done"}
 
 
@@ -62,7 +63,8 @@ class Schedule:
         for each in self.instructions:
             read = [sizes[name] for name in re.findall(r"%([\w.-]+)", each.operands) if name in sizes]
             results = _shapes(each.result)
-            if each.opcode == "parameter" and each.result.startswith(types) and results[0] in shapes:
+            is_argument = each.opcode == "parameter" and _HOST_MEMORY not in each.result
+            if is_argument and each.result.startswith(types) and results[0] in shapes:
                 sizes[each.name] = math.prod(results[0])
             elif read and each.opcode == "bitcast":
                 sizes[each.name] = read[0]
@@ -71,13 +73,14 @@ class Schedule:
         return copies
 
     def rewrites_of(self, spec):
-        """The kernels, other than scatters, that write a whole bfloat16 array of this one's size, in any shape."""
-
-        def is_whole(result):
-            sizes = (math.prod(map(int, shape.split(","))) for shape in re.findall(r"bf16\[([\d,]+)\]", result))
-            return device_bytes(spec) in (2 * size for size in sizes)
-
-        return [each.name for each in self.kernels if is_whole(each.result) and "scatter" not in each.name]
+        """The kernels that write a whole array of this one's size and type, in any shape, and not in place."""
+        values = math.prod(spec.sharding.shard_shape(spec.shape))
+        rewrites = []
+        for each in self.kernels:
+            arrays = re.findall(rf"\b{_TYPES[spec.dtype.name]}\[[\d,]+\]", each.result)
+            if values in map(math.prod, _shapes(" ".join(arrays))) and not re.search(_IN_PLACE, each.name):
+                rewrites.append(each.name)
+        return rewrites
 
 
 def spanned(copies, *kernels):

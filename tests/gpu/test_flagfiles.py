@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import pytest
 from absl import flags
 
@@ -10,11 +11,13 @@ from checkpoints_convert import read_config
 from launch import flag_sets
 from specstream_jax.core.options import Options
 from specstream_jax.engine.memory import working_bytes
-from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.ends import head_program
+from specstream_jax.executor.fused import fused_programs
+from specstream_jax.executor.halves import Specs
 from specstream_jax.models import weight_bytes
 from tests.gpu.absent import A100, RTX_4090
-from tests.gpu.models import weights_and_pool
-from tests.gpu.schedule import spanned
+from tests.gpu.models import hidden_buffer, weights_and_pool
+from tests.gpu.schedule import device_bytes, spanned
 
 FOLDER = Path(launch.__file__).parent
 # The card, and the tokens that one request must be able to have.
@@ -36,25 +39,31 @@ def test_every_flagfile_is_valid_and_has_a_card():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DEPLOYMENTS)
 def test_copies_overlap_and_all_fits(name, test_data):
-    (card, tokens), options = DEPLOYMENTS[name], read_options(name)
+    card, tokens = DEPLOYMENTS[name]
+    options = read_options(name)
     models = [model.split("/")[1] for model in (options.model, options.draft_model) if model]
     plan = card.plan(options, *(read_config(test_data / "models/configs" / m, options.rope_scaling) for m in models))
     assert min(plan.longest_request, plan.target.model.max_context) >= tokens
 
-    rows, slots = plan.limits.max_rows, plan.target.staging_slots
-    step = card.compile(pass_programs(plan.target, plan.widths.all[-1]).step(slots))
-    turn = card.compile(pass_programs(plan.target, rows).turn(slots))
+    target = plan.target
+    slots = target.staging_slots
+    step = card.compile(fused_programs(target.exact_pass(plan.widths.all[-1], streamed=True), False).step(slots))
+    prefill = target.exact_pass(target.max_tokens, streamed=True)
+    turn = card.compile(fused_programs(prefill, False).turn(slots))
     assert step.events() == spanned(slots, "fold_attention")
     assert turn.events() == spanned(slots, "fold_attention", "fold_attention")
     assert step.host_bytes_read == turn.host_bytes_read > 0
     assert not step.kernels_on_host_memory() + turn.kernels_on_host_memory()
     assert not turn.copies_of(weights_and_pool(plan.target))
 
-    others = [pass_programs(plan.target, rows).logits(plan.target.model.config.vocab_size)]
-    others += [pass_programs(plan.draft, rows).resident(1)] if plan.draft else []  # more layers need no more
-    # The largest program, beside the results of the turn before it.
-    needed = max(each.working_bytes for each in (step, turn, *map(card.compile, others))) + turn.undonated_bytes
-    assert needed < working_bytes(plan.target.model, rows) < 4 * needed
-    weights = sum(weight_bytes(shape.model) for shape in (plan.target, plan.draft) if shape)
+    others = [head_program(target, target.program_set.head_buckets[-1], target.model.config.vocab_size)]
+    for shape in plan.shapes:  # more layers need no more
+        others.append(fused_programs(shape.exact_pass(shape.max_tokens), False).resident(1, embeds=True))
+    largest = max(each.working_bytes for each in (step, turn, *map(card.compile, others)))
+    # Beside it lie the softmax state, and the hidden states of this round and the last.
+    held = [*jax.tree.leaves(Specs(prefill, streams=False).attention), *[hidden_buffer(target)] * 2]
+    needed = largest + sum(map(device_bytes, held))
+    assert needed < working_bytes(target.model, target.program_set) < 4 * needed
+    weights = sum(weight_bytes(shape.model) for shape in plan.shapes)
     assert weights + plan.device_kv_bytes + needed < card.memory_bytes * options.gpu_memory_utilization
     print(f"{name}: weights {weights / 2**30:.2f} GiB, working {needed / 2**30:.2f} GiB. {plan.describe()}")

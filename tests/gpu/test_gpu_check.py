@@ -32,13 +32,10 @@ def skip():
 WITHOUT_EXTRAS = """
 import inspect, pkgutil, sys
 sys.modules.update(dict.fromkeys(["zmq", "msgspec", "llguidance", "fastapi", "jax_triton"]))
-import gpu_check, host_overhead
+import gpu_check, scripts.benchmarks.host_overhead
 for stage in gpu_check.STAGES:
     for part in stage.parts:
         inspect.signature(pkgutil.resolve_name(part.check)).bind(**part.arguments)
-from scripts.gpu_parts.compiling import only_buckets
-with only_buckets(32):
-    pass
 """
 
 
@@ -113,3 +110,14 @@ def test_timed_attention_fails_if_it_skips_keys(script, monkeypatch):
     plan = attention.plan_work
     monkeypatch.setattr(attention, "plan_work", lambda blocks, spans, *rest: plan(blocks, spans - [0, 64], *rest))
     assert [each.status for each in attention.measure_backend("xla")] == ["failed"]
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_made_up_round_streams_its_chunks_through_a_gpus_programs(script, packs):
+    from scripts.gpu_parts import streaming
+
+    round_ = streaming.target_round(streaming.first_device(), packs)
+    round_.start().finish()
+    assert round_.shape.program_set.fused
+    assert round_.staging.streamed_bytes == round_.streamed_bytes
+    assert round_.last_batch_arrived()

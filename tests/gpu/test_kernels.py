@@ -7,8 +7,9 @@ import pytest
 
 from pallas_kernels.runtime import Program
 from tests.gpu.absent import A100, H100, RTX_4090
-from tests.gpu.coverage import busy_blocks
+from tests.gpu.coverage import MOST_UNDERFILLED_STREAMED_TOKENS, busy_blocks, most_tokens
 from tests.gpu.machine_code import fold_program, usage
+from tests.gpu.models import QWEN3_0_6B, shape_on
 
 
 @pytest.mark.parametrize(
@@ -52,8 +53,16 @@ def test_spills_and_a_lack_of_tensor_cores_are_noticed():
 @pytest.mark.parametrize("card", [A100, H100, RTX_4090], ids=str)
 @pytest.mark.parametrize("group", [2, 6, 8])
 def test_one_request_of_any_width_fills_the_gpu_with_half_the_heads(card, group):
-    widths = [*range(1, 66), 129, 257, 513, 1025, 2048]
-    assert min(busy_blocks(card.backend(), rows, group, kv_heads=4) for rows in widths) >= card.multiprocessors
+    shape = shape_on(card, 2, dataclasses.replace(QWEN3_0_6B, query_heads=8 * group))
+
+    def underfilled(kind):
+        widths = [*range(1, 66), 128, 129, 257, 513, 1025, 2048]
+        fitting = [width for width in widths if width <= most_tokens(shape, kind)]
+        return [width for width in fitting if busy_blocks(shape, kind, width) < card.multiprocessors]
+
+    assert not underfilled("resident")
+    assert not underfilled("quantised")
+    assert max(underfilled("streamed"), default=0) <= MOST_UNDERFILLED_STREAMED_TOKENS
 
 
 @pytest.mark.parametrize(("card", "dtype", "tile"), [(H100, "float16", 16), (RTX_4090, "float32", 64)], ids=str)

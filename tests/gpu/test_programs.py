@@ -6,24 +6,38 @@ import re
 import pytest
 
 from checkpoints_convert import Streams
-from offload import staging_bytes
-from offload.store import commit_program, load_back_program, offload_program, quantise_program, read_program
+from offload import fetch_program, movers, staging_bytes
 from specstream_jax.engine.memory import working_bytes
-from specstream_jax.executor.programs import pass_programs
+from specstream_jax.executor.ends import embedding_program, head_program
+from specstream_jax.executor.fused import fused_programs
+from specstream_jax.executor.program_set import GPU
 from specstream_jax.executor.pruning import branching_program
-from specstream_jax.executor.sampler import Sampler
-from specstream_jax.executor.shapes import LOGIT_TILE
+from specstream_jax.executor.sampler import sampler_programs
 from tests.gpu.absent import A100, H100, RTX_4090
-from tests.gpu.models import QWEN3_0_6B, QWEN3_30B_A3B, QWEN3_32B, shape_on, weights_and_pool
+from tests.gpu.models import QWEN3_0_6B, QWEN3_30B_A3B, QWEN3_32B, hidden_buffer, shape_on, weights_and_pool
 from tests.gpu.schedule import device_bytes, spanned
 
-DRAFT, DECODE, PREFILL, SLOTS = 2, 8, 2048, 4
+DECODE = 8  # tokens, which a pass pads to its smallest bucket
+PREFILL = GPU.max_tokens
+SLOTS = GPU.transfer_chunks
 FOLD = "fold_attention"
 UNPACKING_KERNELS = 2  # for each chunk: one for its values, and one for its exceptions
 
 
+def resident(shape, tokens):
+    return fused_programs(shape.exact_pass(tokens), False).resident(shape.layout.layers, embeds=True)
+
+
+def streamed(shape, tokens, streams=False):
+    return fused_programs(shape.exact_pass(tokens, streamed=True), streams)
+
+
 def pool_of(shape):
     return shape.layout.spec(shape.pool_pages)
+
+
+def frontier_of(shape):
+    return shape.layout.spec(shape.frontier_pages)
 
 
 def buffer_bytes(shape):
@@ -39,7 +53,7 @@ def check_copies(schedule, shape, *kernels, slots=SLOTS):
     assert schedule.host_bytes_read == link_bytes(shape) * slots // SLOTS > 0
     assert not schedule.kernels_on_host_memory()
     assert schedule.events() == spanned(slots, *kernels)
-    assert not schedule.copies_of(weights_and_pool(shape))
+    assert not schedule.copies_of([*weights_and_pool(shape), frontier_of(shape)])
     exposed = schedule.outside_copies()
     assert not [kernel.name for kernel in exposed if kernel.opcode == "custom-call" or "gemm" in kernel.name]
     assert shape.layout.packs or not exposed
@@ -49,15 +63,25 @@ def check_copies(schedule, shape, *kernels, slots=SLOTS):
     assert ends == ["copy-done", *["fusion"] * shape.layout.packs] * slots
 
 
-# test_flagfiles.py adds steps of 64 rows and turns of a prefill, for two A100s, both packed and not.
+def plain_copies(schedule):
+    """XLA adds one for an array that a kernel updates but that was not donated, such as the softmax state."""
+    return [kernel.name for kernel in schedule.kernels if kernel.opcode == "copy"]
+
+
+def check_hidden_buffer(schedule, shape):
+    """A small bucket touches only its own rows."""
+    assert not schedule.rewrites_of(hidden_buffer(shape))
+
+
+# test_flagfiles.py adds steps of a decoding round and turns of a prefill, for two A100s, both packed and not.
 @pytest.mark.parametrize(
-    ("card", "count", "rows", "packs", "backend"),
-    [(A100, 1, PREFILL, False, "pallas"), (H100, 2, DECODE, True, "pallas"), (A100, 2, DRAFT, False, "triton")],
+    ("card", "count", "tokens", "packs", "backend"),
+    [(A100, 1, PREFILL, False, "pallas"), (H100, 2, DECODE, True, "pallas"), (A100, 2, DECODE, False, "triton")],
     ids=str,
 )
-def test_a_step_copies_by_dma_into_the_spare_buffer_while_the_kernel_runs(card, count, rows, packs, backend):
+def test_a_step_copies_by_dma_into_the_spare_buffer_while_the_kernel_runs(card, count, tokens, packs, backend):
     shape = shape_on(card, count, pack_history=packs, attention_backend=backend)
-    schedule = card.compile(pass_programs(shape, rows).step(SLOTS))
+    schedule = card.compile(streamed(shape, tokens).step(SLOTS))
     check_copies(schedule, shape, FOLD)
     assert buffer_bytes(shape) == (32 << 20) // count
     assert link_bytes(shape) / buffer_bytes(shape) == pytest.approx(12.2 / 16 if packs else 1, abs=0.002)
@@ -69,94 +93,115 @@ def test_a_step_copies_by_dma_into_the_spare_buffer_while_the_kernel_runs(card, 
 @pytest.mark.parametrize(("card", "count", "packs"), [(A100, 2, False), (H100, 1, True)], ids=str)
 def test_the_next_layers_copies_span_both_attentions_and_the_mlp_between(card, count, packs):
     shape = shape_on(card, count, pack_history=packs)
-    schedule = card.compile(pass_programs(shape, DRAFT).turn(SLOTS))
+    schedule = card.compile(streamed(shape, DECODE).turn(SLOTS))
     check_copies(schedule, shape, FOLD, FOLD)
     assert sum(kernel.opcode in ("all-reduce", "all-reduce-start") for kernel in schedule.kernels) == 2 * (count - 1)
     assert not schedule.rewrites_of(pool_of(shape))
     if not packs:  # an unpacked chunk is as large as the frontier
-        assert not schedule.rewrites_of(shape.layout.spec(shape.frontier_pages))
-    assert schedule.undonated_bytes < buffer_bytes(shape) * 0.15  # the next layer's softmax state is an eighth of it
+        assert not schedule.rewrites_of(frontier_of(shape))
+    check_hidden_buffer(schedule, shape)
+    assert schedule.undonated_bytes < 1 << 10
+    assert not plain_copies(schedule)
+
+
+def test_a_streamed_pass_begins_and_ends_in_place():
+    shape = shape_on(H100, 1)
+    programs = streamed(shape, DECODE)
+    begin = H100.compile(programs.begin())
+    finish = H100.compile(programs.finish())
+    for schedule in (begin, finish):
+        assert schedule.events() == [FOLD]
+        assert not schedule.copies_of([*weights_and_pool(shape), frontier_of(shape)])
+        assert not plain_copies(schedule)
+        check_hidden_buffer(schedule, shape)
+    assert finish.undonated_bytes < 1 << 10
 
 
 @pytest.mark.parametrize(("card", "count"), [(A100, 2), (H100, 1)], ids=str)
 def test_a_drafting_layer_carries_the_copies_of_another_pass(card, count):
     shape = shape_on(card, count)
-    schedule = card.compile(pass_programs(shape, DRAFT).coarse(SLOTS))
+    programs = fused_programs(shape.quantised_pass(GPU.quantised_buckets[-1]), False)
+    schedule = card.compile(programs.quantised(SLOTS))
     check_copies(schedule, shape, FOLD, FOLD)
     assert not schedule.rewrites_of(pool_of(shape))
+    check_hidden_buffer(schedule, shape)
+    assert schedule.undonated_bytes < 1 << 10
 
 
 @pytest.mark.parametrize("card", [A100, H100], ids=str)
 def test_the_words_of_a_4_bit_copy_reach_the_pool_as_bits(card):
     """Many of them are NaNs, which any conversion between floats may change."""
     shape = shape_on(card, 2)
-    read, coarsen = (card.compile(make(shape.layout, shape.pool_pages)) for make in (read_program, quantise_program))
-    assert not read.copies_of([pool_of(shape)]) + coarsen.copies_of([pool_of(shape)])
-    assert coarsen.working_bytes < buffer_bytes(shape) / SLOTS
+    read = card.compile(movers.read_program(shape.layout, shape.pool_pages))
+    quantise = card.compile(movers.quantise_program(shape.layout, shape.pool_pages))
+    assert not read.copies_of([pool_of(shape)]) + quantise.copies_of([pool_of(shape)])
+    assert quantise.working_bytes < buffer_bytes(shape) / SLOTS
     ((kind, update, combiner),) = re.findall(
-        r"= (\w+)\S+ scatter\(%\S+ %\S+ %(\S+)\).*?to_apply=%([\w.]+)", coarsen.text
+        r"= (\w+)\S+ scatter\(%\S+ %\S+ %(\S+)\).*?to_apply=%([\w.]+)", quantise.text
     )
     assert kind == "bf16"
-    assert re.search(rf"\n%{combiner} .*\n(.* parameter\(\d\).*\n)+}}", coarsen.text)  # it only picks the new value
-    source = re.search(rf"%{update} = bf16\S+ bitcast(?:-convert)?\(%(\S+)\)", coarsen.text)[1]
-    assert f"%{source} = u16[" in coarsen.text
+    assert re.search(rf"\n%{combiner} .*\n(.* parameter\(\d\).*\n)+}}", quantise.text)  # it only picks the new value
+    source = re.search(rf"%{update} = bf16\S+ bitcast(?:-convert)?\(%(\S+)\)", quantise.text)[1]
+    assert f"%{source} = u16[" in quantise.text
 
 
 def test_experts_compile_and_copies_also_span_cublas():
     """With a card at hand, the autotuner may give any matmul to cuBLAS, which the scheduler weighs differently."""
     shape = shape_on(H100, 2, QWEN3_30B_A3B)
-    schedule = H100.compile(pass_programs(shape, PREFILL).turn(SLOTS), xla_gpu_enable_triton_gemm=False)
+    schedule = H100.compile(streamed(shape, PREFILL).turn(SLOTS), xla_gpu_enable_triton_gemm=False)
     assert any("__cublas" in kernel.attributes for kernel in schedule.kernels)
     assert schedule.events() == spanned(SLOTS, FOLD, "grouped_matmul", "grouped_matmul", FOLD)
     assert not schedule.copies_of(weights_and_pool(shape))
-    assert schedule.working_bytes < working_bytes(shape.model, PREFILL)
+    assert schedule.working_bytes < working_bytes(shape.model, GPU)
 
 
-def test_a_partly_filled_batch_moves_only_its_chunks():
+def test_a_history_of_one_chunk_moves_only_that_chunk():
     shape = shape_on(A100, 2)
-    check_copies(A100.compile(pass_programs(shape, DRAFT).step(3)), shape, FOLD, slots=3)
+    check_copies(A100.compile(streamed(shape, DECODE).turn(1)), shape, FOLD, FOLD, slots=1)
 
 
-def test_a_chunk_that_could_not_be_packed_crosses_as_it_is():
-    shape = shape_on(A100, 2)
-    schedule = A100.compile(pass_programs(shape, DRAFT).step(1, raw=True))
-    assert schedule.host_bytes_read == buffer_bytes(shape) // SLOTS
-    assert schedule.events() == spanned(1, FOLD)
+def test_a_step_that_copies_nothing_is_the_kernel_alone():
+    """It serves where the next batch is partly filled or could not be packed, and so crosses by itself."""
+    schedule = A100.compile(streamed(shape_on(A100, 2), DECODE).step(0))
+    assert schedule.events() == [FOLD]
     assert len(schedule.kernels) == 1
+    assert schedule.working_bytes < 1 << 10
 
 
 def test_staging_is_two_buffers_whatever_the_history():
     """A step's arguments are all that it has, and the history's length is no part of them."""
     configs = (dataclasses.replace(QWEN3_32B, context_length=length) for length in (4096, 1 << 20))
     short, long = (shape_on(A100, 2, config, pack_history=False) for config in configs)
-    assert pass_programs(short, DECODE).step(SLOTS).arguments == pass_programs(long, DECODE).step(SLOTS).arguments
+    assert streamed(short, DECODE).step(SLOTS).arguments == streamed(long, DECODE).step(SLOTS).arguments
     assert staging_bytes(long.layout, long.staging_slots) == 2 * buffer_bytes(short)
-    fetch = A100.compile(pass_programs(long, DECODE).fetch(SLOTS))
-    assert (fetch.host_bytes_read, fetch.kernels) == (buffer_bytes(long), [])
-    assert fetch.working_bytes < buffer_bytes(long) / 100
+    fetch = A100.compile(fetch_program(long.layout, 1))
+    assert fetch.host_bytes_read == buffer_bytes(long) // SLOTS
+    assert not fetch.kernels
+    assert fetch.working_bytes < fetch.host_bytes_read / 100
 
 
-@pytest.mark.parametrize(("card", "count", "raw"), [(A100, 2, True), (H100, 1, True), (A100, 2, False)], ids=str)
-def test_offloading_and_restoring_are_one_dma_and_leave_the_pool_in_place(card, count, raw):
-    shape = shape_on(card, count)
-    offload, restore = (
-        card.compile(make(shape.layout, shape.pool_pages, raw)) for make in (offload_program, load_back_program)
-    )
+@pytest.mark.parametrize(("card", "count", "packs"), [(A100, 2, False), (H100, 1, False), (A100, 2, True)], ids=str)
+def test_offloading_and_loading_back_are_one_dma_and_leave_the_pool_in_place(card, count, packs):
+    shape = shape_on(card, count, pack_history=packs)
+    offload = card.compile(movers.offload_program(shape.layout, shape.pool_pages))
+    fetch = card.compile(fetch_program(shape.layout, 1))
+    write = card.compile(movers.write_program(shape.layout, shape.pool_pages))
+    assert offload.host_bytes_written == fetch.host_bytes_read == link_bytes(shape) // SLOTS
+    assert offload.events() == fetch.events() == spanned(1)
+    assert not write.events()
     slot_bytes = buffer_bytes(shape) // SLOTS
-    assert offload.host_bytes_written == restore.host_bytes_read == (slot_bytes if raw else link_bytes(shape) // SLOTS)
-    for schedule in (offload, restore):
-        assert schedule.events() == spanned(1)
+    for schedule in (offload, fetch, write):
         assert not schedule.kernels_on_host_memory()
         assert not schedule.rewrites_of(pool_of(shape)) + schedule.copies_of([pool_of(shape)])
         # Packing counts its exceptions in 32 bits for each value.
-        assert schedule.working_bytes < (1.1 if raw else 6) * slot_bytes
+        assert schedule.working_bytes < (6 if packs else 1.1) * slot_bytes
 
 
-@pytest.mark.parametrize(("card", "count", "rows"), [(A100, 2, DECODE), (H100, 1, PREFILL)], ids=str)
-def test_a_commit_writes_the_pools_in_place(card, count, rows):
+@pytest.mark.parametrize(("card", "count", "bucket"), [(A100, 2, GPU.commit_buckets[0]), (H100, 1, PREFILL)], ids=str)
+def test_a_commit_writes_the_pools_in_place(card, count, bucket):
     shape = shape_on(card, count)
     layout = dataclasses.replace(shape.layout, layers=2)  # each layer has its own pool, and compiles anew
-    schedule = card.compile(commit_program(layout, shape.pool_pages, shape.frontier_pages, rows))
+    schedule = card.compile(movers.commit_program(layout, shape.pool_pages, shape.frontier_pages, bucket))
     assert not schedule.rewrites_of(pool_of(shape))
     assert schedule.working_bytes < device_bytes(pool_of(shape)) / 2
 
@@ -165,8 +210,7 @@ def test_a_whole_resident_model_needs_the_memory_of_one_layer():
     config = dataclasses.replace(QWEN3_32B, layers=12)  # all 64 take five times as long to show the same
     shape = shape_on(H100, 2, config)
     schedule, launches = H100.compile_with_launches(
-        pass_programs(shape, PREFILL).resident(config.layers),
-        xla_gpu_enable_command_buffer="FUSION,CUBLAS,CUSTOM_CALL,COLLECTIVES",
+        resident(shape, PREFILL), xla_gpu_enable_command_buffer="FUSION,CUBLAS,CUSTOM_CALL,COLLECTIVES"
     )
     assert schedule.events() == [FOLD] * config.layers
     assert not schedule.rewrites_of(pool_of(shape))
@@ -177,27 +221,34 @@ def test_a_whole_resident_model_needs_the_memory_of_one_layer():
 
 def test_a_draft_step_on_one_gpu_is_one_cuda_graph():
     shape = shape_on(RTX_4090, 1, dataclasses.replace(QWEN3_0_6B, layers=2))
-    schedule, launches = RTX_4090.compile_with_launches(pass_programs(shape, DRAFT).resident(2))
+    schedule, launches = RTX_4090.compile_with_launches(resident(shape, DECODE))
     assert launches == ["CommandBuffer"]
-    assert not schedule.copies_of(weights_and_pool(shape))
+    assert not schedule.copies_of([*weights_and_pool(shape), frontier_of(shape)])
+    # Only the result is padded to the hidden buffer's size.
+    assert sum(f"f32[{PREFILL},{QWEN3_0_6B.hidden_size}]" in kernel.result for kernel in schedule.kernels) == 1
 
 
 def test_both_ends_of_the_model_and_the_sampler_compile():
     shape = shape_on(H100, 2)
-    programs, sampler = pass_programs(shape, PREFILL), Sampler(shape.model.devices, QWEN3_32B.vocab_size)
-    for program in (programs.logits(QWEN3_32B.vocab_size), *sampler.programs(LOGIT_TILE)):
-        arguments = 3 * 4 * LOGIT_TILE * QWEN3_32B.vocab_size  # logits, and the two tables of penalties
-        schedule = H100.compile(program)
-        assert arguments + schedule.working_bytes < working_bytes(shape.model, rows=0), program.name
-        assert not schedule.copies_of(weights_and_pool(shape)), program.name
-    embed = H100.compile(programs.embed())
-    assert embed.working_bytes < working_bytes(shape.model, PREFILL)
-    assert not embed.copies_of(weights_and_pool(shape))
+    vocab_size = QWEN3_32B.vocab_size
+    budget = working_bytes(shape.model, dataclasses.replace(GPU, buckets=(0,)))  # without the layers' share
+    for rows in GPU.head_buckets:
+        head = H100.compile(head_program(shape, rows, vocab_size))
+        assert head.working_bytes < budget
+        assert not head.copies_of([*weights_and_pool(shape), hidden_buffer(shape)])
+    # The head's tiles wait while one is sampled, with the two tables of its penalties.
+    held = 4 * (GPU.head_buckets[-1] + 3 * GPU.sampler_rows) * vocab_size
+    for program in sampler_programs(shape.model.devices, vocab_size, GPU.sampler_rows, GPU.search_bits):
+        assert held + H100.compile(program).working_bytes < budget, program.name
+    embedding = H100.compile(embedding_program(shape))
+    assert embedding.working_bytes < 3 * device_bytes(hidden_buffer(shape))
+    assert not embedding.copies_of(weights_and_pool(shape))
 
 
 def test_speculative_streams_keep_the_overlap_and_prune_in_place():
     shape = shape_on(H100, 2, dataclasses.replace(QWEN3_32B, streams=Streams(3, 60, 16, 8)), pack_history=False)
-    check_copies(H100.compile(pass_programs(shape, 32, True).turn(SLOTS)), shape, FOLD, FOLD)
-    pruning = H100.compile(branching_program(shape, 16, 32))
-    assert not pruning.copies_of([*weights_and_pool(shape), shape.layout.spec(shape.frontier_pages)])
-    assert pruning.working_bytes < 8 << 20
+    check_copies(H100.compile(streamed(shape, 32, streams=True).turn(SLOTS)), shape, FOLD, FOLD)
+    pruning = H100.compile(branching_program(shape.exact_pass(16), shape.exact_pass(32)))
+    assert not pruning.copies_of([*weights_and_pool(shape), frontier_of(shape)])
+    assert pruning.temporary_bytes < 8 << 20
+    assert pruning.undonated_bytes < 1.01 * device_bytes(hidden_buffer(shape))

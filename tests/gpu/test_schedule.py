@@ -45,6 +45,16 @@ def test_an_update_of_a_pool_that_is_not_donated():
     assert schedule.copies_of([PAGES])
 
 
+def test_an_update_of_some_rows_that_is_not_donated():
+    rows = LAYOUT.devices.spec((2048, 64), jnp.float32)
+
+    def update(buffer):
+        return jax.lax.dynamic_update_slice(buffer, jnp.ones((16, 64)), (0, 0))
+
+    assert compiled(update, rows, rows).rewrites_of(rows)
+    assert not compiled(update, rows, rows, donate=(0,)).rewrites_of(rows)
+
+
 def test_a_transpose_of_a_pool():
     schedule = compiled(lambda pool: pool.swapaxes(0, 3).reshape(pool.shape), PAGES, PAGES, donate=(0,))
     assert schedule.rewrites_of(PAGES)

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import subprocess
 import sys
 import tomllib
@@ -61,9 +62,27 @@ def test_versions(monkeypatch):
 def test_a_driver_that_jax_does_not_use(tmp_path, monkeypatch):
     install(tmp_path, monkeypatch, "nvidia-smi", "echo 'GPU-1, A800, 580.1, 9000'; echo 'GPU-2, A800, 580.1, [N/A]'")
     assert machine._usage() == {"GPU-1": ("A800", "580.1", 9000 << 20)}
-    assert statuses(machine.check_machine()) == {"devices": "warning", "host memory": "ok"}
+    assert statuses(machine.check_machine()) == {"devices": "warning", "host memory": "ok", "compilation cache": "ok"}
     monkeypatch.delenv("JAX_PLATFORMS")
-    assert statuses(machine.check_machine(host_kv_bytes=1 << 60)) == {"devices": "failed", "host memory": "failed"}
+    expected = {"devices": "failed", "host memory": "failed", "compilation cache": "ok"}
+    assert statuses(machine.check_machine(host_kv_bytes=1 << 60)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("there", "ok"), ("not/made/yet", "ok"), ("file", "warning"), ("file/below", "warning")]
+)
+def test_the_compilation_cache_is_named(tmp_path, name, status):
+    (tmp_path / "there").mkdir()
+    (tmp_path / "file").touch()
+    finding = machine.judge_compilation_cache(tmp_path / name)
+    assert finding.status == status
+    assert str(tmp_path / name) in finding.detail
+    assert ("JAX_COMPILATION_CACHE_DIR" in finding.remedy) == (status == "warning")
+
+
+def test_the_compilation_cache_is_the_one_that_jax_uses():
+    *_, finding = machine.check_machine()
+    assert finding.figures == {"folder": os.environ["JAX_COMPILATION_CACHE_DIR"]}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import dataclasses
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,13 +10,14 @@ import pytest
 
 from checkpoints_convert import open_checkpoint
 from launch.main import run
-from offload import KVCache
+from offload import HostCopy, KVCache, KVStore, Staging
 from pallas_kernels.runtime import Devices
+from scripts.gpu_parts import configs
 from specstream_jax import SamplingParams
 from specstream_jax.core.options import Options
 from specstream_jax.core.request import Request
 from specstream_jax.engine.scheduler import Scheduler
-from specstream_jax.executor.runner import Runner
+from specstream_jax.engine.warm_up import planned_programs
 from specstream_jax.models import load_weights, weight_bytes
 from specstream_jax.planning.hardware import GPUS, choose_gpu
 from specstream_jax.planning.planner import predict
@@ -53,7 +56,7 @@ def test_bounds_agree_with_arithmetic_on_published_sizes(test_data):
     assert short.gpu_bound(1) == pytest.approx(1935e9 / (31.2e9 + 2048 * 128 * 1024), rel=0.01)
     attention = 4 * 64 * 64 * 128 * 32768**2 / 2
     assert long.first_token_seconds == pytest.approx((2 * 31.2e9 * 32768 + attention) / (2 * 312e12), rel=0.01)
-    # On a slow link the 16 slices wait for 0, 0, 1, ... 14 chunks.
+    # On a slow link the 16 prefill chunks wait for 0, 0, 1, ... 14 chunks.
     slow = predict(options, choose_gpu("a800", link=0.1), 32768)
     assert slow.first_token_seconds == pytest.approx(105 * 2048 * 128 * 1024 / 0.1e9, rel=0.01)
 
@@ -76,9 +79,11 @@ def test_predicted_bytes_are_those_that_the_engine_allocates(devices):
     for shape in (plan.target, plan.draft):  # the GPU's shapes, on CPU devices
         model = dataclasses.replace(shape.model, devices=Devices.first(devices))
         weights = load_weights(model, checkpoint, "the model")
-        runner = Runner(dataclasses.replace(shape, model=model, layout=model.kv_layout(64)), weights, plan.tiering)
         assert held(weights) == weight_bytes(shape.model)
-        kv_bytes += held([runner.store.pool, runner.store.frontier, runner.staging.current, runner.staging.spare])
+        layout = model.kv_layout(64)
+        store = KVStore(layout, shape.pool_pages, shape.frontier_pages)
+        staging = Staging(layout, shape.staging_slots)
+        kv_bytes += held([store.pool, store.frontier, staging.current, staging.spare])
     assert kv_bytes == plan.device_kv_bytes > 3.9 * 2**20
 
 
@@ -87,10 +92,9 @@ def test_predicted_bytes_are_those_that_the_engine_allocates(devices):
 def test_requests_and_offloading_are_those_of_the_scheduler(residency, tokens, device):
     prediction = predict(Options(**SMALL | {"device_kv_bytes": device}, residency=residency), GPUS["a800"], tokens)
     plan, layout = prediction.memory, prediction.memory.target.layout
-    store = SimpleNamespace(
-        layout=layout, pool_pages=plan.target.pool_pages, commit=lambda *_: None, copy_to_host=lambda pages, _: pages
-    )
-    scheduler = Scheduler(cache := KVCache(store, plan.tiering), plan.limits)
+    store = SimpleNamespace(layout=layout, pool_pages=plan.target.pool_pages, copy_to_host=lambda *_: HostCopy(()))
+    cache = KVCache(store, plan.tiering)
+    scheduler = Scheduler(cache, plan.limits, plan.target.program_set)
     for number in range(plan.limits.max_requests):
         scheduler.add(Request([number] * tokens, SamplingParams(), tokens))
     scheduler.admit()
@@ -99,9 +103,9 @@ def test_requests_and_offloading_are_those_of_the_scheduler(residency, tokens, d
     streamed = []
     for request in scheduler.running:
         assert cache.reserve(scheduler.history(request), tokens)
-        cache.commit(tokens, [(scheduler.history(request), range(tokens))])
-        cache.offload()
-        streamed.append(cache.host_bytes)
+        cache.grow(scheduler.history(request), tokens)
+        cache.placement.offload_ahead(spare_pages=0)
+        streamed.append(cache.chunks.host_bytes)
     assert streamed == [prediction.host_bytes(requests + 1) for requests in range(len(streamed))]
     assert prediction.first_offloading == next((place for place, size in enumerate(streamed, 1) if size), None)
 
@@ -114,6 +118,27 @@ def test_the_command_needs_only_a_config(tmp_path, capsys):
     assert printed.startswith("A prediction") and "8 x GPU: 24.0 GiB, 1000 GB/s, 165 TFLOP/s" in printed
     assert "1,024 tokens, set by max_context" in printed and "Offloading starts with request 1" in printed
     assert f"1 112.0 KiB {31.5e9 / (112 * 1024):,.1f}" in printed  # 7 chunks of 64 tokens, at 256 bytes
+
+
+@pytest.mark.parametrize(("draft", "most"), [(None, 35), (configs.QWEN3_06B, 55)], ids=["alone", "with a draft"])
+def test_the_command_counts_the_programs(tmp_path, capsys, draft, most):
+    model = configs.write(configs.QWEN3_8B, tmp_path / "model")
+    draft_model = draft and configs.write(draft, tmp_path / "draft")
+    flags = [f"--draft_model={draft_model}"] if draft else []
+    assert run(["plan", str(model), "--gpu=h100", *flags]) == 0
+    programs = planned_programs(predict(Options(model=model, draft_model=draft_model), GPUS["h100"]).memory)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"Programs to compile To start {len(programs.resident)}, " in printed
+    assert f"In all {len(programs.all)} " in printed
+    assert len(programs.resident) < len(programs.all) <= most
+
+
+def test_the_command_starts_no_device():
+    code = (
+        "import sys; from launch.main import run; from specstream_jax.engine.runtime import jax_has_started; "
+        f"sys.exit(run(['plan', {str(TINY)!r}, '--gpu=h100']) or jax_has_started())"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=TINY.parents[3], check=True)
 
 
 @pytest.mark.parametrize(
