@@ -12,6 +12,7 @@ from checkpoints_convert.hub import SIDE_FILES
 from checkpoints_convert.streams import read_streams_config
 from specstream_jax.core.options import Options
 from specstream_jax.core.text_files import checksum
+from specstream_jax.engine import runtime
 from specstream_jax.text import ChatTemplate, Tokenizer, check_draft_tokenizer, load_chat_template, load_tokenizer
 
 Opener = Callable[..., Checkpoint]
@@ -31,6 +32,7 @@ def open_models(options: Options, opener: Opener = open_checkpoint) -> Models:
     draft = None
     tokenizer, template = load_text(options, target.folder)
     if options.speculative_streams:
+        _start_jax_before_orbax(options)
         target = add_streams(target, options.speculative_streams, drafts=options.uses_streams)
     if options.uses_draft_model:
         draft = opener(options.draft_model, rope_scaling=options.rope_scaling)
@@ -61,6 +63,7 @@ def load_text(options: Options, model_folder: Path) -> tuple[Tokenizer | None, C
 def model_checksum(options: Options) -> str:
     """A name may come to mean another model. Its small files and a sample of its weights tell, and cost little."""
     checkpoint = open_checkpoint(options.model, options.revision, options.rope_scaling)
+    _start_jax_before_orbax(options)
     if options.speculative_streams and read_streams_config(options.speculative_streams).main_rank:
         checkpoint = add_streams(checkpoint, options.speculative_streams)
     folders = [checkpoint.folder, *([find_folder(options.tokenizer, weights=False)] if options.tokenizer else [])]
@@ -71,3 +74,9 @@ def model_checksum(options: Options) -> str:
         for _, array in sorted(part.items()):
             digest.update(array.flat[:65536].tobytes())
     return digest.hexdigest()[:16]
+
+
+def _start_jax_before_orbax(options: Options) -> None:
+    """Reading with Orbax would start JAX without the options' limits. A draft's own process sets those later."""
+    if options.placement != "process":
+        runtime.start_jax(options)

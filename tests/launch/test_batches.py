@@ -14,7 +14,7 @@ import time
 import pytest
 
 from launch.main import run
-from specstream_jax.engine.engine import Engine
+from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.files.results import Results
 from tests import tiny
 
@@ -91,7 +91,7 @@ def test_running_out_of_memory_or_disk_ends_a_run_that_can_go_on(generate, tmp_p
         raise MemoryError("Out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_decoding_round", exhaust)
+        patch.setattr(Scheduler, "schedule_decode", exhaust)
         assert generate() == 1
     assert capsys.readouterr().err.endswith("specstream: Out of memory\n")
     assert b"memory" not in (tmp_path / "out").read_bytes()
@@ -131,14 +131,14 @@ def test_a_pipe_without_requests_is_refused(generate, tmp_path, capsys, content,
 
 
 def test_a_pipe_goes_on_past_a_logs_line_and_a_request_that_runs_out_of_memory(generate, tmp_path, monkeypatch):
-    decode, rounds = Engine._decoding_round, itertools.count()
+    decode, rounds = Scheduler.schedule_decode, itertools.count()
 
-    def exhaust_once(engine):
+    def exhaust_once(*arguments):
         if not next(rounds):
             raise MemoryError("Out of memory")
-        return decode(engine)
+        return decode(*arguments)
 
-    monkeypatch.setattr(Engine, "_decoding_round", exhaust_once)
+    monkeypatch.setattr(Scheduler, "schedule_decode", exhaust_once)
     assert generate(pipe_of("\n".join(["[INFO] start", *[LINES[1]] * 5]).encode(), tmp_path)) == 1
     errors = [json.loads(line).get("error") for line in results(tmp_path / "out")]
     assert "line 1: this is not valid JSON" in errors[0] and errors[1:] == ["Out of memory", *[None] * 4]

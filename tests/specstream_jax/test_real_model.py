@@ -40,6 +40,7 @@ def test_smollm2_with_a_draft_and_offloading_gives_transformers_tokens(test_data
 def in_a_process(script, *arguments, **environment):
     """With the compiler's usual optimisation, and one device. Gives the JSON that it prints, and its stderr."""
     environment = os.environ | {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"} | environment
+    environment.pop("XLA_CLIENT_MEM_FRACTION", None)  # an engine in this process has set it
     command = [sys.executable, "-c", script, *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
@@ -88,6 +89,17 @@ prompt = pathlib.Path("LICENSE").read_text()[3000:6000]
 results = [llm.generate(prompt, SamplingParams(max_tokens=48, seed=1, logprobs=0))[0] for _ in range(2)]
 print(json.dumps([(result.token_ids, result.logprobs) for result in results]))
 """
+
+
+@pytest.mark.slow
+def test_loading_streams_starts_jax_as_the_options_say():
+    script = """
+import os
+from specstream_jax import LLM
+LLM("tests/data/tiny/qwen3", speculative_streams="tests/data/streams_v1", gpu_memory_utilization=0.5)
+print(os.environ["XLA_CLIENT_MEM_FRACTION"])
+"""
+    assert in_a_process(script, JAX_PLATFORMS="") == (0.5, "")
 
 
 @pytest.mark.slow

@@ -233,7 +233,7 @@ def test_a_disconnect_cancels(server, stream, in_prefill):
 
 def test_a_client_that_does_not_read_holds_up_nobody(llm, monkeypatch):
     """In this process, since a kernel's socket buffers would take all that a test has time to generate."""
-    monkeypatch.setattr(tiny.engine_of(llm), "warm_up", lambda: None)
+    monkeypatch.setattr(tiny.engine_of(llm).warm_up, "in_background", lambda: None)
     service, heard = Service(llm._llm_engine, ServerOptions()), []
     llm.reset_stats()
 
@@ -308,7 +308,7 @@ def test_when_the_engine_dies_open_requests_and_health_fail(llm, monkeypatch):
             raise RuntimeError("the device is lost")
         return []
 
-    monkeypatch.setattr(engine, "warm_up", lambda: warmed.append(True))
+    monkeypatch.setattr(engine.warm_up, "in_background", lambda: warmed.append(True))
     monkeypatch.setattr(engine, "step", step)
     service = Service(llm._llm_engine, ServerOptions())
     with TestClient(service.app) as client, ThreadPoolExecutor() as pool:
