@@ -102,6 +102,7 @@ class ChunkTable:
         chunk.pages = self._pages.take(self._layout.chunk_pages)
         self._store.copy_from_host(chunk.host, chunk.pages)
         self._leave_host(chunk)
+        chunk.raw = False  # so that it leaves again as it first did, a round after it starts to
         return chunk.pages
 
     def quantise(self, chunk: Chunk, layers: Iterable[Array]) -> None:

@@ -1,6 +1,6 @@
 """Starts a server with an empty compilation cache, and counts what it compiles: until /health answers, and in all.
 
-    PYTHONPATH=. python scripts/benchmarks/cold_start.py --model=HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHONPATH=. python scripts/benchmarks/cold_start.py --model=HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse

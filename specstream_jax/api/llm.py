@@ -81,8 +81,7 @@ class LLM:
 
     def warm_up(self) -> None:
         """Compiles every program now, rather than in the first call that may need it."""
-        with self._llm_engine.lock:
-            self._llm_engine.engine.warm_up.now()
+        self._llm_engine.warm_up()
 
     def stats(self) -> Stats:
         with self._llm_engine.lock:

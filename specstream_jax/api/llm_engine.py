@@ -113,6 +113,12 @@ class LLMEngine:
         finally:
             self._abandon([request])
 
+    def warm_up(self) -> None:
+        with self.lock:
+            self.engine.warm_up.now()
+            if not self.engine.busy:
+                self._step()  # which reads or measures the cost table
+
     def idle_room(self) -> Room | None:
         engine = self._engine
         return Room(held_bytes(self.plan), engine.stats().host_kv_cached_bytes) if engine and not engine.busy else None

@@ -1,9 +1,9 @@
 """Whether requests fit in the two tiers of KV."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from offload import KVCache, KVLayout, PrefixKeys, Tiering
+from offload import History, KVCache, KVLayout, PrefixKeys, Tiering
 from specstream_jax.core.request import Request
 
 LOOKAHEAD_ROUNDS = 2  # a packed chunk frees its pages a round after it starts to leave
@@ -48,7 +48,9 @@ def fit_together(requests: Mapping[Request, PrefixKeys], cache: KVCache, limits:
     return max(other_pages + overflow * layout.chunk_pages, tail_pages + prefill_pages) <= cache.pages.count
 
 
-def about_to_offload(running: list[Request], waiting: list[Request], cache: KVCache, limits: Limits) -> set[Request]:
+def about_to_offload(
+    running: Mapping[Request, History], waiting: Iterable[Request], cache: KVCache, limits: Limits
+) -> set[Request]:
     """Those whose next round may offload or stream."""
 
     def tokens(request: Request) -> int:
@@ -57,8 +59,14 @@ def about_to_offload(running: list[Request], waiting: list[Request], cache: KVCa
     def too_long(request: Request) -> bool:
         return cache.tiering.eager and cache.tiering.offloadable_chunks(cache.layout, tokens(request)) > 0
 
-    free = cache.pages.count - sum(cache.layout.pages_for(tokens(request)) for request in running)
-    found = {request for request in running if free < 0 or too_long(request)}
+    found = set()
+    free = cache.pages.free
+    for request, history in running.items():
+        pages = cache.missing_pages(history, tokens(request) - history.length)
+        if pages > free or too_long(request):
+            found.add(request)
+        else:
+            free -= pages
     places = limits.max_requests - len(running)
     for request in waiting:
         if places <= 0:

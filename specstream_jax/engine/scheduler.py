@@ -38,6 +38,8 @@ class Scheduler:
         self._held: set[Request] = set()  # they wait for programs that are being compiled
         self._turns = itertools.count(1)
         self._prefilled_last = False
+        self._just_preempted = False
+        self._can_offload = True
 
     @property
     def busy(self) -> bool:
@@ -69,9 +71,11 @@ class Scheduler:
 
     def admit(self, can_offload: bool = True) -> None:
         """Until the engine `can_offload`, a request that would need to sits out, and the others pass it."""
+        self._can_offload = can_offload
         self._held = set()
         if not can_offload:
-            self._held = about_to_offload(list(self.running), list(self.waiting), self.cache, self.limits)
+            histories = {request: state.history for request, state in self.running.items()}
+            self._held = about_to_offload(histories, self.waiting, self.cache, self.limits)
         if self._held and self.one_call:  # or its rounds would depend on how far the compiler has come
             self._held = {*self.running, *self.waiting}
         while len(self.running) < self.limits.max_requests:
@@ -88,11 +92,13 @@ class Scheduler:
         return self._runnable(prefilling=False)
 
     def prefill_is_next(self) -> bool:
-        """Prefill chunks and decoding rounds take turns, so that neither holds the other up for long."""
+        """Prefill chunks and decoding rounds take turns, but a call that is to repeat reads its prompts first."""
         prefills = bool(self._runnable(prefilling=True))
-        if prefills and self._prefilled_last and self.decoding() and not self._repeats():
-            prefills = self._awaits_a_follower()
+        if prefills and self._prefilled_last and self.decoding():
+            # After a preemption only decoding can free memory, and another prefill would be preempted again.
+            prefills = not self._just_preempted and (self._repeats() or self._awaits_a_follower())
         self._prefilled_last = prefills
+        self._just_preempted = False
         return prefills
 
     def schedule_prefill(self) -> Batch:
@@ -162,6 +168,8 @@ class Scheduler:
 
     def rebalance(self) -> None:
         """Offloads what is due or soon will be, or brings history back if no request is about to need the room."""
+        if not self._can_offload:
+            return
         self.cache.chunks.settle()
         pages_ahead = self._pages_ahead()
         self.cache.placement.offload_ahead(pages_ahead)
@@ -229,6 +237,7 @@ class Scheduler:
         self.cache.close(state.history)
         self.waiting.appendleft(request)
         self.preemptions += 1
+        self._just_preempted = True
         if not request.output_length:
             request.cached_tokens = 0
 

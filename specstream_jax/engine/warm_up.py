@@ -65,15 +65,16 @@ class WarmUp:
             report_progress("Compiling", 0, len(missing), "program")
         for done, _ in enumerate(compile_together(missing), 1):
             report_progress("Compiling", done, len(missing), "program")
-        self.load_costs()
 
     def in_background(self) -> None:
         """Returns once resident requests can run."""
         self.now(offloading=False)
+        self.load_costs()
         if self._background is None:
             self._background = BackgroundCompilation(self.programs.offloading)
 
     def load_costs(self) -> None:
+        """It may run passes, so after an interruption the executors must recover. `Engine.step` sees to both."""
         while self._untimed:
             self._untimed[0].load_costs()
             del self._untimed[0]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from pallas_kernels.runtime import Program
 
+_TICKS = 2**30  # in a second
+
 
 class Mark(NamedTuple):
     seconds: float
@@ -23,11 +25,11 @@ class Clock:
         self._charged = 0.0
 
     def restart(self) -> None:
-        """From zero, so that the same charges give the same differences, to the last bit."""
         self._charged = 0.0
 
     def charge(self, seconds: float) -> None:
-        self._charged += seconds
+        # In whole ticks the sums are exact, so a round takes the same time to the last bit after any prefill.
+        self._charged += round(seconds * _TICKS) / _TICKS
 
     def mark(self) -> Mark:
         return Mark(self._charged if self.follows_table else time.perf_counter(), Program.compiled)

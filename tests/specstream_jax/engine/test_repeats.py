@@ -7,6 +7,7 @@ import time
 import pytest
 
 from specstream_jax.engine import runtime
+from specstream_jax.executor import Clock
 from tests import tiny
 from tests.specstream_jax.engine.helpers import but
 from tests.tiny import engine_of, random_prompt
@@ -103,3 +104,14 @@ def test_a_table_that_cannot_be_kept_is_named(talking_model, tmp_path, monkeypat
     with load(talking_model, "resident") as llm:
         assert len(llm.generate([5], but(max_tokens=2))[0].token_ids) == 2
     assert "The cost table cannot be kept" in caplog.text
+
+
+def test_a_round_takes_the_same_time_on_the_clock_after_any_prefill():
+    def time_of_a_round(prefill_seconds):
+        clock = Clock()
+        clock.charge(prefill_seconds)
+        mark = clock.mark()
+        clock.charge(3.2768)
+        return clock.since(mark)
+
+    assert len({time_of_a_round(0.37 * chunks) for chunks in range(200)}) == 1

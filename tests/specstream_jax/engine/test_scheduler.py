@@ -386,3 +386,12 @@ def test_a_first_run_and_its_repeat_have_the_same_last_prefill_chunks():
     cold, repeat = rounds
     assert len(cold) > len(repeat) and cold[-len(repeat) :] == repeat
     assert repeat[0] == [(44, "last"), (6, "last")]
+
+
+def test_a_call_goes_on_decoding_when_raw_chunks_fill_the_host_early():
+    run = Simulation(pool_pages=12, host_chunks=7, tail=100, packs=True)
+    work = [(1, 258, 30, 191), (1, 0, 290, 49), (0, 0, 597, 70), (0, 607, 682, 275), (1, 206, 460, 99)]
+    for index, (document, shared, own, output) in enumerate(work):
+        run.add([document] * shared + [index + 2] * own, output, "call")
+    run.drain()
+    assert 0 < run.scheduler.preemptions < 50

@@ -10,6 +10,7 @@ import pytest
 from pallas_kernels.runtime import Program
 from specstream_jax import LLM
 from specstream_jax.core import progress
+from specstream_jax.engine import runtime
 from specstream_jax.executor import program_set
 from tests import tiny
 from tests.specstream_jax.engine.helpers import GREEDY, but
@@ -92,3 +93,20 @@ def test_a_person_sees_the_progress_of_a_call(plain, monkeypatch, stderr, level,
     finally:
         logger.setLevel(logging.NOTSET)
     assert ("Reading the prompt" in sys.stderr.getvalue()) == shown
+
+
+def test_an_interruption_while_the_model_is_timed_leaves_the_llm_usable(talking_model, plain, tmp_path, monkeypatch):
+    call = Program.__call__
+
+    def interrupt(program, *arguments):
+        results = call(program, *arguments)
+        if program.name.startswith("layer"):
+            raise KeyboardInterrupt  # with the frontier donated
+        return results
+
+    monkeypatch.setattr(runtime, "costs_folder", lambda: tmp_path)
+    with tiny.load(talking_model, tiny.few_buckets(), drafter="suffix", **tiny.ALONE) as llm:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Program, "__call__", interrupt)
+            llm.warm_up()
+        assert llm.generate("a", GREEDY)[0].token_ids == plain.generate("a", GREEDY)[0].token_ids
