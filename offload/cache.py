@@ -32,8 +32,8 @@ class KVCache:
             return False
         return self.tiering.eager or sum(map(self.layout.pages_for, lengths)) > self.pages.count
 
-    def keys_for(self, tokens: Sequence[int]) -> PrefixKeys:
-        return PrefixKeys(tokens, self.layout.page_tokens, self.tiering.share_prefixes)
+    def keys_for(self, tokens: Sequence[int], salt: str | None = None) -> PrefixKeys:
+        return PrefixKeys(tokens, self.layout.page_tokens, self.tiering.share_prefixes, salt)
 
     def open(self, keys: PrefixKeys) -> History:
         self.histories.append(History(keys))

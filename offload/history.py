@@ -26,14 +26,20 @@ class Chunk:
     quantised: QuantisedCopy | None = None  # only while it is offloaded
 
 
-class PrefixKeys:
-    """A key for each full page of a growing list of tokens: the hash of all tokens up to the page's end."""
+def _first_key(salt: str | None) -> bytes:
+    # A hash of its own kind, or a salt could spell another client's first page and so continue that client's keys.
+    data = (salt or "").encode(errors="surrogatepass")
+    return hashlib.blake2b(data, digest_size=16, person=b"cache salt").digest()
 
-    def __init__(self, tokens: Sequence[int], page_tokens: int, shared: bool) -> None:
+
+class PrefixKeys:
+    """A key for each full page of a growing list of tokens: the hash of a salt and all tokens up to the page's end."""
+
+    def __init__(self, tokens: Sequence[int], page_tokens: int, shared: bool, salt: str | None = None) -> None:
         self._tokens = tokens
         self._page_tokens = page_tokens
-        self._keys = [b"" if shared else os.urandom(16)]  # a random start matches nobody
-        self._shared = None if shared else PrefixKeys(tokens, page_tokens, shared=True)
+        self._keys = [_first_key(salt) if shared else os.urandom(16)]  # a random start matches nobody
+        self._shared = None if shared else PrefixKeys(tokens, page_tokens, shared=True, salt=salt)
 
     def __getitem__(self, page: int) -> bytes:
         while len(self._keys) <= page + 1:

@@ -1,18 +1,24 @@
 """Constrained decoding: llguidance tells which tokens a grammar allows, at each node of a proposal."""
 
 import json
+import threading
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specstream_jax.core.logits_processors import LogitsEdit
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.text import Tokenizer
 from specstream_jax.text.reply import CALL, END_CALL, END_THINK, THINK, Thinking
 from specstream_jax.text.tools import ToolRule
 
 # With free white space, a model that would rather say something else writes blanks until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def needs_grammar(params: SamplingParams, tools: ToolRule | None) -> bool:
+    return bool(params.response_format or (tools and tools.required))
 
 
 class Grammars:
@@ -30,9 +36,13 @@ class Grammars:
             llguidance.TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, self.stop_tokens))
         )
 
-    def constraint(
-        self, response_format: Mapping[str, Any] | None, tools: ToolRule | None, prompt_length: int, thinking: Thinking
-    ) -> "Constraint":
+    def compile(
+        self,
+        response_format: Mapping[str, Any] | None,
+        tools: ToolRule | None,
+        thinking: Thinking,
+        cancelled: threading.Event | None = None,
+    ) -> "Grammar":
         import llguidance
 
         name = "tool_choice" if tools and tools.required else "response_format"
@@ -46,7 +56,16 @@ class Grammars:
         if matcher.is_error():
             reason = " ".join(matcher.get_error().split())[:600]  # a regex's fault is named lines later
             raise ValueError(f"{name} cannot be enforced: {reason}. Correct or simplify the schema.")
-        return Constraint(self, matcher, prompt_length, thinking)
+        return Grammar(self, matcher, thinking)
+
+
+class Grammar(NamedTuple):
+    grammars: Grammars
+    matcher: Any
+    thinking: Thinking
+
+    def constraint(self, prompt_length: int) -> "Constraint":
+        return Constraint(self.grammars, self.matcher, prompt_length, self.thinking)
 
 
 class Constraint:
@@ -77,6 +96,12 @@ class Constraint:
         if allowed is not None and thinking is Thinking.POSSIBLE:
             allowed[self._grammars.think] = True
         return LogitsEdit(allowed=allowed)
+
+    def fault(self, tokens: Sequence[int]) -> str | None:
+        allowed = self.edit(tokens, ()).allowed
+        if allowed is None or allowed.any():
+            return None
+        return "The response_format or tool_choice is too complex to go on. Simplify the schema."
 
     def _past_thought(self, thinking: Thinking, tokens: Sequence[int]) -> tuple[Thinking, list[int]]:
         """Where the reply stands after the tokens, and those of them that belong to the answer."""

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import reprlib
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from checkpoints_convert import Checkpoint, context_remedy
-from specstream_jax.api.grammar import Grammars
+from specstream_jax.api.grammar import Grammar, Grammars, needs_grammar
 from specstream_jax.core import checks
-from specstream_jax.core.logits_processors import LogitsProcessor, logits_processors_for
+from specstream_jax.core.logits_processors import logits_processors_for
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.text import ChatTemplate, TextStream, Tokenizer
@@ -68,6 +69,17 @@ class RequestMaker:
         return self.template.encode(messages, tools=tools, template_kwargs=template_kwargs, limit=self.max_context)
 
     def make(self, prompt: Sequence[int], params: SamplingParams | None, tools: ToolRule | None = None) -> Request:
+        return self.make_choices(prompt, params, tools)[0]
+
+    def make_choices(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams | None,
+        tools: ToolRule | None = None,
+        count: int = 1,
+        cancelled: threading.Event | None = None,
+    ) -> list[Request]:
+        """Requests that differ only in their seeds. What they share is checked and compiled once."""
         if not prompt:
             raise ValueError("The prompt is empty. Give at least one token.")
         params = self._resolve(SamplingParams() if params is None else params)
@@ -80,14 +92,20 @@ class RequestMaker:
         if params.stop:
             self.need_tokenizer("A stop string")
         stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._stop_tokens)
-        return Request(
-            prompt,
-            params,
-            self._max_length(len(prompt), params.max_tokens),
-            stop_tokens,  # type: ignore[arg-type]
-            TextStream(self.tokenizer, params.stop) if self.tokenizer else None,
-            logits_processors_for(params, prompt) + self._constraints(prompt, params, tools),
-        )
+        max_length = self._max_length(len(prompt), params.max_tokens)
+        grammar = self._grammar(prompt, params, tools, cancelled)
+        processors = logits_processors_for(params, prompt)
+        return [
+            Request(
+                prompt,
+                params.for_choice(choice),
+                max_length,
+                stop_tokens,  # type: ignore[arg-type]
+                TextStream(self.tokenizer, params.stop) if self.tokenizer else None,
+                [each.fork() for each in processors] + ([grammar.constraint(len(prompt))] if grammar else []),
+            )
+            for choice in range(count)
+        ]
 
     def thinking(self, prompt: Sequence[int]) -> Thinking:
         """Where the reply to a prompt starts: a template may open a thought, close it, or leave that to the model."""
@@ -105,14 +123,14 @@ class RequestMaker:
             )
         return self.tokenizer
 
-    def _constraints(
-        self, prompt: Sequence[int], params: SamplingParams, tools: ToolRule | None
-    ) -> list[LogitsProcessor]:
-        if not (params.response_format or (tools and tools.required)):
-            return []
+    def _grammar(
+        self, prompt: Sequence[int], params: SamplingParams, tools: ToolRule | None, cancelled: threading.Event | None
+    ) -> Grammar | None:
+        if not needs_grammar(params, tools):
+            return None
         if params.ignore_eos:
             raise ValueError("ignore_eos cannot go on past the end of a response_format or tool_choice. Leave it out.")
-        return [self._grammars.constraint(params.response_format, tools, len(prompt), self.thinking(prompt))]
+        return self._grammars.compile(params.response_format, tools, self.thinking(prompt), cancelled)
 
     @functools.cached_property
     def _grammars(self) -> Grammars:

@@ -1,5 +1,6 @@
 """What a request changes in its logits before sampling."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -7,6 +8,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from specstream_jax.core.sampling_params import SamplingParams
+
+
+class ConstraintError(ValueError):
+    """What the request itself asked for left no token to go on with."""
 
 
 class LogitsEdit(NamedTuple):
@@ -18,6 +23,9 @@ class LogitsEdit(NamedTuple):
 
 
 class LogitsProcessor(Protocol):
+    def fault(self, tokens: Sequence[int]) -> str | None:
+        """Why it allows no token after the committed `tokens`, with the remedy. None if it allows one."""
+
     def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
         """At the node that `path` leads to from the committed `tokens`."""
 
@@ -39,9 +47,16 @@ class Penalties:
             return LogitsEdit(self._entries)
         if len(tokens) > self._counted:
             self._entries, new_rows = self._count(tokens[self._counted :])
-            self._row_of |= new_rows
+            self._row_of = self._row_of | new_rows if new_rows else self._row_of
             self._counted = len(tokens)
         return LogitsEdit(self._count(path)[0])
+
+    def fork(self) -> "Penalties":
+        """For another choice of the same prompt. They share the tables, which are replaced and never changed."""
+        return copy.copy(self)
+
+    def fault(self, tokens: Sequence[int]) -> None:
+        return None
 
     def _count(self, output: Sequence[int]) -> tuple[np.ndarray, dict[int, int]]:
         unseen = dict.fromkeys(token for token in output if token not in self._row_of)
@@ -55,6 +70,6 @@ class Penalties:
         return entries, new_rows
 
 
-def logits_processors_for(params: SamplingParams, prompt: Sequence[int]) -> list[LogitsProcessor]:
+def logits_processors_for(params: SamplingParams, prompt: Sequence[int]) -> list[Penalties]:
     changes = params.logit_bias or params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     return [Penalties(params, prompt)] if changes else []

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from specstream_jax.core.logits_processors import LogitsProcessor
+from specstream_jax.core.logits_processors import ConstraintError, LogitsProcessor
 from specstream_jax.core.results import Delta, Result
 from specstream_jax.core.sampling_params import SamplingParams
 
@@ -102,13 +102,7 @@ class Request:
 
     def _append(self, sampled: SampledToken) -> None:
         if sampled.token < 0:
-            message = (
-                f"The logits for output token {self.output_length + 1} are not finite. If the model runs in float16, "
-                "use dtype=bfloat16; otherwise its weights may be damaged."
-            )
-            if self.logits_processors:
-                message += " A response_format or tool_choice may also be too complex to go on."
-            self.error = ValueError(message)
+            self.error = self._no_token()
             return
         stopped = sampled.token in self.stop_tokens
         full = len(self.tokens) + 1 >= self.max_length
@@ -126,6 +120,15 @@ class Request:
             self.finish_reason = "stop"
         elif full:
             self.finish_reason = "length"
+
+    def _no_token(self) -> ValueError:
+        for processor in self.logits_processors:
+            if fault := processor.fault(self.tokens):
+                return ConstraintError(fault)
+        return ValueError(
+            f"The logits for output token {self.output_length + 1} are not finite. If the model runs in float16, "
+            "use dtype=bfloat16; otherwise its weights may be damaged."
+        )
 
     def _output(self, start: int) -> tuple[str, list[int], list | None, list | None]:
         sampled = self._sampled[start:]

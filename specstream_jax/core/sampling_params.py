@@ -1,5 +1,6 @@
 """How one request is sampled, and when it ends."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from specstream_jax.core import checks
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256  # every token of output is searched for each of them
 MAX_STOP_CHARACTERS = 4096
+MAX_SALT_CHARACTERS = 4096
 
 
 def _field(description: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:
@@ -50,6 +52,12 @@ def _bias(name: str, value: Any) -> dict[int, float]:
 
 def _penalty(name: str, value: Any) -> float:
     return checks.number(name, value, -2, 2)
+
+
+def _salt(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_SALT_CHARACTERS:
+        raise checks.invalid(name, value, f"text of 1 to {MAX_SALT_CHARACTERS} characters")
+    return value
 
 
 def _response_format(name: str, value: Any) -> dict[str, Any] | None:
@@ -100,6 +108,14 @@ class SamplingParams:
     response_format: Mapping[str, Any] | None = _field(
         'Constrain the answer to JSON, in OpenAI\'s shape: {"type": "json_object"}, or a json_schema.', _response_format
     )
+    cache_salt: str | None = _field("Only requests with the same salt find each other's prompts cached.", _salt)
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
+
+    def for_choice(self, index: int) -> "SamplingParams":
+        """The same with the next seeds, and not checked again: a bias may name the whole vocabulary."""
+        choice = copy.copy(self)
+        if index and self.seed is not None:
+            object.__setattr__(choice, "seed", (self.seed + index) % 2**64)
+        return choice

@@ -102,6 +102,6 @@ class Contexts:
     def _start(self, request: Request, head: int, skipped: int) -> Context:
         tokens = request.tokens[:head] + request.tokens[head + skipped :]
         resume = max(0, request.prompt_length - skipped - 1) // self._page_tokens * self._page_tokens
-        history = self._cache.open(self._cache.keys_for(tokens))
+        history = self._cache.open(self._cache.keys_for(tokens, request.params.cache_salt))
         self._contexts[request] = Context(tokens, skipped, history, resume)
         return self._contexts[request]

@@ -50,7 +50,7 @@ class Scheduler:
         joins_the_call = self.one_call and call is not None and call == self._call
         self.one_call = joins_the_call if self.busy else self.repeatable
         self._call = call
-        self._keys[request] = self.cache.keys_for(request.tokens)
+        self._keys[request] = self.cache.keys_for(request.tokens, request.params.cache_salt)
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:

@@ -1,7 +1,6 @@
 """What chat and text completions share: several choices, usage, and the envelope of a response."""
 
 import abc
-import dataclasses
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,9 +62,7 @@ class Handler(abc.ABC):
         return [self._envelope(self.CHUNK, [], with_usage=True)] if self._final_usage else []
 
     def _add_requests(self, prompt: Sequence[int], params: SamplingParams, tools: ToolRule | None = None) -> None:
-        for choice in range(self._n):
-            seed = None if params.seed is None else (params.seed + choice) % 2**64
-            self.requests.append(self._maker.make(prompt, dataclasses.replace(params, seed=seed), tools))
+        self.requests += self._maker.make_choices(prompt, params, tools, self._n)
 
     def _numbered(self, index: int, delta: Delta) -> Json | None:
         self._output_tokens += len(delta.token_ids)

@@ -28,7 +28,7 @@ class Model:
         self.grammars = Grammars(self.tokenizer, size, {self.tokenizer.eos_token_id, self.end})
 
     def constraint(self, response_format=FORMAT, tools=None, thinking=Thinking.OVER):
-        return self.grammars.constraint(response_format, tools, 0, thinking)
+        return self.grammars.compile(response_format, tools, thinking).constraint(0)
 
     def allowed(self, constraint, tokens, path=()):
         allowed = constraint.edit(tokens, path).allowed

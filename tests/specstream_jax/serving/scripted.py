@@ -31,17 +31,21 @@ class Script:
             return LogitsEdit(np.array([[self._ids[place], 0, np.float32(1000).view(np.int32)]], np.int32))
         return LogitsEdit()
 
+    def fault(self, tokens):
+        return None
 
-def make(maker, prompt, params, tools=None, real=RequestMaker.make):
-    request = real(maker, prompt, params, tools)
-    if (path := FOLDER / f"{params.seed}.json").exists():
-        script = json.loads(path.read_text())
-        request.pause = script["pause"]
-        request.logits_processors = [
-            *request.logits_processors,
-            Script(maker.tokenizer.encode(script["text"]), len(prompt)),
-        ]
-    return request
+
+def make_choices(maker, prompt, *more, real=RequestMaker.make_choices, **named):
+    requests = real(maker, prompt, *more, **named)
+    for request in requests:
+        if (path := FOLDER / f"{request.params.seed}.json").exists():
+            script = json.loads(path.read_text())
+            request.pause = script["pause"]
+            request.logits_processors = [
+                *request.logits_processors,
+                Script(maker.tokenizer.encode(script["text"]), len(prompt)),
+            ]
+    return requests
 
 
 def step(engine, real=Engine.step):
@@ -51,7 +55,7 @@ def step(engine, real=Engine.step):
 
 
 if __name__ == "__main__":
-    RequestMaker.make, Engine.step, app.KEEP_ALIVE_SECONDS = make, step, 0.1
+    RequestMaker.make_choices, Engine.step, app.KEEP_ALIVE_SECONDS = make_choices, step, 0.1
     # Programs compile when they are first needed, and one bucket of rows for all rounds needs the fewest.
     WarmUp.in_background = lambda warm_up: None
     if not os.environ.get("ALL_BUCKETS"):
