@@ -1,5 +1,7 @@
 """An opened model: its config, its generation settings, and its weights a layer at a time."""
 
+import functools
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,8 @@ from checkpoints_convert.random_weights import RandomWeights
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.shards import list_tensors
 
+_log = logging.getLogger("specstream")
+
 
 class Weights(Protocol):
     def read_shared(self) -> dict[str, np.ndarray]: ...
@@ -35,6 +39,8 @@ class Checkpoint:
     sampling_defaults: Mapping[str, float | int]  # in vLLM's names
     weights: Weights = field(repr=False)
     stream_tensors: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)  # of `stream_shapes`
+    stop_strings: tuple[str, ...] = ()  # for a request that gives none
+    suppressed_token_ids: frozenset[int] = frozenset()  # never generated
 
     def read_shared(self) -> dict[str, np.ndarray]:
         """The arrays of `shared_shapes`."""
@@ -75,6 +81,24 @@ def random_checkpoint(
 
 
 def _assemble(folder: Path, settings: Settings, config: ModelConfig, weights: Weights) -> Checkpoint:
-    generating = generation.read_generation_settings(folder)
-    stops = generation.stop_token_ids(settings) | generation.stop_token_ids(generating)
-    return Checkpoint(folder, config, stops, generation.sampling_defaults(generating), weights)
+    generating = generation.read_generation_settings(folder, settings)
+    if ignored := generation.ignored_settings(generating):
+        _warn_once(
+            f"Not supported, and so ignored in {generating.source}: {', '.join(ignored)}. "
+            "The output may differ from that of transformers."
+        )
+    return Checkpoint(
+        folder,
+        config,
+        generation.stop_token_ids(settings) | generation.stop_token_ids(generating),
+        generation.sampling_defaults(generating),
+        weights,
+        stop_strings=generation.stop_strings(generating),
+        suppressed_token_ids=generation.suppressed_token_ids(generating, config.vocab_size),
+    )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """One command may open a model several times."""
+    _log.warning("%s", message)

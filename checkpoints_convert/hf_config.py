@@ -96,11 +96,11 @@ def _refuse_what_is_not_implemented(settings: Settings, family: Family) -> None:
             method = settings.section(key).get("quant_method")
             feature = f"quantised weights, {method}" if method else "quantised weights"
             raise settings.unsupported(key, feature, "Use the model's bfloat16 or float16 release")
-    sharded_configs = settings.get("sharded_configs", [])
-    if not isinstance(sharded_configs, list):
-        raise settings.invalid("sharded_configs", "a list")
-    if sharded_configs and not any(str(name).endswith("ForCausalLM") for name in sharded_configs):
-        raise settings.unsupported("sharded_configs", "a model that does not generate text", "Choose a ...ForCausalLM")
+    architectures = settings.get("architectures", [])
+    if not isinstance(architectures, list):
+        raise settings.invalid("architectures", "a list")
+    if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
+        raise settings.unsupported("architectures", "a model that does not generate text", "Choose a ...ForCausalLM")
     if settings.text("hidden_act", "silu") not in ("silu", "swish"):
         raise settings.unsupported("hidden_act", "an activation other than silu")
     # Both `attention_bias` and InternLM2's `bias` put one on the output projection too.

@@ -106,7 +106,7 @@ def test_dynamic_ntk_reaches_past_its_default():
     [
         ("qwen3", {"model_type": "gemma3"}, "the gemma3 family"),
         ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quantised weights, awq"),
-        ("qwen3", {"sharded_configs": ["Qwen3ForSequenceClassification"]}, "does not generate text"),
+        ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "does not generate text"),
         ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, "sliding window"),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}, "sliding window"),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "layers of sliding_attention"),
