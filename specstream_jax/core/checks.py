@@ -36,7 +36,9 @@ def invalid(name: str, value: Any, wanted: str) -> ValueError:
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    """16.0 counts: JSON has one type of number, and spreadsheets and pandas write whole ones so."""
+    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
+    if not whole or not low <= int(value) <= high:
         raise invalid(name, value, f"a whole number from {low} " + ("up" if high == math.inf else f"to {high}"))
     return int(value)
 

@@ -26,13 +26,13 @@ def _list(name: str, value: Any, wanted: str) -> tuple[Any, ...]:
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     strings = (value,) if isinstance(value, str) else _list(name, value, "a string or a list of strings")
-    if not all(isinstance(string, str) and string for string in strings):
-        raise checks.invalid(name, value, "strings that are not empty")
+    if not all(isinstance(string, str) for string in strings):
+        raise checks.invalid(name, value, "a string or a list of strings")
     if len(strings) > MAX_STOP_STRINGS or max(map(len, strings), default=0) > MAX_STOP_CHARACTERS:
         raise checks.invalid(
             name, value, f"at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_CHARACTERS} characters"
         )
-    return strings
+    return tuple(filter(None, strings))  # "" is how some clients say none
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -54,6 +54,12 @@ def _penalty(name: str, value: Any) -> float:
     return checks.number(name, value, -2, 2)
 
 
+def _seed(name: str, value: Any) -> int:
+    """Only the low 64 bits count. OpenAI's range starts just below what a signed 64-bit number holds."""
+    seed = checks.integer(name, value, -(2**64), 2**64 - 1)
+    return seed % 2**64 if seed < -(2**63) else seed
+
+
 def _salt(name: str, value: Any) -> str:
     if not isinstance(value, str) or not 0 < len(value) <= MAX_SALT_CHARACTERS:
         raise checks.invalid(name, value, f"text of 1 to {MAX_SALT_CHARACTERS} characters")
@@ -64,7 +70,11 @@ def _response_format(name: str, value: Any) -> dict[str, Any] | None:
     match value:
         case {"type": "text"}:
             return None
-        case {"type": "json_object"} | {"type": "json_schema", "json_schema": {"schema": Mapping()}}:
+        case {"type": "json_object"}:
+            return {"type": "json_object"}
+        case {"type": "json_schema", "json_schema": Mapping() as named} if named.get("schema") is None:
+            return {"type": "json_object"}
+        case {"type": "json_schema", "json_schema": {"schema": Mapping()}}:
             return dict(checks.shallow(name, value))
     wanted = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": {...}}}'
     raise checks.invalid(name, value, wanted)
@@ -82,23 +92,20 @@ class SamplingParams:
         "Sample from so many of the likeliest tokens; 0 or -1 for all.", partial(checks.integer, low=-1, high=2**31)
     )
     top_p: float | None = _field(
-        "Sample from the likeliest tokens that hold this much probability.",
-        partial(checks.number, low=0, high=1, above=True),
+        "Sample from the likeliest tokens that hold this much probability.", partial(checks.number, low=0, high=1)
     )
     min_p: float | None = _field(
         "Drop tokens less likely than this share of the likeliest.", partial(checks.number, low=0, high=1)
     )
-    seed: int | None = _field(
-        "The same seed gives the same tokens. By default each request gets a fresh one.",
-        partial(checks.integer, low=-(2**63), high=2**64 - 1),
-    )
+    seed: int | None = _field("The same seed gives the same tokens. By default each request gets a fresh one.", _seed)
     stop: str | Sequence[str] = _field("Text that ends the output, and is left out of it.", _stop_strings, ())
     stop_token_ids: Sequence[int] = _field("Tokens that end the output, besides the model's own.", _token_ids, ())
     ignore_eos: bool = _field("Go on past the model's own stop tokens.", checks.boolean, False)
     presence_penalty: float = _field("Subtracted from the logit of a token that is in the output.", _penalty, 0.0)
     frequency_penalty: float = _field("Subtracted for each time that a token is in the output.", _penalty, 0.0)
     repetition_penalty: float | None = _field(
-        "Above 1, discourages tokens that are in the prompt or the output.", partial(checks.number, low=0, above=True)
+        "Above 1, discourages tokens that are in the prompt or the output.",
+        partial(checks.number, low=1e-30, high=1e30),  # past these, a logit overflows float32
     )
     logit_bias: Mapping[int, float] | None = _field("Added to the logits of these token ids, -100 to 100.", _bias)
     logprobs: int | None = _field(
