@@ -1,4 +1,4 @@
-"""Serve the OpenAI API. If SPECSTREAM_API_KEY is set, clients must send that key."""
+"""Serve the OpenAI API. If SPECSTREAM_API_KEY or SPECSTREAM_API_KEYS is set, clients must send such a key."""
 
 from absl import flags
 

@@ -1,16 +1,21 @@
 """Recognises requests on the same document, without a tokenizer."""
 
 import hashlib
-import json
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 
-def fingerprints(body: Mapping[str, Any], block_bytes: int) -> list[str]:
-    """A hash of each prefix of the prompt that ends on a whole block."""
-    prompt = json.dumps([body.get(name) for name in ("tools", "messages", "prompt")]).encode()
-    digest = hashlib.blake2b(digest_size=8)
+
+def fingerprints(body: Mapping[str, Any], salt: str, block_bytes: int) -> list[str]:
+    """A hash of each prefix of the prompt that ends on a whole block.
+
+    They start from the request's cache salt, so that where a request goes tells nothing of another client's prompts.
+    """
+    # Several times as fast as json, and both keep the GIL.
+    prompt = msgspec.json.encode([body.get(name) for name in ("tools", "messages", "prompt")])
+    digest = hashlib.blake2b(salt.encode(), digest_size=8)
     found = []
     for end in range(block_bytes, len(prompt) + 1, block_bytes):
         digest.update(prompt[end - block_bytes : end])

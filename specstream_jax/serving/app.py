@@ -1,38 +1,30 @@
 """The routes."""
 
-import asyncio
 import contextlib
+import reprlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
 
 from specstream_jax.api.prompts import RequestMaker
-from specstream_jax.core.results import Delta
-from specstream_jax.serving import fields, tokens
+from specstream_jax.serving import clients, fields, tokens
+from specstream_jax.serving.answer import Answer, Pieces
 from specstream_jax.serving.chat import Chat
 from specstream_jax.serving.completions import Completion
-from specstream_jax.serving.errors import ApiError, encode, json_response
+from specstream_jax.serving.errors import ApiError, json_response
 from specstream_jax.serving.handler import Handler, Json
+from specstream_jax.serving.json_text import encode_in_pieces, parse_body
+from specstream_jax.serving.lanes import Lanes
 from specstream_jax.serving.metrics import CONTENT_TYPE, Metrics
 from specstream_jax.serving.options import ServerOptions
-from specstream_jax.serving.worker import Mailbox, Worker
+from specstream_jax.serving.worker import Worker
 
 if TYPE_CHECKING:
     from specstream_jax.api.llm_engine import LLMEngine
     from specstream_jax.serving.side_job import SideJob
-
-KEEP_ALIVE_SECONDS = 5.0  # well inside the idle limits of proxies and clients
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
 
 
 class Service:
@@ -43,8 +35,10 @@ class Service:
         self.names = options.served_model_name or (llm_engine.options.model,)
         self._maker = llm_engine.requests
         self._created = int(time.time())
-        # Few threads, to bound memory, and not the loop's own, on which finished replies are written.
-        self._tokenising = ThreadPoolExecutor(2, thread_name_prefix="tokenise")
+        self._cache_by_user = options.cache_by_user
+        self._reading = Lanes("read")
+        self._compiling = Lanes("compile")  # a short schema can take long, so these requests wait apart
+        self._writing = Lanes("write")
         self.metrics = Metrics(llm_engine, self.names[0])
         self.worker = Worker(
             llm_engine.engine, self.metrics, llm_engine.options.max_num_seqs + options.max_queued_requests, side_job
@@ -64,41 +58,55 @@ class Service:
         ):
             self.app.add_route(path, endpoint, [method])
 
+    def stop(self) -> None:
+        """Open requests get an error, be they running or in preparation."""
+        self.worker.stop()
+        self._reading.abandon()
+        self._compiling.abandon()
+
     def _generating(self, kind: Callable[[Json, RequestMaker, str], Handler]) -> Any:
+        def read(data: bytes, key_id: str | None) -> tuple[Handler, list[str]]:
+            body = self._parse(data)
+            with _blaming_the_client(body):
+                body["cache_salt"] = clients.cache_salt(key_id, body, self._cache_by_user)
+                return kind(body, self._maker, body.get("model") or self.names[0]), list(body)
+
         async def endpoint(request: Request) -> Response:
             arrival = time.perf_counter()
-            async with self._reading(request) as body:
-                handler = kind(body, self._maker, body.get("model") or self.names[0])
-                with contextlib.ExitStack() as held:
-                    held.enter_context(self.worker.reserving(handler.choices))
-                    await asyncio.get_running_loop().run_in_executor(self._tokenising, handler.prepare)
-                    return _Answer(handler, self.worker, arrival, held.pop_all())
+            data = await request.body()
+            handler, names = await self._reading.run(len(data), lambda: read(data, request.scope.get(clients.KEY_ID)))
+            lanes = self._compiling if handler.constrained else self._reading
+            with contextlib.ExitStack() as held, _blaming_the_client(names):
+                held.callback(handler.cancelled.set)
+                held.enter_context(self.worker.reserving(handler.choices))
+                await lanes.run(len(data), handler.prepare)
+                return Answer(handler, self.worker, self._writing, arrival, held.pop_all())
 
         return endpoint
 
     def _translating(self, translate: Callable[[Json, RequestMaker], Json]) -> Any:
+        def answer(data: bytes) -> Response:
+            body = self._parse(data)
+            with _blaming_the_client(body):
+                return Pieces(list(encode_in_pieces(translate(body, self._maker))))
+
         async def endpoint(request: Request) -> Response:
-            async with self._reading(request) as body:
-                return await asyncio.get_running_loop().run_in_executor(
-                    self._tokenising, lambda: json_response(translate(body, self._maker))
-                )
+            data = await request.body()
+            return await self._reading.run(len(data), lambda: answer(data))
 
         return endpoint
 
-    @contextlib.asynccontextmanager
-    async def _reading(self, request: Request) -> AsyncIterator[Json]:
-        """Gives the body. A ValueError inside is the client's fault."""
-        body = fields.parse(await request.body())
+    def _parse(self, data: bytes) -> Json:
+        with _blaming_the_client(()):
+            body = parse_body(data)
         if body.get("model"):
             self._check_model(body["model"])
-        try:
-            yield body
-        except ValueError as error:
-            raise fields.refusal(error, body) from None
+        return body
 
     def _check_model(self, name: object) -> None:
         if name not in self.names:
-            message = f"The model {name!r} does not exist. This server has {', '.join(self.names)}."
+            shown = repr(name) if isinstance(name, str) else reprlib.repr(name)
+            message = f"The model {shown} does not exist. This server has {', '.join(self.names)}."
             raise ApiError(404, message, "model", "model_not_found")
 
     def _card(self, name: str) -> Json:
@@ -120,45 +128,12 @@ class Service:
         return Response(self.metrics.exposition(), media_type=CONTENT_TYPE)
 
 
-class _Answer(Response):
-    """Runs an handler's requests while it is being sent, so that the end of the one is the end of the other."""
-
-    def __init__(self, handler: Handler, worker: Worker, arrival: float, held: contextlib.ExitStack) -> None:
-        super().__init__()
-        self._handler = handler
-        self._worker = worker
-        self._arrival = arrival
-        self._held = held
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handler = self._handler
-        with self._held, self._worker.running(handler.requests, handler.stream, self._arrival) as mailbox:
-            if handler.stream:
-                return await self._stream(mailbox, send)
-            deltas: dict[int, Delta] = {}
-            while mailbox.unfinished:
-                deltas |= dict(await mailbox.take())
-            response = await asyncio.to_thread(lambda: json_response(handler.whole(deltas)))
-            await response(scope, receive, send)
-
-    async def _stream(self, mailbox: Mailbox, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            due = time.monotonic() + KEEP_ALIVE_SECONDS
-            while mailbox.unfinished:
-                # Tokens may come and show nothing, as in a long tool call.
-                data = _events(self._handler.chunks(await mailbox.take(due - time.monotonic())))
-                if data or time.monotonic() >= due:
-                    await send({"type": "http.response.body", "body": data or b": keep-alive\n\n", "more_body": True})
-                    due = time.monotonic() + KEEP_ALIVE_SECONDS
-            closing = self._handler.closing_chunks()
-        except ApiError as error:
-            closing = [error.body]
-        await send({"type": "http.response.body", "body": _events(closing) + b"data: [DONE]\n\n"})
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % encode(chunk) for chunk in chunks)
+@contextlib.contextmanager
+def _blaming_the_client(field_names: Collection[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise fields.refusal(error, field_names) from None
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -11,7 +11,8 @@ from typing import Any
 
 from specstream_jax.core import checks
 from specstream_jax.core.options import Options
-from specstream_jax.serving.options import ServerOptions, api_key
+from specstream_jax.serving.clients import accepted_key_ids
+from specstream_jax.serving.options import ServerOptions
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _OF_THE_CLUSTER = ("replicas", "gpus_per_replica")
@@ -53,7 +54,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         logging_config={"enable_access_log": False},
     )
     # A prompt shorter than about half a chunk is cheaper to compute again than to queue for.
-    return gateway.bind(replicas.bind(options, server), server, 2 * options.chunk_tokens, api_key())
+    return gateway.bind(replicas.bind(options, server), server, 2 * options.chunk_tokens, accepted_key_ids())
 
 
 def _typed(value: Any) -> Any:

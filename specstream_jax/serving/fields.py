@@ -1,7 +1,7 @@
 """Reads the body of a request. Every field is used, known to be harmless, or refused by name."""
 
 import dataclasses
-import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,7 +14,7 @@ SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
 # These label a request, or hint at how to run it, and change no answer.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "request_id", "session_id", "priority"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id", "session_id", "priority"),
 }
 # What OpenAI or vLLM offers and this server does not, each with the value that asks for nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -33,6 +33,7 @@ _NEUTRAL: dict[str, Any] = {
     "spaces_between_special_tokens": True,
     "suffix": "",
     "use_beam_search": False,
+    "verbosity": "medium",
 }
 _INSTEAD = {
     "functions": "tools",
@@ -41,16 +42,6 @@ _INSTEAD = {
     "structured_outputs": "response_format",
     "reasoning_effort": "chat_template_kwargs, such as enable_thinking",
 }
-
-
-def parse(data: bytes) -> dict[str, Any]:
-    try:
-        body = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    return body
 
 
 def read(body: Mapping[str, Any], known: Collection[str], needed: Collection[str] = ()) -> dict[str, Any]:
@@ -80,5 +71,6 @@ def sampling_params(fields: Mapping[str, Any], **overrides: Any) -> SamplingPara
 def refusal(error: ValueError, names: Collection[str]) -> ApiError:
     """The library's messages start with the name of the value at fault, where there is one."""
     message = str(error)
-    param = next((name for name in names if message.startswith((f"{name} ", f"{name}[", f"{name}."))), None)
+    first_word = re.split(r"[ \[.]", message, maxsplit=1)[0]
+    param = first_word if first_word in names else None
     return ApiError(400, message, param, "context_length_exceeded" if "maximum context length" in message else None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -16,36 +16,44 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from specstream_jax.serving import fields
+from specstream_jax.serving import clients
 from specstream_jax.serving.affinity import Documents, fingerprints
-from specstream_jax.serving.errors import ApiError, encode, queue_is_full
+from specstream_jax.serving.errors import ApiError, queue_is_full
 from specstream_jax.serving.guard import Guard
+from specstream_jax.serving.json_text import encode, parse_body, spare_the_collector
+from specstream_jax.serving.lanes import Lanes
 from specstream_jax.serving.metrics import CONTENT_TYPE
-from specstream_jax.serving.options import ServerOptions, api_key
+from specstream_jax.serving.options import ServerOptions
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 5
 
 
 class Gateway:
-    def __init__(self, replicas: DeploymentHandle, options: ServerOptions, block_bytes: int, key: str | None) -> None:
-        """`key` is from the environment that built the app, which a running cluster does not share."""
-        self._key = key or api_key()
+    def __init__(
+        self, replicas: DeploymentHandle, options: ServerOptions, block_bytes: int, key_ids: Collection[str]
+    ) -> None:
+        """`key_ids` are from the environment that built the app, which a running cluster does not share."""
+        self._key_ids = key_ids or clients.accepted_key_ids()
         self._replicas = replicas
         self._options = options
         self._block_bytes = block_bytes
         self._documents = Documents()
+        self._lanes = Lanes("read")
+        spare_the_collector()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         router = Router([Route("/health", self._health), Route("/metrics", self._scrape)], default=self._forward)
-        return Guard(router, self._key, self._options.max_body_bytes)
+        return Guard(router, self._key_ids, self._options.max_body_bytes)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await Request(scope, receive).body()
-        key = self._documents.key(await asyncio.to_thread(self._fingerprints, body))
+        key_id = scope[clients.KEY_ID]
+        key = self._documents.key(await self._lanes.run(len(body), lambda: self._fingerprints(body, key_id)))
         replicas = self._replicas.options(stream=True, session_id=key or "")
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         inner = {"type": "http", "method": scope["method"], "path": path, "query_string": b"", "headers": []}
+        inner[clients.KEY_ID] = key_id  # none of the client's headers go on
         error = ApiError(503, "The replica that ran this request has died. Send it again.")
         started = False
         for _ in range(_ATTEMPTS):
@@ -66,9 +74,11 @@ class Gateway:
                 raise
         await error.response()(scope, receive, send)
 
-    def _fingerprints(self, body: bytes) -> list[str]:
-        with contextlib.suppress(ApiError, RecursionError):  # the replica says what is wrong
-            return fingerprints(fields.parse(body), self._block_bytes)
+    def _fingerprints(self, data: bytes, key_id: str | None) -> list[str]:
+        with contextlib.suppress(ValueError, RecursionError):  # the replica says what is wrong
+            body = parse_body(data)
+            salt = clients.cache_salt(key_id, body, self._options.cache_by_user)
+            return fingerprints(body, salt, self._block_bytes)
         return []
 
     async def _health(self, request: Request) -> Response:

@@ -1,61 +1,100 @@
-"""What happens to every HTTP request, whatever its route: the API key, the size limit and disconnection."""
+"""What happens to every HTTP request, whatever its route: the API key, the body's limits and disconnection."""
 
 import asyncio
-import secrets
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specstream_jax.core.sizes import format_bytes
+from specstream_jax.serving import clients
 from specstream_jax.serving.errors import ApiError
 
+BODY_SECONDS = 60.0  # how far a body may fall behind the slowest rate, and so its longest pause
+SLOWEST_BYTES_PER_SECOND = 8 << 10
+MAX_HELD_BYTES = 1 << 30  # the bodies of all open requests
+
+_SMALL_BYTES = 64 << 10  # such a body is let in however much the large ones hold
 _PUBLIC = ("/health", "/metrics")  # probes and scrapers carry no key
 
 
 class Guard:
     """ASGI middleware. The app gets the body as one message, and is cancelled when the client goes away."""
 
-    def __init__(self, app: ASGIApp, key: str | None, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, key_ids: Collection[str], max_body_bytes: int) -> None:
         self._app = app
-        self._key = key
+        self._key_ids = key_ids
         self._max_body_bytes = max_body_bytes
+        self._free_bytes = max(MAX_HELD_BYTES, 2 * max_body_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
+        public = scope["path"].removeprefix(scope.get("root_path", "")) in _PUBLIC
+        # Or those with no key could take up the room for bodies.
+        limit = min(self._max_body_bytes, _SMALL_BYTES) if public else self._max_body_bytes
         try:
-            if scope["path"].removeprefix(scope.get("root_path", "")) not in _PUBLIC:
-                self._check_key(headers.get("authorization", ""))
-            self._check_size(int(headers.get("content-length", 0)))
-            body = await self._read(receive)
+            scope[clients.KEY_ID] = None if public else self._key_id(headers.get("authorization", ""))
+            _check_size(int(headers.get("content-length", 0)), limit)
+            body = await self._read(receive, limit)
         except ApiError as error:
             return await error.response()(scope, receive, send)
-        if body is not None:
+        if body is None:
+            return
+        self._free_bytes -= len(body)
+        try:
             await _while_connected(self._app(scope, replay(body), send), receive)
+        finally:
+            self._free_bytes += len(body)
 
-    def _check_key(self, authorization: str) -> None:
+    def _key_id(self, authorization: str) -> str | None:
+        """None if the server asks for no key."""
+        if not self._key_ids:
+            return None
         scheme, _, key = authorization.partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._key.encode())
-        ):
+        key_id = clients.key_id(key.encode("latin-1"))  # comparing hashes tells nothing of a key by its timing
+        if scheme.lower() != "bearer" or key_id not in self._key_ids:
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
+        return key_id
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            limit = format_bytes(self._max_body_bytes)
-            raise ApiError(413, f"The body is larger than {limit}. Shorten it, or raise the server's max_body_bytes.")
-
-    async def _read(self, receive: Receive) -> bytes | None:
+    async def _read(self, receive: Receive, limit: int) -> bytes | None:
+        """None if the client goes away."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + BODY_SECONDS
         body = bytearray()
-        while (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            self._check_size(len(body))  # a chunked body states no size
-            if not message.get("more_body"):
-                return bytes(body)
-        return None
+        try:
+            while (message := await _before(deadline, receive))["type"] == "http.request":
+                part = message.get("body", b"")
+                body += part
+                self._free_bytes -= len(part)
+                _check_size(len(body), limit)  # a chunked body states no size
+                if self._free_bytes < 0 and len(body) > _SMALL_BYTES:
+                    text = "The server holds too many large requests. Try again shortly."
+                    raise ApiError(429, text, code="rate_limit_exceeded")
+                if not message.get("more_body"):
+                    return bytes(body)
+                deadline = min(deadline + len(part) / SLOWEST_BYTES_PER_SECOND, clock() + BODY_SECONDS)
+            return None
+        finally:
+            self._free_bytes += len(body)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The body is larger than {format_bytes(limit)}. Shorten it, or raise the server's max_body_bytes."
+        raise ApiError(413, message)
+
+
+async def _before(deadline: float, receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await receive()
+    except TimeoutError:
+        rate = format_bytes(SLOWEST_BYTES_PER_SECOND)
+        message = f"The body fell {BODY_SECONDS:g} s behind {rate} a second. Check Content-Length, and send it again."
+        raise ApiError(408, message) from None
 
 
 def replay(body: bytes) -> Receive:

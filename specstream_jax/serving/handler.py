@@ -1,9 +1,11 @@
 """What chat and text completions share: several choices, usage, and the envelope of a response."""
 
 import abc
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from typing import Any, ClassVar
 
 from specstream_jax.api.prompts import RequestMaker
@@ -12,11 +14,15 @@ from specstream_jax.core.request import Request
 from specstream_jax.core.results import Delta
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.serving import fields
+from specstream_jax.serving.json_text import Encoded, encode_in_pieces
 from specstream_jax.text.tools import ToolRule
 
 Json = dict[str, Any]
 
 COMMON_FIELDS = ("model", "n", "stream", "stream_options", "return_token_ids", *fields.SAMPLING)
+
+MAX_PROMPT_TOKENS = 1 << 24  # of a call, in which each choice has its own copy: 128 of 131,072 tokens
+MAX_LISTED_IDS = 1 << 20  # of logit_bias and stop_token_ids, for which each prompt has its own tables
 
 
 class Handler(abc.ABC):
@@ -40,6 +46,8 @@ class Handler(abc.ABC):
         self.stream = fields.flag(given, "stream")
         self.choices = prompts * self._n
         self.requests: list[Request] = []
+        self.cancelled = threading.Event()  # stops the work on a thread
+        self.constrained = bool(given.get("response_format") or given.get("tools"))  # it may have a grammar to compile
 
     @abc.abstractmethod
     def prepare(self) -> None:
@@ -49,9 +57,23 @@ class Handler(abc.ABC):
     def _choice(self, index: int, delta: Delta) -> Json | None:
         """None if a stream has nothing to show yet. Without a stream, the one delta is the whole output."""
 
-    def whole(self, deltas: Mapping[int, Delta]) -> Json:
-        choices = [self._numbered(index, deltas[index]) for index in range(self.choices)]
-        return self._envelope(self.WHOLE, choices, with_usage=True)
+    def whole(self, deltas: Mapping[int, Delta]) -> list[bytes]:
+        """The response, in pieces. Each choice is encoded at once: as objects, its logprobs take many times as much."""
+        choices = []
+        for index in range(self.choices):
+            self._check_wanted()
+            envelope = self._envelope(self.WHOLE, [self._numbered(index, deltas[index])], with_usage=True)
+            choices.append(b"".join(encode_in_pieces(envelope["choices"][0])))
+        return list(encode_in_pieces(envelope | {"choices": Encoded(choices)}))
+
+    def whole_size(self) -> int:
+        """Roughly, in bytes."""
+        size = 0
+        for request in self.requests:
+            logprobs = request.params.logprobs
+            size += request.output_length * (8 if logprobs is None else 64 * (1 + logprobs))
+            size += 8 * request.prompt_length if self._with_ids else 0
+        return size
 
     def chunks(self, deltas: Sequence[tuple[int, Delta]]) -> Iterator[Json]:
         for index, delta in deltas:
@@ -62,7 +84,26 @@ class Handler(abc.ABC):
         return [self._envelope(self.CHUNK, [], with_usage=True)] if self._final_usage else []
 
     def _add_requests(self, prompt: Sequence[int], params: SamplingParams, tools: ToolRule | None = None) -> None:
-        self.requests += self._maker.make_choices(prompt, params, tools, self._n)
+        self._check_wanted()
+        self._check_size(prompt, params)
+        self.requests += self._maker.make_choices(prompt, params, tools, self._n, self.cancelled)
+
+    def _check_wanted(self) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError
+
+    def _check_size(self, prompt: Sequence[int], params: SamplingParams) -> None:
+        if self.choices == 1:
+            return
+        tokens = self._n * len(prompt) + sum(request.prompt_length for request in self.requests)
+        if tokens > MAX_PROMPT_TOKENS:
+            raise ValueError(f"n times the prompts' tokens is more than {MAX_PROMPT_TOKENS:,}. Make several calls.")
+        listed = len(params.logit_bias or ()) + len(params.stop_token_ids)
+        if listed * (self.choices // self._n) > MAX_LISTED_IDS:
+            raise ValueError(
+                f"The prompts times the ids in logit_bias and stop_token_ids is more than {MAX_LISTED_IDS:,}. "
+                "Make several calls."
+            )
 
     def _numbered(self, index: int, delta: Delta) -> Json | None:
         self._output_tokens += len(delta.token_ids)

@@ -1,6 +1,5 @@
 """The server's own options, beside those of the engine."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,17 +30,18 @@ class ServerOptions:
         256, "Requests that may be open beyond max_num_seqs; more get a 429.", partial(checks.integer, low=0)
     )
     max_body_bytes: int = checks.field(32 << 20, "The largest request body, such as 32MiB.", parse_bytes)
+    cache_by_user: bool = checks.field(
+        True, "Share cached prompts only among requests with the same user and safety_identifier.", checks.boolean
+    )
     shutdown_timeout: float = checks.field(
         25.0, "Seconds that open requests get to finish after SIGTERM.", partial(checks.number, low=0)
     )
     draft_listen: str | None = checks.field(
-        None, "Also draft for remote targets, on this PORT of loopback or HOST:PORT.", _name
+        None,
+        "Also draft for remote targets, on this PORT of loopback or HOST:PORT. Beyond loopback, or with an API key, "
+        "it needs draft_key.",
+        _name,
     )
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
-
-
-def api_key() -> str | None:
-    """vLLM's variable counts too, or a deployment that moves here would lose its lock in silence."""
-    return os.environ.get("SPECSTREAM_API_KEY") or os.environ.get("VLLM_API_KEY") or None

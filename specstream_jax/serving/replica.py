@@ -9,6 +9,7 @@ from starlette.types import Message, Scope
 from specstream_jax.core.options import Options
 from specstream_jax.serving.app import Service
 from specstream_jax.serving.guard import replay
+from specstream_jax.serving.json_text import spare_the_collector
 from specstream_jax.serving.options import ServerOptions
 
 
@@ -17,6 +18,7 @@ class Replica:
         from specstream_jax.api.llm_engine import LLMEngine  # after Ray has chosen this process's GPUs
 
         self._service = Service(LLMEngine(options), server_options)
+        spare_the_collector()
         self._name = serve.get_replica_context().replica_id.unique_id
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:

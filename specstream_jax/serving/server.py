@@ -6,16 +6,19 @@ import ipaddress
 import logging
 import signal
 import socket
+from collections.abc import Collection
 
 import uvicorn
 
 from specstream_jax.core.options import Options
 from specstream_jax.serving.app import Service
+from specstream_jax.serving.clients import accepted_key_ids
+from specstream_jax.serving.connection import IDLE_SECONDS, Connection
 from specstream_jax.serving.guard import Guard
-from specstream_jax.serving.options import ServerOptions, api_key
+from specstream_jax.serving.json_text import spare_the_collector
+from specstream_jax.serving.options import ServerOptions
 
 _LAST_WORDS_SECONDS = 3  # for the errors to reach the clients whose time ran out
-_IDLE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they are the ones to close it
 
 _log = logging.getLogger("specstream")
 
@@ -26,6 +29,11 @@ def serve(options: Options, server_options: ServerOptions) -> None:
         raise ValueError(
             "A server that drafts for others has no draft of its own. Leave out draft_model and draft_address."
         )
+    key_ids = accepted_key_ids()
+    if server_options.draft_listen:
+        from specstream_jax.draft_worker.hosting import check_listening
+
+        check_listening(server_options.draft_listen, options.draft_key, has_api_key=bool(key_ids))
     logging.getLogger("specstream.compile").setLevel(logging.WARNING)  # no bar for what the background compiles
     with _bind(server_options.host, server_options.port) as listener:
         from specstream_jax.api.llm_engine import LLMEngine
@@ -39,8 +47,9 @@ def serve(options: Options, server_options: ServerOptions) -> None:
 
                 side_job = held.enter_context(contextlib.closing(SideJob(llm_engine, address)))
             service = Service(llm_engine, server_options, side_job)
+            spare_the_collector()
             try:
-                _Server(service, server_options).run_on(listener)
+                _Server(service, server_options, key_ids).run_on(listener)
             finally:
                 service.worker.stop()
                 service.worker.join()
@@ -59,23 +68,25 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, options: ServerOptions) -> None:
+    def __init__(self, service: Service, options: ServerOptions, key_ids: Collection[str]) -> None:
         self._service = service
+        self._key_ids = key_ids
         self._timeout = options.shutdown_timeout
         config = uvicorn.Config(
-            Guard(service.app, api_key(), options.max_body_bytes),
+            Guard(service.app, key_ids, options.max_body_bytes),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_level="warning",
             access_log=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=int(self._timeout) + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)
 
     def run_on(self, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
-        if not (api_key() or ipaddress.ip_address(host).is_loopback):
+        if not (self._key_ids or ipaddress.ip_address(host).is_loopback):
             _log.warning("Anyone who can reach %s may use this server. Set SPECSTREAM_API_KEY to ask for a key.", host)
         logging.getLogger("specstream.progress").setLevel(logging.WARNING)  # no bar for each long prompt
         # uvicorn raises the signal again once it has drained, which would turn a clean exit into a kill.
@@ -86,5 +97,5 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("Shutting down. Open requests have %g s to finish.", self._timeout)
-        asyncio.get_running_loop().call_later(self._timeout, self._service.worker.stop)
+        asyncio.get_running_loop().call_later(self._timeout, self._service.stop)
         await super().shutdown(sockets)

@@ -9,6 +9,8 @@ from specstream_jax.serving.handler import Json
 _OF_TEXT = ("prompt", "add_special_tokens")
 _OF_CHAT = ("messages", "tools", "chat_template_kwargs", "add_generation_prompt")
 
+_LEAST_LIMIT = 1 << 18  # tokens; clients count a text that is too long, in order to cut it
+
 
 def tokenize(body: Json, maker: RequestMaker) -> Json:
     tokenizer = maker.need_tokenizer("/tokenize")
@@ -22,6 +24,7 @@ def tokenize(body: Json, maker: RequestMaker) -> Json:
         variables = {"add_generation_prompt": fields.flag(given, "add_generation_prompt", True)}
         variables |= checks.json_object("chat_template_kwargs", given.get("chat_template_kwargs", {}))
         ids = maker.encode_chat(given["messages"], given.get("tools"), variables)
+    _check_count("The prompt", ids, maker)
     spelled = fields.flag(given, "return_token_strs")
     strings = [tokenizer.token_bytes(token).decode(errors="replace") for token in ids] if spelled else None
     return {"count": len(ids), "max_model_len": maker.max_model_len, "tokens": ids, "token_strs": strings}
@@ -33,8 +36,15 @@ def detokenize(body: Json, maker: RequestMaker) -> Json:
     ids = fields.read(body, ("model", "tokens"), ["tokens"])["tokens"]
     if not isinstance(ids, list):
         raise checks.invalid("tokens", ids, "a list of token ids")
+    _check_count("tokens", ids, maker)
     pieces = [tokenizer.token_bytes(checks.integer("Each of tokens", token, 0)) for token in ids]
     if b"" in pieces:
         raise ValueError(f"tokens holds the id {ids[pieces.index(b'')]}, which is not in the vocabulary.")
     text = b"".join(pieces).decode(errors="replace")
     return {"prompt": text.removeprefix(" ") if tokenizer.dummy_prefix else text}
+
+
+def _check_count(name: str, ids: list[int], maker: RequestMaker) -> None:
+    limit = max(_LEAST_LIMIT, 2 * maker.max_context)
+    if len(ids) > limit:
+        raise ValueError(f"{name} has {len(ids):,} tokens, and this route takes at most {limit:,}. Send it in parts.")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from specstream_jax.core.logits_processors import ConstraintError
 from specstream_jax.core.request import Request
 from specstream_jax.core.results import Delta
 from specstream_jax.serving.errors import ApiError, queue_is_full
@@ -160,7 +161,8 @@ class Worker:
         for request in requests:
             entry = self._open.pop(request) if request.done else self._open[request]
             if request.error:
-                mail.append((entry, ApiError(500, str(request.error))))
+                status = 400 if isinstance(request.error, ConstraintError) else 500
+                mail.append((entry, ApiError(status, str(request.error))))
             elif (request.done or entry.mailbox.stream) and (delta := request.take_delta()):
                 mail.append((entry, delta))
         _post(mail)

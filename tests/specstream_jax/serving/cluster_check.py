@@ -11,8 +11,19 @@ import openai
 import psutil
 import pytest
 
+from specstream_jax.serving.clients import KEY_ID, key_id
 from tests import tiny
-from tests.specstream_jax.serving.servers import HI, KEY, LEGACY_COMPLETIONS, ROOT, SMALL, Endpoint, eventually, gather
+from tests.specstream_jax.serving.servers import (
+    HI,
+    KEY,
+    LEGACY_COMPLETIONS,
+    OTHER_KEY,
+    ROOT,
+    SMALL,
+    Endpoint,
+    eventually,
+    gather,
+)
 
 pytestmark = [LEGACY_COMPLETIONS, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
@@ -25,6 +36,7 @@ def cluster(talking_model, tmp_path_factory):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this takes loopback as the node's address
         "RAY_USAGE_STATS_ENABLED": "0",
         "SPECSTREAM_API_KEY": KEY,
+        "SPECSTREAM_API_KEYS": OTHER_KEY,
         "PYTHONPATH": str(ROOT),
     }
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -88,6 +100,28 @@ def test_a_repeated_document_finds_its_replica(cluster):
     for document, home in enumerate(homes):
         replica, cached = ask(cluster, document, question=1)
         assert replica == home and cached >= 128
+
+
+def test_clients_are_kept_apart_whatever_headers_they_send(cluster):
+    prompt = tiny.random_prompt(200, 99)
+    assert [cluster.cached_tokens(prompt) > 0 for _ in range(2)] == [False, True]
+    # Of so many, some reach the replica that holds the prompt.
+    assert not any(cluster.cached_tokens(prompt, user=str(user)) for user in range(8))
+    for document in range(100, 108):
+        prompt = tiny.random_prompt(200, document)
+        cluster.cached_tokens(prompt)
+        answer = cluster.client.with_options(api_key=OTHER_KEY).completions.create(
+            model="m", prompt=prompt, max_tokens=1, extra_headers={KEY_ID: key_id(KEY.encode())}
+        )
+        assert answer.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_a_large_response_and_a_refused_body_pass_the_gateway(cluster):
+    call = {"model": "m", "messages": HI, "max_tokens": 100, "logprobs": True, "top_logprobs": 20}
+    (choice,) = cluster.client.chat.completions.create(**call, extra_body={"ignore_eos": True}).choices
+    assert len(choice.logprobs.content) > 90
+    status, text = cluster.call("/v1/completions", {"prompt": [[1]] * 2_000_000})
+    assert status == 400 and "arrays" in text
 
 
 def test_an_overloaded_replica_passes_a_document_on_and_a_disconnect_cancels(cluster):

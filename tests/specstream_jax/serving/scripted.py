@@ -16,23 +16,23 @@ from specstream_jax.core.logits_processors import LogitsEdit
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.warm_up import WarmUp
 from specstream_jax.executor import program_set
-from specstream_jax.serving import app
+from specstream_jax.serving import answer
 from tests import tiny
 
 FOLDER = Path(os.environ["SCRIPTS"])
 
 
 class Script:
-    def __init__(self, ids, start):
-        self._ids, self._start = ids, start
+    def __init__(self, ids, start, fault):
+        self._ids, self._start, self._fault = ids, start, fault
 
     def edit(self, tokens, path):
         if (place := len(tokens) + len(path) - self._start) < len(self._ids):
             return LogitsEdit(np.array([[self._ids[place], 0, np.float32(1000).view(np.int32)]], np.int32))
-        return LogitsEdit()
+        return LogitsEdit(allowed=np.zeros(272, bool) if self._fault else None)
 
     def fault(self, tokens):
-        return None
+        return self._fault
 
 
 def make_choices(maker, prompt, *more, real=RequestMaker.make_choices, **named):
@@ -43,7 +43,7 @@ def make_choices(maker, prompt, *more, real=RequestMaker.make_choices, **named):
             request.pause = script["pause"]
             request.logits_processors = [
                 *request.logits_processors,
-                Script(maker.tokenizer.encode(script["text"]), len(prompt)),
+                Script(maker.tokenizer.encode(script["text"]), len(prompt), script["fault"]),
             ]
     return requests
 
@@ -55,7 +55,7 @@ def step(engine, real=Engine.step):
 
 
 if __name__ == "__main__":
-    RequestMaker.make_choices, Engine.step, app.KEEP_ALIVE_SECONDS = make_choices, step, 0.1
+    RequestMaker.make_choices, Engine.step, answer.KEEP_ALIVE_SECONDS = make_choices, step, 0.1
     # Programs compile when they are first needed, and one bucket of rows for all rounds needs the fewest.
     WarmUp.in_background = lambda warm_up: None
     if not os.environ.get("ALL_BUCKETS"):

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[3]
 KEY = "test-key"
+OTHER_KEY = "another-test-key"
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
     "type": "object",
@@ -64,6 +65,11 @@ class Endpoint:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
+    def cached_tokens(self, prompt, key=KEY, **fields):
+        status, text = self.call("/v1/completions", {"prompt": prompt, "max_tokens": 1} | fields, key)
+        assert status == 200, text
+        return json.loads(text)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
     def samples(self):
         families = text_string_to_metric_families(self.call("/metrics")[1])
         return [sample for family in families for sample in family.samples]
@@ -85,10 +91,13 @@ class Server(Endpoint):
     def log(self):
         return (self._folder / "log").read_text()
 
-    def script(self, text="", pause=0):
-        """The seed that makes the model write `text`, and wait `pause` seconds after each round."""
+    def script(self, text="", pause=0, fault=None):
+        """The seed that makes the model write `text`, and wait `pause` seconds after each round.
+
+        With a `fault`, no token is allowed after the text.
+        """
         seed = next(_seeds)
-        (self._folder / f"{seed}.json").write_text(json.dumps({"text": text, "pause": pause}))
+        (self._folder / f"{seed}.json").write_text(json.dumps({"text": text, "pause": pause, "fault": fault}))
         return seed
 
 
@@ -96,7 +105,7 @@ class Server(Endpoint):
 def serving(model, folder, environment=(), **flags):
     command = [sys.executable, "-m", "tests.specstream_jax.serving.scripted", "serve", str(model), "--port=0"]
     command += ["--served-model-name", "m", *(f"--{name}={value}" for name, value in flags.items())]
-    environment = os.environ | {"SCRIPTS": str(folder), "SPECSTREAM_API_KEY": KEY} | dict(environment)
+    environment = os.environ | {"SCRIPTS": str(folder), "SPECSTREAM_API_KEYS": f"{KEY},{OTHER_KEY}"} | dict(environment)
     with open(folder / "log", "w") as log, subprocess.Popen(command, cwd=ROOT, env=environment, stderr=log) as process:
         try:
             yield Server(process, folder)

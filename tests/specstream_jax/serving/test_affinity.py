@@ -3,8 +3,8 @@ from specstream_jax.serving.affinity import Documents, fingerprints
 SYSTEM, FIRST, SECOND = "Be brief. " * 30, "first " * 200, "second " * 200
 
 
-def key(documents, *texts):
-    return documents.key(fingerprints({"messages": [{"role": "user", "content": text} for text in texts]}, 64))
+def key(documents, *texts, salt=""):
+    return documents.key(fingerprints({"messages": [{"role": "user", "content": text} for text in texts]}, salt, 64))
 
 
 def test_questions_and_later_turns_follow_their_document():
@@ -20,6 +20,13 @@ def test_a_shared_system_prompt_does_not_join_documents():
     documents = Documents()
     assert key(documents, SYSTEM, FIRST) != key(documents, SYSTEM, SECOND)
     assert key(documents, "Hi") is None
+
+
+def test_where_a_prompt_goes_does_not_depend_on_other_clients():
+    documents = Documents()
+    others = key(documents, FIRST, salt="first")
+    guess = key(documents, FIRST, "more " * 60, salt="second")
+    assert guess == key(Documents(), FIRST, "more " * 60, salt="second") != others
 
 
 def test_old_documents_are_forgotten():

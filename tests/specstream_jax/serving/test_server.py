@@ -3,15 +3,19 @@
 import asyncio
 import http.client
 import json
+import queue
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
 import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from starlette.testclient import TestClient
 
 from specstream_jax import SamplingParams
+from specstream_jax.serving import lanes
+from specstream_jax.serving.answer import WRITE_BYTES
 from specstream_jax.serving.app import Service
 from specstream_jax.serving.guard import replay
 from specstream_jax.serving.options import ServerOptions
@@ -21,6 +25,7 @@ from tests.specstream_jax.serving.servers import (
     HI,
     KEY,
     LEGACY_COMPLETIONS,
+    OTHER_KEY,
     SCHEMA,
     SMALL,
     eventually,
@@ -139,6 +144,7 @@ def test_a_named_tool_is_called_as_in_the_python_api(server, llm):
         ({"temprature": 0}, "temprature"),
         ({"temperature": -1}, "temperature"),
         ({"n": 0}, "n"),
+        ({"cache_salt": 5}, "cache_salt"),
         ({"n": 9}, "n"),
         ({"stream": "yes"}, "stream"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
@@ -194,6 +200,24 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     assert [server.call(path, key="wrong")[0] for path in paths] == [401, 401, 200, 200]
 
 
+def test_a_prompt_is_found_cached_only_by_the_same_client(server):
+    prompt = tiny.random_prompt(40, seed=77)
+    clients = [{}, {"key": OTHER_KEY}, {"cache_salt": "a"}, {"user": "a"}, {"user": "b"}, {"safety_identifier": "a"}]
+    for client in clients:
+        assert server.cached_tokens(prompt, **client) == 0
+        assert server.cached_tokens(prompt, **client, prompt_cache_key="changes nothing") >= 32
+    assert KEY not in server.log() + server.call("/metrics")[1]
+
+
+def test_a_constraint_that_leaves_no_token_is_the_requests_fault(server):
+    call = {"model": "m", "prompt": "a", "seed": server.script("ab", fault="The schema allows nothing here.")}
+    with pytest.raises(openai.BadRequestError, match="allows nothing"):
+        server.client.completions.create(**call)
+    with pytest.raises(openai.APIError, match="allows nothing") as caught:
+        list(server.client.completions.create(**call, stream=True))
+    assert caught.value.type == "invalid_request_error"
+
+
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_large_body_is_refused_before_it_has_come(server, chunked):
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=30)
@@ -231,17 +255,82 @@ def test_a_disconnect_cancels(server, stream, in_prefill):
     assert (counts()[1] == tokens) == in_prefill
 
 
-def test_a_client_that_does_not_read_holds_up_nobody(llm, monkeypatch):
-    """In this process, since a kernel's socket buffers would take all that a test has time to generate."""
+@pytest.fixture
+def service(llm, monkeypatch):
     monkeypatch.setattr(tiny.engine_of(llm).warm_up, "in_background", lambda: None)
-    service, heard = Service(llm._llm_engine, ServerOptions()), []
+    service = Service(llm._llm_engine, ServerOptions())
+    yield service
+    service.worker.stop()
+    service.worker.join()
+
+
+async def post(service, body, send=None, path="/v1/completions"):
+    """The ASGI messages of the response, unless they go to `send`."""
+    messages = []
+
+    async def keep(message):
+        messages.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": path, "headers": []}
+    await service.app(scope, replay(json.dumps(body).encode()), send or keep)
+    return messages
+
+
+@pytest.mark.parametrize(
+    "slow", [{"response_format": FORMAT}, {"user": "u" * 100_000}], ids=["schemas", "large bodies"]
+)
+def test_slow_preparations_hold_up_no_quick_one_and_stop_when_nobody_waits(service, llm, monkeypatch, slow):
+    maker = llm._llm_engine.requests
+    begun = queue.SimpleQueue()
+
+    def make_choices(prompt, params, tools, count, cancelled, real=maker.make_choices):
+        if params.seed == 13:
+            begun.put(cancelled)
+            cancelled.wait(60)
+        return real(prompt, SamplingParams(max_tokens=1))
+
+    async def main():
+        count = 2 * max(lanes.THREADS.values())
+        hangs_up, *others = [
+            asyncio.create_task(post(service, {"prompt": "a", "seed": 13} | slow)) for _ in range(count)
+        ]
+        events = [await asyncio.to_thread(begun.get, timeout=60) for _ in range(4)]
+        assert (await post(service, {"prompt": "a"}))[0]["status"] == 200
+        assert not any(event.is_set() for event in events)
+        hangs_up.cancel()
+        await asyncio.wait([hangs_up])
+        service.stop()
+        assert {messages[0]["status"] for messages in await asyncio.gather(*others)} == {503}
+        assert all(event.is_set() for event in events)
+
+    monkeypatch.setattr(maker, "make_choices", make_choices)
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_128_choices_with_all_logprobs_go_out_in_small_writes(service, stream):
+    body = {"messages": HI, "n": 128, "max_tokens": 2, "logprobs": True, "top_logprobs": 20, "stream": stream}
+    start, *messages = asyncio.run(post(service, body | IDS | {"ignore_eos": True}, path="/v1/chat/completions"))
+    assert max(len(message["body"]) for message in messages) <= WRITE_BYTES
+    data = b"".join(message["body"] for message in messages)
+    if stream:
+        events = [event.removeprefix(b"data: ") for event in data.split(b"\n\n") if event.startswith(b"data: {")]
+        choices = gather(map(ChatCompletionChunk.model_validate_json, events))
+        assert [len(choice["token_ids"]) for choice in choices] == [2] * 128
+    else:
+        whole = ChatCompletion.model_validate_json(data)
+        assert [choice.index for choice in whole.choices] == list(range(128))
+        assert (whole.usage.completion_tokens, len(whole.prompt_token_ids)) == (256, whole.usage.prompt_tokens)
+        assert int(dict(start["headers"])[b"content-length"]) == len(data) > WRITE_BYTES
+
+
+def test_a_client_that_does_not_read_holds_up_nobody(service, llm):
+    """In this process, since a kernel's socket buffers would take all that a test has time to generate."""
+    heard = []
     llm.reset_stats()
 
-    async def complete(tokens, send):
-        body = json.dumps({"prompt": "a", "max_tokens": tokens, "ignore_eos": True, "stream": True}).encode()
-        await service.app(
-            {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}, replay(body), send
-        )
+    def complete(tokens, send):
+        return post(service, {"prompt": "a", "max_tokens": tokens, "ignore_eos": True, "stream": True}, send)
 
     async def both():
         reading = asyncio.Event()
@@ -256,10 +345,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(llm, monkeypatch):
         reading.set()
         await slow
 
-    try:
-        asyncio.run(both())
-    finally:
-        service.worker.stop()
+    asyncio.run(both())
     assert b"".join(heard).count(b"data: ") == 20 + 1
 
 

@@ -1,14 +1,17 @@
 """The routes' text handling, with no engine."""
 
+from concurrent.futures import CancelledError
+
 import pytest
 
 from checkpoints_convert import open_checkpoint
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.options import Options
 from specstream_jax.engine.opening import load_text
+from specstream_jax.serving import handler
 from specstream_jax.serving.chat import Chat
 from specstream_jax.serving.completions import Completion
-from specstream_jax.serving.tokens import tokenize
+from specstream_jax.serving.tokens import detokenize, tokenize
 
 
 @pytest.fixture
@@ -31,3 +34,39 @@ def test_every_route_refuses_a_huge_text_by_its_characters(maker):
             kind(body, maker, "m").prepare()
         with pytest.raises(ValueError, match=r"characters.*maximum context length is 1024"):
             tokenize(body, maker)
+
+
+def test_the_token_routes_have_a_limit(maker):
+    token = maker.tokenizer.encode("a")[0]
+    assert detokenize({"tokens": [token] * 20_000}, maker) == {"prompt": "a" * 20_000}
+    with pytest.raises(ValueError, match="at most 262,144"):
+        detokenize({"tokens": [token] * 262_145}, maker)
+
+
+def test_a_calls_size_is_bounded_before_its_requests_are_made(maker, monkeypatch):
+    monkeypatch.setattr(handler, "MAX_PROMPT_TOKENS", 600)
+    monkeypatch.setattr(handler, "MAX_LISTED_IDS", 20)
+    fits = {"prompt": [[5] * 100] * 2, "n": 3, "logit_bias": dict.fromkeys(map(str, range(10)), 1)}
+    call = Completion(fits, maker, "m")
+    call.prepare()
+    assert len(call.requests) == 6
+    for more, message, made in [({"n": 4}, "n times", 4), ({"stop_token_ids": [1]}, "prompts times", 0)]:
+        call = Completion(fits | more, maker, "m")
+        with pytest.raises(ValueError, match=message):
+            call.prepare()
+        assert len(call.requests) == made
+
+
+def test_a_hang_up_stops_the_preparation_between_prompts(maker, monkeypatch):
+    call = Completion({"prompt": ["a"] * 100}, maker, "m")
+    made = []
+
+    def make_choices(prompt, *more):
+        made.append(prompt)
+        call.cancelled.set()
+        return []
+
+    monkeypatch.setattr(maker, "make_choices", make_choices)
+    with pytest.raises(CancelledError):
+        call.prepare()
+    assert len(made) == 1

@@ -1,0 +1,40 @@
+"""Who a request is from, and so whose cached prompts it may find."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from specstream_jax.core import checks
+from specstream_jax.core.sampling_params import SamplingParams
+
+KEY_ID = "specstream.key_id"  # in an ASGI scope, to which no client can write
+
+_END_USER = ("user", "safety_identifier")
+
+
+def key_id(key: bytes) -> str:
+    """Stands for an API key everywhere, so that no traceback or record of Ray's can hold one."""
+    return hashlib.sha256(key).hexdigest()
+
+
+def accepted_key_ids() -> frozenset[str]:
+    """From the environment. Empty if the server asks for no key."""
+    several = os.environ.get("SPECSTREAM_API_KEYS", "")
+    keys = several.replace(",", " ").split()
+    if several and not keys:
+        raise ValueError("SPECSTREAM_API_KEYS is set, but holds no key. List the keys with commas between them.")
+    if one := os.environ.get("SPECSTREAM_API_KEY"):
+        keys.append(one)
+    # Or a deployment that moves here from vLLM would lose its lock in silence.
+    if not keys and (one := os.environ.get("VLLM_API_KEY")):
+        keys.append(one)
+    return frozenset(key_id(os.fsencode(key)) for key in keys)
+
+
+def cache_salt(key: str | None, body: Mapping[str, Any], by_user: bool) -> str:
+    """Equal for two requests only if their key's id, their own salt and their end user all are."""
+    own = SamplingParams(cache_salt=body.get("cache_salt")).cache_salt
+    users = [checks.shallow(name, body.get(name)) for name in _END_USER if by_user]
+    return hashlib.sha256(json.dumps([key, own, *users]).encode()).hexdigest()
