@@ -57,6 +57,7 @@ py_library(
         "@pypi//fastapi",
         "@pypi//flax",
         "@pypi//huggingface_hub",
+        "@pypi//humanize",
         "@pypi//jax",
         "@pypi//jaxtyping",
         "@pypi//jinja2",

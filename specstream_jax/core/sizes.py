@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import humanize
+
 from specstream_jax.core.checks import integer, invalid
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -19,8 +21,4 @@ def parse_bytes(name: str, value: Any) -> int:
 
 
 def format_bytes(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(size) < 1024:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"
+    return humanize.naturalsize(size, binary=True)
