@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from launch import console, flag_sets
+from specstream_jax.api.interrupts import deferring_interrupt
 from specstream_jax.bench.plots import check_plot, save_plot
 from specstream_jax.bench.report import Report, make_report
 from specstream_jax.bench.settings import Settings
@@ -40,12 +41,18 @@ def run(values: flags.FlagValues, program_set: "ProgramSet | None" = None) -> in
     ids = [line.id for line in benchmark.workload]
     runs = []
     report = Report()
-    for measured in benchmark.runs():
-        runs.append(measured)
-        report = make_report(settings, benchmark.describe(), ids, runs)
-        if output:  # after every run, so that an interruption loses only one
-            output.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
-        console.say(f"[{measured.mode}: {report['runs'][-1]['output_throughput']:.2f} tokens/s]")
+    try:
+        for measured in benchmark.runs():
+            runs.append(measured)
+            with deferring_interrupt():
+                report = make_report(settings, benchmark.describe(), ids, runs)
+                if output:  # after every run, so that an interruption loses only one
+                    output.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+            console.say(f"[{measured.mode}: {report['runs'][-1]['output_throughput']:.2f} tokens/s]")
+    except KeyboardInterrupt:
+        if report:
+            print(format_table(report))
+        raise
     if plot:
         save_plot(report, plot)
     print(format_table(report))

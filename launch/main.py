@@ -1,5 +1,6 @@
 """Finds the subcommand, parses its flags, and turns failures into one line on stderr."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -8,6 +9,7 @@ from absl import flags
 
 from launch import console
 from launch.flag_sets import blaming_lines, parse_flags
+from launch.signals import Terminated, sigterm_as_interrupt
 from specstream_jax.core import checks
 from specstream_jax.core.cuda_notices import import_jax_quietly
 
@@ -23,6 +25,7 @@ COMMANDS = {
     "plan": "Predict what fits on a GPU, and how fast it runs.",
     "doctor": "Check that this machine is right for SpecStream.",
 }
+_OWN_SIGTERM = ("serve", "chat")  # one drains its requests, and in the other Ctrl-C ends only an answer
 
 
 def main() -> None:
@@ -42,6 +45,8 @@ def run(arguments: list[str]) -> int:
         return 141
     except (OSError, MemoryError) as error:
         return _fail(error, 1)
+    except Terminated:
+        return _fail("Terminated.", 143)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
 
@@ -61,7 +66,8 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"specstream {name}: {command.__doc__}\n{values.get_help(include_special_flags=False)}\n")
         print("  --flagfile: Read more flags from this file, one on each line.")
         return 0
-    with blaming_lines() as origins, console.showing_progress():
+    signals = contextlib.nullcontext() if name in _OWN_SIGTERM else sigterm_as_interrupt()
+    with signals, blaming_lines() as origins, console.showing_progress():
         parse_flags(values, rest, origins)
         import_jax_quietly()
         return command.run(values) or 0
