@@ -24,10 +24,15 @@ class Answer:
     rounds: int
     seconds: float  # since the answer before, so that they add up to the time of the run
 
+    @property
+    def cut_off(self) -> bool:
+        return self.finish_reason == "length"
+
 
 class AnswerFile(Journal):
     def __init__(self, path: FilePath) -> None:
         super().__init__(path, "specstream_eval", VERSION, _answer)
+        self._run.pop("draft_key", None)  # which release 0.1.0 noted
         self.answers: dict[int, Answer] = {answer.question: answer for answer in self.records}
 
     def add_answer(self, answer: Answer) -> None:

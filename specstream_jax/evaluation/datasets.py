@@ -36,6 +36,7 @@ class Dataset:
     template: str  # empty where the records hold their own prompts
     parse: Callable[[Mapping[str, str], str], Question]
     score: Callable[..., dict[str, float]]
+    answer_comes_last: bool = False  # and so a reply that was cut off has none
 
     def question(self, record: Any, template: str) -> Question:
         if not isinstance(record, dict):
@@ -100,6 +101,7 @@ DATASETS = {
             template="$Q$\n\nWork it out step by step, and end with the number that answers the question.",
             parse=_gsm8k,
             score=scoring.score_gsm8k,
+            answer_comes_last=True,
         ),
         Dataset(
             name="longbench_v2",

@@ -3,12 +3,9 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
-import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from checkpoints_convert import find_folder
@@ -26,38 +23,12 @@ from specstream_jax.evaluation.datasets import DATASETS, Dataset
 from specstream_jax.evaluation.files import find_files, read_questions
 from specstream_jax.evaluation.prompts import Prompt, PromptMaker
 from specstream_jax.evaluation.scoring import without_thinking
+from specstream_jax.evaluation.summary import Summary
 from specstream_jax.text.reply import Thinking
 
+_NOT_NOTED = ("device_kv_bytes", "host_kv_bytes", "gpu_memory_utilization", "draft_key")
+
 _log = logging.getLogger("specstream")
-
-
-@dataclass(frozen=True)
-class Summary:
-    dataset: str
-    answers: Sequence[Answer]
-    too_long: int  # questions left out
-    shortened: int
-
-    def describe(self) -> str:
-        answers = self.answers
-        count = len(self.answers)
-        lines = [f"{self.dataset}: {count} questions"]
-        for metric in answers[0].scores:
-            scores = [100 * answer.scores[metric] for answer in answers]
-            error = f" (standard error {statistics.stdev(scores) / math.sqrt(count):.2f})" if count > 1 else ""
-            lines.append(f"{metric}: {statistics.fmean(scores):.2f}%{error}")
-        tokens = sum(len(each.token_ids) for each in answers)
-        seconds = sum(each.seconds for each in answers)
-        speed = tokens / max(seconds, 1e-6)
-        lines.append(f"speed: {speed:.1f} output tokens/s ({tokens:,} in {seconds:.1f} s, any compilation included)")
-        if rounds := sum(answer.rounds for answer in answers):
-            lines.append(f"accept length: {(tokens - count) / rounds:.2f}")  # first tokens come from the prefill
-        notes = {
-            "replies cut off by max_tokens": sum(answer.finish_reason == "length" for answer in answers),
-            "documents shortened to fit max_context": self.shortened,
-            "questions left out as too long for max_context": self.too_long,
-        }
-        return "\n".join(lines + [f"{note}: {number}" for note, number in notes.items() if number])
 
 
 def evaluate(
@@ -104,7 +75,7 @@ def evaluate(
                     record.add_answer(answer)
                     report_progress("Answering", len(prompts) - len(missing) + done, len(prompts), "question")
         answers = [record.answers[prompt.number] for prompt in prompts]
-    return Summary(dataset.name, answers, too_long, sum(prompt.shortened for prompt in prompts))
+    return Summary(dataset, answers, too_long, sum(prompt.shortened for prompt in prompts))
 
 
 def _prompt_maker(options: Options, max_tokens: int, template_kwargs: Mapping[str, Any]) -> tuple[PromptMaker, int]:
@@ -124,11 +95,10 @@ def _prompt_maker(options: Options, max_tokens: int, template_kwargs: Mapping[st
 def _chosen(options: Options) -> dict[str, Any]:
     """Defaults are left out, so that a later release with more options can resume the file.
 
-    So are the budgets, which must change after memory has run out.
+    So are the budgets, which must change after memory has run out, and the draft's key, which is a secret.
     """
-    options = dataclasses.replace(options, device_kv_bytes=None, host_kv_bytes=None, gpu_memory_utilization=None)  # type: ignore[arg-type]
     values = ((field, getattr(options, field.name)) for field in dataclasses.fields(options))
-    return {field.name: value for field, value in values if value != field.default}
+    return {field.name: value for field, value in values if value != field.default and field.name not in _NOT_NOTED}
 
 
 def _missing(prompts: Sequence[Prompt], record: AnswerFile) -> list[Prompt]:
@@ -161,6 +131,8 @@ def _ask(llm_engine: LLMEngine, dataset: Dataset, prompts: Sequence[Prompt], max
             raise ValueError(f"Question {prompt.number} failed: {request.error}") from request.error
         result = request.result()
         opened = llm_engine.requests.thinking(prompt.ids.tolist()) is Thinking.OPEN
+        has_none = dataset.answer_comes_last and result.finish_reason == "length"
+        reply = "" if has_none else without_thinking(result.text, opened)
         yield Answer(
             question=prompt.number,
             prompt_checksum=prompt.checksum,
@@ -168,7 +140,7 @@ def _ask(llm_engine: LLMEngine, dataset: Dataset, prompts: Sequence[Prompt], max
             text=result.text,
             token_ids=result.token_ids,
             finish_reason=result.finish_reason,
-            scores=dataset.score(without_thinking(result.text, opened), *prompt.expected),
+            scores=dataset.score(reply, *prompt.expected),
             rounds=result.rounds,
             seconds=round(seconds, 6),
         )

@@ -91,6 +91,19 @@ def test_it_prints_score_speed_and_accept_length(script, command, output):
     assert command() == printed and script.loads == 1
 
 
+def test_a_reply_that_was_cut_off_is_counted_apart(script, command, output):
+    script.reply = "First 7 apples, and then"
+    assert "accuracy: 0.00% (standard error 0.00)\nreplies cut off by max_tokens: 4, scored 0" in command(
+        "--max_tokens=9"
+    )
+    assert [answer["scores"] for answer in answers(output)] == [{"accuracy": 0}] * 4
+    # Release 0.1.0 gave such a reply credit.
+    header, *lines = output.read_text().replace('"accuracy": 0.0', '"accuracy": 1.0').splitlines(keepends=True)
+    output.write_text("".join([header, lines[0].replace('"length"', '"stop"'), *lines[1:]]))
+    printed = command("--max_tokens=9")
+    assert "accuracy: 25.00%" in printed and "3, scored 0\naccuracy of the other 1: 100.00%" in printed
+
+
 def test_an_interrupted_run_resumes_and_the_limit_may_change(script, command, output):
     script.interrupt_after = 2
     command("--limit=3", status=130)
@@ -133,6 +146,14 @@ def test_another_run_is_refused_and_the_file_is_left_alone(
     shutil.copy(near_draft / "model.safetensors", model)
     assert "model_checksum was" in command(*same, status=2)
     assert output.read_bytes() == before and script.loads == 1
+
+
+def test_the_drafts_key_is_not_written_down(script, command, output):
+    flags = ["--draft_address=tcp://127.0.0.1:1", "--draft_key=secret"]
+    command(*flags, "--limit=1")
+    assert "secret" not in output.read_text()
+    output.write_text(output.read_text().replace('"run": {', '"run": {"draft_key": "secret", '))  # as 0.1.0 had it
+    assert "4 questions" in command(*flags) and len(script.asked) == 4
 
 
 def test_a_run_with_no_answers_binds_nobody(script, command):
