@@ -1,12 +1,18 @@
 """Expands --flagfile, from files as people write and save them."""
 
+import contextlib
+import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from specstream_jax.core.text_files import read_text
 
-_FLAG = re.compile(r"(--?[\w-]+)(?:\s*=\s*|\s+)(.*)")
+_FLAG = re.compile(r"(--?[\w-]+)(\s*=\s*|\s+)(.*)")
+_MORE_THAN_A_VALUE = re.compile(r"\s(#|--\w)")
+_NO_VALUE = re.compile(r"#\s|--\w")
+_QUOTES = ("'", '"')
 _DEEPEST = 8
 
 
@@ -31,14 +37,32 @@ def expand_flag_files(arguments: Iterable[Argument], depth: int = 0) -> Iterator
 
 def _read(path: str) -> Iterator[Argument]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        line = re.sub(r"\s\\$", "", line.strip()).strip()  # as pasted from a shell script
+        line = re.sub(r"\s\\$", "", line.lstrip("\ufeff").strip()).strip()  # as pasted from a shell script
         origin = f"{path}, line {number}: "
         if not line or line.startswith(("#", "//")):
             continue
         if match := _FLAG.fullmatch(line):
-            name, value = match.groups()
-            quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-            if not quoted and not value.startswith("{") and re.search(r"\s(#|--\w)", value):
-                raise ValueError(f"{origin}put each flag and comment on a line of its own, or quote the value.")
-            line = f"{name}={value[1:-1] if quoted else value}"
+            name, between, text = match.groups()
+            value = _value(text)
+            if value is None or (between[-1].isspace() and _NO_VALUE.match(text)):
+                raise ValueError(
+                    f"{origin}put each flag and comment on a line of its own, "
+                    "or put the value in quotes of a kind that it does not hold."
+                )
+            line = f"{name}={value}"
         yield Argument(line, origin)
+
+
+def _value(text: str) -> str | None:
+    """None if a comment or another flag may follow. Unlike in a shell, inner quotes and backslashes are plain text."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if text.startswith(_QUOTES):
+            [word] = shlex.split(text, comments=True, posix=False)
+            if text[len(word) :][:1] != "#":  # as in "a"#b"
+                return word[1:-1]
+        elif isinstance(json.loads(text), dict):
+            return text
+    if _MORE_THAN_A_VALUE.search(text):
+        return None
+    is_quoted = len(text) > 1 and text.startswith(_QUOTES) and text.endswith(text[0])
+    return text[1:-1] if is_quoted else text

@@ -1,28 +1,24 @@
 """Reads text as people's editors save it."""
 
-import codecs
 import hashlib
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator
 
 FilePath = str | os.PathLike[str]
 
-NOT_TEXT = "this is not UTF-8. Save the file as UTF-8."
-_MARKS = {  # UTF-32's start with UTF-16's, and so come first
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
+_NULS = "this holds NUL bytes, as UTF-16 with no byte-order mark does. Save the file as UTF-8."
+_NOT_UTF8 = "this is not UTF-8. Save the file as UTF-8."
 
 
 def text_lines(path: FilePath) -> Iterator[str]:
-    """In UTF-8, or what a byte-order mark says, with any line ends. Bad bytes come as lone surrogates."""
+    """In UTF-8, or what a byte-order mark says, with any line ends. Put each through `text_fault`."""
     try:
         with open(os.path.expanduser(path), "rb") as raw:
-            start = raw.peek(4)[:4]
-            encoding = next((name for marks, name in _MARKS.items() if start.startswith(marks)), "utf-8-sig")
-            if encoding == "utf-8-sig" and b"\0" in start:
-                raise UnicodeError("NUL bytes, as in UTF-16 with no byte-order mark")
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            if encoding.endswith(("-le", "-be")):  # no mark says so: it is a guess from NUL bytes
+                raise ValueError(f"{path}, line 1: {_NULS}")
             yield from io.TextIOWrapper(raw, encoding, errors="surrogateescape")
     except OSError as error:
         raise _unreadable(path, error) from None
@@ -31,15 +27,21 @@ def text_lines(path: FilePath) -> Iterator[str]:
 
 
 def read_text(path: FilePath) -> str:
-    lines = list(text_lines(path))
-    for number, line in enumerate(lines, 1):
-        if not is_text(line):
-            raise ValueError(f"{path}, line {number}: {NOT_TEXT}")
+    lines = []
+    for number, line in enumerate(text_lines(path), 1):
+        if fault := text_fault(line):
+            raise ValueError(f"{path}, line {number}: {fault}")
+        lines.append(line)
     return "".join(lines)
 
 
-def is_text(line: str) -> bool:
-    return line.isascii() or line.encode(errors="ignore").decode() == line
+def text_fault(line: str) -> str | None:
+    """Why a line is no text, with the remedy."""
+    if "\0" in line:
+        return _NULS
+    if not line.isascii() and line.encode(errors="ignore").decode() != line:  # bad bytes came as lone surrogates
+        return _NOT_UTF8
+    return None
 
 
 def checksum(paths: Iterable[FilePath]) -> str:

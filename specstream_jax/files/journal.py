@@ -5,9 +5,10 @@ import fcntl
 import io
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from specstream_jax.core.text_files import FilePath
 
@@ -23,9 +24,31 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(f"Cannot write {path}: {error.strerror}. Mend that, and run the same command again.") from None
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """What is written takes the file's place in one step, with its permissions, and behind any link to it."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        with naming(path):
+            with partial.open("wb") as file:
+                if target.exists():
+                    shutil.copymode(target, partial)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def encode_line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
 def write_line(file: io.FileIO, record: Mapping[str, Any]) -> int:
     """Unbuffered, so that no error waits for the file's closing. Returns its size."""
-    line = rest = json.dumps(record).encode() + b"\n"
+    line = rest = encode_line(record)
     while rest:
         rest = rest[file.write(rest) :]
     return len(line)
@@ -43,18 +66,8 @@ class LineFile:
         self.path, self._durable = Path(path).expanduser(), durable
         if self.path.exists() and not self.path.is_file():
             raise ValueError(f"{self.path} is not a regular file. Set output to a file, such as answers.jsonl.")
-        try:
-            self._file = self.path.open("a+b", buffering=0)
-        except OSError as error:
-            raise ValueError(f"Cannot write {self.path}: {error.strerror}. Choose another output.") from None
+        self._file = self._hold(self.path)
         self._whole_bytes = 0
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise ValueError(f"Another run is writing {self.path}. Wait for it, or choose another output.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
 
     def could_start_with(self, start: bytes) -> bool:
         return start.startswith(os.pread(self._file.fileno(), len(start), 0))
@@ -71,6 +84,24 @@ class LineFile:
     def start_over(self) -> None:
         self._whole_bytes = 0
 
+    def keep_if_whole(self) -> bool:
+        """For a caller that has read the lines by itself. False if the last lacks its end."""
+        size = os.fstat(self._file.fileno()).st_size
+        if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            return False
+        self._whole_bytes = size
+        return True
+
+    def replace(self, lines: Iterable[bytes]) -> None:
+        with contextlib.ExitStack() as undo:
+            with replacing(self.path) as file:
+                held = undo.enter_context(self._hold(Path(file.name)))  # before another run can find it
+                file.writelines(lines)
+            undo.pop_all()
+        self._file.close()
+        self._file = held
+        self.keep_if_whole()
+
     def add(self, record: Mapping[str, Any]) -> None:
         with naming(self.path):
             self._file.truncate(self._whole_bytes)
@@ -81,6 +112,20 @@ class LineFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def _hold(self, path: Path) -> io.FileIO:
+        try:
+            file = path.open("a+b", buffering=0)
+        except OSError as error:
+            raise ValueError(f"Cannot write {self.path}: {error.strerror}. Choose another output.") from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise ValueError(f"Another run is writing {self.path}. Wait for it, or choose another output.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        return file
 
 
 class Journal:

@@ -4,19 +4,17 @@ Each comes with its line number, or its place in an array. One that cannot be re
 rest are not lost.
 """
 
-import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from specstream_jax.core.text_files import NOT_TEXT, FilePath, is_text, text_lines
+from specstream_jax.core.text_files import FilePath, text_fault, text_lines
+from specstream_jax.files.csv_records import IsHeader, Lines, csv_records
 
 Records = Iterator[tuple[int, Any]]
-Lines = Iterator[tuple[int, str]]
 
-_SEPARATORS = ",\t;|"
 _ARRAY_START = re.compile(r'\s*\[\s*([]{["]|$)')  # not a stray line of a log, such as "[INFO] ..." or "[12:00] ..."
 
 
@@ -24,12 +22,16 @@ def json_records(path: FilePath) -> Records:
     return _json(path, _numbered(path))
 
 
-def json_or_csv_records(path: FilePath, columns: Callable[[list[str]], Mapping[str, str]]) -> Records:
-    """By the first line. `columns` is given the names in a CSV header, and says which column each field comes from."""
+def json_or_csv_records(path: FilePath, is_header: IsHeader, remedy: str) -> tuple[Records, bool]:
+    """With whether they are CSV, by the first line. The other arguments are those of `csv_records`."""
     lines = _numbered(path)
-    if first := next((each for each in lines if each[1].strip()), None):
-        lines = itertools.chain([first], lines)
-        yield from _json(path, lines) if first[1].lstrip().startswith(("{", "[")) else _csv(path, lines, columns)
+    first = next((each for each in lines if each[1].strip()), None)
+    if first is None:
+        return iter(()), False
+    lines = itertools.chain([first], lines)
+    if first[1].lstrip().startswith(("{", "[")):
+        return _json(path, lines), False
+    return csv_records(path, lines, is_header, remedy), True
 
 
 def _numbered(path: FilePath) -> Lines:
@@ -54,33 +56,6 @@ def _json(path: FilePath, lines: Lines) -> Records:
         yield from ((number, _parse(line)) for number, line in itertools.chain(first, filled))
 
 
-def _csv(path: FilePath, lines: Lines, columns: Callable[[list[str]], Mapping[str, str]]) -> Records:
-    """The header shows the separator, and whether a space follows it. An empty cell gives None."""
-    first, header = next(lines)
-    separator = max(_SEPARATORS, key=header.count)
-    if re.fullmatch(r"sep=.\s*", header):  # Excel's own hint
-        separator, (first, header) = header[4], next(lines, (first, ""))
-    csv.field_size_limit(2**31 - 1)
-    text, spaced = itertools.chain([header], (line for _, line in lines)), f"{separator} " in header
-    rows, number = csv.reader(text, delimiter=separator, skipinitialspace=spaced, strict=True), first
-    try:
-        names = [plain_name(name) for name in next(rows, [])]
-        while names and not names[-1]:
-            names.pop()
-        places, number = {field: names.index(name) for field, name in columns(names).items()}, first + rows.line_num
-        for row in rows:
-            cells = {place: cell for place, cell in enumerate(row) if cell.strip()}
-            if not all(map(is_text, row)):
-                yield number, ValueError(NOT_TEXT)
-            elif max(cells, default=0) >= len(names):
-                yield number, ValueError(f"this has more cells than the header. Quote a cell that holds {separator!r}.")
-            elif cells:
-                yield number, {field: cells.get(place) for field, place in places.items()}
-            number = first + rows.line_num
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {number}: this is not valid CSV ({error}). Check its quotes.") from None
-
-
 def plain_name(name: str) -> str:
     """`Max Tokens`, `max-tokens` and `maxTokens` are all `max_tokens`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
@@ -96,8 +71,8 @@ def plain_names(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
-    if not is_text(text):
-        return ValueError(NOT_TEXT)
+    if fault := text_fault(text):
+        return ValueError(fault)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -2,10 +2,7 @@
 
 import logging
 import random
-import re
-import reprlib
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from specstream_jax.api.prompts import RequestMaker
@@ -13,16 +10,12 @@ from specstream_jax.core import checks
 from specstream_jax.files.records import json_or_csv_records, plain_names
 from specstream_jax.files.requests import RequestFile, RequestLine
 from specstream_jax.text.messages import normalize_messages
+from specstream_jax.training.columns import NO_HEADER, Columns, Roles
 
 Tokens = tuple[int, ...]
 
 LONGEST_PAIR = 4096  # tokens; attention in training takes memory in its square
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 64  # of the distinct prompts
-_COLUMNS = {
-    "prompt": ("question", "instruction", "input", "query", "source", "mr"),
-    "completion": ("answer", "response", "output", "target", "reference", "ref"),
-}
-_NOT_IN_CSV = {"prompt_ids", "completion_ids", "messages", "system"}
 
 _log = logging.getLogger("specstream")
 
@@ -32,16 +25,29 @@ class Pair(NamedTuple):
     completion: Tokens  # empty until the model has given its own
 
 
-def read_pairs(file: RequestFile, maker: RequestMaker, own_completions: bool = False) -> list[Pair]:
+def read_pairs(
+    file: RequestFile, maker: RequestMaker, own_completions: bool = False, columns: Columns | None = None
+) -> list[Pair]:
     """A bad line stops it, since training would take long and then be of less use."""
+    columns = columns or Columns()
+    records, is_csv = json_or_csv_records(file.path, columns.is_header, NO_HEADER)
+    roles: dict[tuple[str, ...], Roles] = {}
     pairs = []
-    for number, record in json_or_csv_records(file.path, partial(_columns, file)):
+    for number, record in records:
         try:
+            if isinstance(record, dict):
+                record = plain_names(record)
+                if (names := tuple(record)) not in roles:
+                    roles[names] = columns.roles(names, is_csv)
+                record = roles[names].apply(record)
             pairs.append(_pair(file, number, record, maker, own_completions))
         except ValueError as error:
             raise ValueError(f"{file.path}, line {number}: {error}") from None
     if not pairs:
         raise ValueError(f"{file.path} holds no pairs. Give JSON Lines, or CSV with a header line.")
+    for each in dict.fromkeys(roles.values()):
+        if not {*each.prompt, each.completion, *each.left_out} <= {"prompt", "completion", None}:
+            _log.info("Reading %s.", each.describe())
     return pairs
 
 
@@ -53,31 +59,9 @@ def hold_out(pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair]]:
     return [pair for pair in pairs if pair.prompt not in held], [by_prompt[prompt] for prompt in held]
 
 
-def _columns(file: RequestFile, names: list[str]) -> dict[str, str]:
-    """By their names, or else by their order. Whatever could be misread is refused."""
-    columns, others = dict[str, str](), [name for name in names if name not in ("id", "")]
-    for role, usual in _COLUMNS.items():
-        found = [name for name in names if name == role] or [name for name in names if name in usual]
-        columns |= {role: found[0]} if len(found) == 1 else {}
-    is_header = all(re.fullmatch(r"[^\W\d]\w{0,15}", name) for name in others)
-    if not columns and is_header and len(set(others)) == len(others) <= 2:
-        columns = dict(zip(_COLUMNS, others, strict=False))
-    unsure = "completion" not in columns and len(others) > 1
-    if "prompt" not in columns or unsure or _NOT_IN_CSV.intersection(names):
-        raise ValueError(
-            f"{file.path} starts as CSV with the columns {reprlib.repr(names)}. Start it with the header "
-            "prompt,completion or prompt. For token ids, messages or a system prompt, use JSON Lines."
-        )
-    if list(columns) != names:
-        _log.info("Reading %s.", " and ".join(f"the column {name!r} as the {role}" for role, name in columns.items()))
-    return columns
-
-
 def _pair(file: RequestFile, number: int, record: Any, maker: RequestMaker, own_completions: bool) -> Pair:
     text = ids = None
     if isinstance(record, dict):
-        record = plain_names(record)
-        checks.known_names("field", record, (*RequestLine.FIELDS, "completion", "completion_ids"))
         text, ids = record.pop("completion", None), record.pop("completion_ids", None)
         match record.get("messages"):  # the usual form of chat data has the answer as its last message
             case [*asked, {"role": "assistant"} as answer] if asked and text is None and ids is None:
@@ -89,8 +73,6 @@ def _pair(file: RequestFile, number: int, record: Any, maker: RequestMaker, own_
         text = ids = None
     if text is not None and ids is not None:
         raise ValueError("A pair takes completion or completion_ids, not both.")
-    if text is not None and not isinstance(text, str):
-        raise checks.invalid("completion", text, "text")
     if ids is not None and not isinstance(ids, list):
         raise checks.invalid("completion_ids", ids, "a list of token ids")
     completion = _encode(text, maker, "messages" in line.fields()) if text else maker.encode(ids or [])

@@ -28,6 +28,7 @@ from specstream_jax.engine.opening import open_models
 from specstream_jax.files.requests import RequestFile
 from specstream_jax.models import ShardedConfig
 from specstream_jax.training.batches import Pack, VocabularySampler, batches, fit_shape, shuffled
+from specstream_jax.training.columns import Columns
 from specstream_jax.training.forward import read_frozen
 from specstream_jax.training.learner import Learner, State
 from specstream_jax.training.options import TrainingOptions
@@ -42,7 +43,9 @@ _BATCH_TOKENS = {"gpu": 4096, "cpu": 512}  # for each device
 _log = logging.getLogger("specstream")
 
 
-def train_streams(options: Options, training: TrainingOptions, file: RequestFile, output: Path) -> int:
+def train_streams(
+    options: Options, training: TrainingOptions, file: RequestFile, output: Path, columns: Columns | None = None
+) -> int:
     """Returns the number of parameters that were learned."""
     check_stageable(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -50,7 +53,8 @@ def train_streams(options: Options, training: TrainingOptions, file: RequestFile
     base, _, tokenizer, template = open_models(options)
     config = dataclasses.replace(base.config, streams=_streams(base.config, training))
     context = options.max_context or config.context_length
-    pairs = read_pairs(file, RequestMaker(base, tokenizer, template, context, context), training.own_completions)
+    maker = RequestMaker(base, tokenizer, template, context, context)
+    pairs = read_pairs(file, maker, training.own_completions, columns)
     if training.mode == "lossless" and any(pair.completion for pair in pairs):
         _log.info("Lossless streams guess what the model says. If that is unlike the file, add --own_completions.")
     base_fingerprints = fingerprints(base)

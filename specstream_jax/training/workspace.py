@@ -1,8 +1,7 @@
 """What an unfinished training keeps beside its output, so that the same command goes on from there."""
 
+import contextlib
 import json
-import os
-import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specstream_jax.files.journal import Journal, another_run, first_difference, naming
+from specstream_jax.files.journal import Journal, another_run, first_difference, replacing
 
 VERSION = 1
 
@@ -51,15 +50,8 @@ class Workspace:
 
     def save(self, progress: Progress, state: Any) -> None:
         self._journal.add({"saving": progress.done})  # which binds the journal to its run
-        partial = self._state.with_suffix(".partial")
-        try:
-            with naming(partial), partial.open("wb") as file:
-                np.savez(file, json.dumps(progress._asdict()), *jax.device_get(jax.tree.leaves(state)))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._state)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(self._state) as file:
+            np.savez(file, json.dumps(progress._asdict()), *jax.device_get(jax.tree.leaves(state)))
 
     def saved(self, settings: Mapping[str, Any]) -> tuple[Progress, list[np.ndarray]] | None:
         """With the state's arrays. It must have been learned under these settings."""
@@ -80,4 +72,9 @@ class Workspace:
         self._journal.close()
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Only its own files. The folder stays if the user has put others there."""
+        with contextlib.suppress(OSError):
+            self._state.unlink(missing_ok=True)
+            self._journal.path.unlink()
+            self.close()  # NFS keeps a name in the folder for a deleted file that is open
+            self.folder.rmdir()

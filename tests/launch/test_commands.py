@@ -88,7 +88,7 @@ def test_convert_gives_a_model_that_says_the_same(talking_model, llm, capsys, tm
         (["generate", "m", "--prompt=a", "b"], "'b' belongs to no flag"),
         (["generate", "m", "--prompt_file=./missing"], "Cannot read ./missing"),
         (["generate", "m", "--prompt=a", "--max_token=3"], "Did you mean --max_tokens?"),
-        (["generate", "m", "--prompt=a", "--top_p=high"], "top_p must be a number above 0 and at most 1, not 'high'"),
+        (["generate", "m", "--prompt=a", "--top_p=high"], "top_p must be a number of at least 0 and at most 1"),
         (["generate", "m", "--prompt=a", "--widths=2,x"], "widths must be"),
         (["generate", "--flagfile=./missing"], "missing"),
     ],

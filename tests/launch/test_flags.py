@@ -28,6 +28,25 @@ def test_a_flagfile_as_people_write_it(tmp_path, encoding):
     assert values.rope_scaling == {"factor": 2}
 
 
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ('--prompt="END" # or "STOP"', "END"),
+        ("--prompt 'a #1 --b'", "a #1 --b"),
+        ("--prompt=it's C:\\new", "it's C:\\new"),
+        ('--prompt="Say "hi" twice"', 'Say "hi" twice'),
+        ('--prompt="Hi," she said', '"Hi," she said'),
+        ('--prompt={"a": "b #1"}', '{"a": "b #1"}'),
+        ("--prompt ###", "###"),
+        ('--prompt=""', ""),
+        ("--chat\n\ufeff--prompt=joined", "joined"),
+    ],
+)
+def test_a_value_in_a_flagfile(tmp_path, line, value):
+    (tmp_path / "flags").write_text(line)
+    assert parse(f"--flagfile={tmp_path / 'flags'}").prompt == value
+
+
 def test_a_flagfile_that_includes_itself(tmp_path):
     (tmp_path / "flags").write_text(f"--flagfile={tmp_path / 'flags'}")
     with pytest.raises(ValueError, match="includes itself"):
@@ -49,6 +68,10 @@ def test_a_flagfile_pasted_from_a_shell_script(tmp_path):
         ("seed 3", "is no flag"),
         ("--stop=END  # a note", "line of its own"),
         ("--prompt=hi --seed=1", "line of its own"),
+        ('--prompt="Be brief" --stop="END"', "line of its own"),
+        ("--prompt={name} --seed=1", "line of its own"),
+        ("--prompt --seed=1", "line of its own"),
+        ("--stop # a note", "line of its own"),
         ("--max_tokens=many", "max_tokens must be"),
         ("--chat=perhaps", "perhaps"),
         ("--response_format=" + "[" * 3000, "response_format must be"),

@@ -1,3 +1,4 @@
+import csv
 import itertools
 import json
 
@@ -13,7 +14,9 @@ from specstream_jax.executor.metadata import AttentionMetadata
 from specstream_jax.executor.pruning import Guide, likeliest
 from specstream_jax.files.requests import RequestFile
 from specstream_jax.training.batches import PackShape, VocabularySampler, batches, fit_shape, shuffled
+from specstream_jax.training.columns import Columns
 from specstream_jax.training.pairs import Pair, hold_out, read_pairs
+from specstream_jax.training.workspace import Progress, Workspace
 from tests.tiny import random_prompt
 
 PAIRS = [("a, b; c", 'say "é"'), ("two\nlines", "x"), ("alone", None)]
@@ -37,14 +40,50 @@ def maker(talking_model):
         "\nPROMPT; Completion\n" + CSV.format(";"),
         "sep=\t\nprompt\tanswer\n" + CSV.format("\t"),
         'id,Answer,Question,note\n1,"say ""é""","a, b; c",\n2,x,"two\nlines",n\n3,,alone,\n',
+        "Pairs, as of March;\n;\nDraft\nsource_text;summary\n" + CSV.format(";"),
+        ',text,label\n0,"a, b; c","say ""é"""\n,text,label\n1,"two\nlines",x\n2,alone,\n',
     ],
-    ids=["lines", "array", "two columns", "semicolons", "tabs", "named columns"],
+    ids=["lines", "array", "two columns", "semicolons", "tabs", "named columns", "title rows", "joined from pandas"],
 )
 def test_pairs_as_people_save_them(tmp_path, maker, text, encoding, end):
     (tmp_path / "pairs").write_bytes(text.replace("\n", end).encode(encoding))
     encode = maker.tokenizer.encode
     expected = [(tuple(encode(prompt)), (*encode(answer), 2) if answer else ()) for prompt, answer in PAIRS]
     assert read_pairs(RequestFile(tmp_path / "pairs"), maker) == expected
+
+
+@pytest.mark.parametrize("form", ["csv", "json"])
+@pytest.mark.parametrize(
+    ("record", "columns", "prompt"),
+    [
+        ({"question": "Q", "answer": "A"}, None, "Q"),
+        ({"context": "C", "question": "Q", "answer": "A"}, None, "C\n\nQ"),
+        ({"instruction": "Q", "input": "I", "output": "A", "text": "Q I A"}, None, "Q\n\nI"),
+        ({"instruction": "Q", "input": "", "output": "A"}, None, "Q"),
+        ({"instruction": "Q", "context": "C", "response": "A", "category": "open_qa"}, None, "C\n\nQ"),
+        (
+            {"Frage": "Q", "Der Text": "C", "Antwort": "A", "x": "1"},
+            Columns(["Der Text", "frage"], "Antwort"),
+            "C\n\nQ",
+        ),
+    ],
+)
+def test_every_column_that_matters_is_used(tmp_path, maker, form, record, columns, prompt):
+    with (tmp_path / "pairs").open("w") as file:
+        if form == "csv":
+            csv.writer(file).writerows([record, record.values()])
+        else:
+            json.dump(record, file)
+    [pair] = read_pairs(RequestFile(tmp_path / "pairs"), maker, columns=columns)
+    assert [maker.tokenizer.decode(ids) for ids in (pair.prompt, pair.completion[:-1])] == [prompt, "A"]
+
+
+def test_a_finished_training_removes_only_its_own_files(tmp_path):
+    workspace = Workspace(tmp_path / "out", {})
+    workspace.save(Progress(1, 1, {}), [np.zeros(1)])
+    (workspace.folder / "train.log").write_text("mine")
+    workspace.remove()
+    assert [path.name for path in workspace.folder.iterdir()] == ["train.log"]
 
 
 def test_a_conversation_may_end_with_its_answer(tmp_path, maker):
@@ -63,15 +102,20 @@ def test_a_conversation_may_end_with_its_answer(tmp_path, maker):
     [
         ("", "holds no pairs"),
         ("prompt,completion\n", "holds no pairs"),
-        ("a,b,c\n1,2,3\n", "columns .'a', 'b', 'c'"),
+        ("a,b,c\n1,2,3\n", "line 1 has .'a', 'b', 'c'"),
         ("In Paris, what should I see?\nHi\n", "Start it with the header"),
-        ("prompt,category\n1,2\n", "Start it with the header"),
-        ("text,text\n1,2\n", "Start it with the header"),
+        ("Hello,Hi\nHow are you?,Fine\n", "Start it with the header"),
+        ("cat\ndog\n", "Start it with the header"),
+        ("Hello,Hi\nquestion,answer\n1,2\n", "line 1: this is above the header"),
+        ("passage,question,answer\n1,2,3\n", "'passage' would be left out.*--prompt_columns"),
+        ('{"passage": "1", "question": "2"}', "no field 'passage'.*--prompt_columns"),
+        ("prompt,,completion\n1,why,3\n", "column 2 holds text"),
+        ("prompt,prompt\n1,2\n", "the same name"),
         ("system,prompt,completion\n1,2,3\n", "use JSON Lines"),
         ('{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [1]}]}', "has calls"),
         ('a,b\n"1\n1",2\n3,4,5\n', "line 4: this has more cells"),
         ('a,b\n1,2\n"3,4\n', "line 3: this is not valid CSV"),
-        ("a,b\n,2\n", "line 2: A request needs"),
+        ("a,b\n,2\n", "line 2: The column 'a' is empty"),
         ('{"prompt": "a"}\n{"prompt": "a", "completon": "b"}', "line 2: .* Did you mean completion"),
         ('{"prompt": "a", "completion": 5}', "completion must be text"),
         ('{"prompt": "a", "completion_ids": [999]}', "token id 999"),
