@@ -10,7 +10,7 @@ from specstream_jax.core.options import Options
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.core.text_files import read_text
 from specstream_jax.files.requests import RequestFile
-from specstream_jax.files.results import open_results
+from specstream_jax.files.resuming import open_results
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from specstream_jax.api.llm_engine import LLMEngine
-from specstream_jax.core.checks import OverBudgetError
 from specstream_jax.core.options import Options
 from specstream_jax.core.progress import report_progress
 from specstream_jax.core.request import Request
 from specstream_jax.core.results import Stats
 from specstream_jax.core.sampling_params import SamplingParams
-from specstream_jax.core.text_files import checksum
 from specstream_jax.engine.opening import model_checksum
 from specstream_jax.files.arrivals import as_they_arrive
 from specstream_jax.files.requests import RequestFile, RequestLine
@@ -48,9 +46,6 @@ def answer_file(options: Options, requests: RequestFile, results: Results) -> tu
                 continue
             try:
                 lines[request := line.request(llm_engine.requests)] = line
-            except OverBudgetError as error:
-                again = " After raising a budget, delete this result to have it made again."
-                write(line, {"error": f"{error}{again if results.resumable else ''}"})
             except ValueError as error:
                 write(line, {"error": str(error)})
             else:
@@ -74,9 +69,10 @@ def answer_file(options: Options, requests: RequestFile, results: Results) -> tu
 
 def _describe(options: Options, requests: RequestFile) -> dict[str, Any]:
     """What is unset is left out, so that a later release with more settings can resume the run."""
-    run = {"the model's checksum": model_checksum(options), "the input's checksum": checksum([requests.path])}
+    run = {"the model's checksum": model_checksum(options)}
     settings = {name: getattr(options, name) for name in _DECIDING} | dataclasses.asdict(requests.params)
     settings |= {"chat": requests.prompts_are_messages, "chat_template_kwargs": requests.template_kwargs}
+    del settings["cache_salt"]  # a secret, and no result depends on it
     unset = dataclasses.asdict(SamplingParams()) | {"chat": False, "dtype": "auto"}
     return run | {name: value for name, value in settings.items() if value != unset.get(name)}
 

@@ -1,6 +1,7 @@
 """A file of requests."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -42,7 +43,18 @@ class RequestLine:
     @property
     def id(self) -> Any:
         fields = self.record.items() if isinstance(self.record, dict) else ()
-        return next((own for name, own in fields if plain_name(name) == "id" and own is not None), self.number)
+        own = next((own for name, own in fields if plain_name(name) == "id" and own is not None), self.number)
+        try:
+            return checks.shallow("id", own)
+        except ValueError:  # which `fields` reports
+            return self.number
+
+    def content(self) -> str | None:
+        """The same for lines that differ only in place, spacing, or their fields' order and spelling. None if bad."""
+        try:
+            return json.dumps(sorted(self.fields().items()))  # the order of inner keys shows in a prompt or an answer
+        except (ValueError, RecursionError):
+            return None
 
     def fields(self) -> dict[str, Any]:
         """Those that are set, of which exactly one is a prompt."""
@@ -52,6 +64,7 @@ class RequestLine:
             raise checks.invalid("A request", self.record, "a JSON object")
         record = plain_names(self.record)
         checks.known_names("field", record, self.FIELDS)
+        checks.shallow("id", record.get("id"))
         fields = {name: value for name, value in record.items() if value is not None}
         if sum(name in fields for name in _PROMPTS) != 1:
             raise ValueError("A request needs exactly one of prompt, prompt_ids and messages.")
@@ -74,6 +87,6 @@ class RequestLine:
         try:
             own = {name: value for name, value in self.fields().items() if name in _SAMPLING}
             return maker.make(self.prompt(maker), dataclasses.replace(self.file.params, **own))
-        except ValueError as error:
-            kind = checks.OverBudgetError if isinstance(error, checks.OverBudgetError) else ValueError
-            raise kind(f"{self.file.path}, line {self.number}: {error}") from None
+        except Exception as error:  # however a line upsets a template or a library, the others must be answered
+            cause = str(error) if isinstance(error, ValueError) else f"this cannot be made a request ({error!r})."
+            raise ValueError(f"{self.file.path}, line {self.number}: {cause}") from None

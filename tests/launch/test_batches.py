@@ -76,12 +76,10 @@ def test_another_run_is_refused_and_the_results_are_left_alone(generate, tmp_pat
     assert generate(model=retokenised) == 2
     assert generate(f"--output={tmp_path / 'in'}") == 2 and "is the input" in capsys.readouterr().err.splitlines()[-1]
     assert generate(model=other) == generate("--max_tokens=5") == 2
-    (tmp_path / "in").write_text("\n".join(LINES[::-1]))
-    assert generate() == 2
     (tmp_path / "out.run").unlink()
     assert generate() == 2
     log = capsys.readouterr().err
-    for cause in ("model's checksum was", "max_tokens was 4, and is now 5", "input's checksum was", "no out.run says"):
+    for cause in ("model's checksum was", "max_tokens was 4, and is now 5", "no out.run says"):
         assert cause in log
     assert (tmp_path / "out").read_bytes() == written
 
@@ -124,7 +122,7 @@ def pipe_of(content, folder):
     return f"--input={folder / 'pipe'}"
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"{\0}\0", "not text in a known encoding"), (b"", "no requests")])
+@pytest.mark.parametrize(("content", "cause"), [(b"{\0}\0", "holds NUL bytes"), (b"", "no requests")])
 def test_a_pipe_without_requests_is_refused(generate, tmp_path, capsys, content, cause):
     assert generate(pipe_of(content, tmp_path)) == 2
     assert cause in capsys.readouterr().err
@@ -162,8 +160,7 @@ def test_a_line_over_the_budget_is_answered_once_that_is_raised(generate, tmp_pa
     (tmp_path / "in").write_text(json.dumps({"prompt": "x" * 900}) + "\n" + LINES[1])
     assert generate("--device_kv_bytes=300KB") == 1
     refused, answered = results(tmp_path / "out")
-    assert re.search(b"line 1: .* KV budgets .* delete this result", refused)
-    (tmp_path / "out").write_bytes(answered + b"\n")
+    assert re.search(b"line 1: .* KV budgets", refused)
     assert generate() == 0
     assert results(tmp_path / "out")[1:] == [answered]
 
