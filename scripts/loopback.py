@@ -29,7 +29,7 @@ def serving(options: Mapping[str, Any]) -> Iterator[int]:
             while not _is_up(port):
                 if server.poll() is not None:
                     sys.exit("The server did not start.")
-                time.sleep(0.5)
+                time.sleep(0.1)
             yield port
         finally:
             server.terminate()

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from jaxtyping import Array
+
 from offload import NO_COPY, Buffer, Chunk, Copy, History, KVLayout, Link, Staging, fetch_program
 from pallas_kernels.runtime import Program, release, zeros
 from specstream_jax.bench.modes import Mode, Reading
 from specstream_jax.executor.fused import FusedStack, fused_programs
+from specstream_jax.executor.layerwise import LayerwiseStack, layerwise_programs
 from specstream_jax.executor.passes import Pass, StreamedPass, Transfer
 from specstream_jax.executor.shapes import ExecutorShape
 from specstream_jax.executor.stack import Stack
@@ -27,6 +30,14 @@ class WholeBatchStack(FusedStack):
 
     def _split(self, copy: Copy, sizes: list[int]) -> tuple[Copy, Copy]:
         return copy, NO_COPY
+
+
+class UnpaddedStack(LayerwiseStack):
+    """Copies no blank where a step has nothing to copy, which in a baseline is nearly every step."""
+
+    def _step(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
+        filled, self.attention = self._programs.step(len(copy.sources))(*copy, self.attention, buffer, work)
+        return filled
 
 
 @dataclass
@@ -113,8 +124,8 @@ class PaperStreaming(Streaming):
         return batches
 
     def start(self, stack: Stack, layers: range, staging: Staging, transfers: Sequence[Transfer]) -> Pass:
-        if isinstance(stack, FusedStack):
-            stack = WholeBatchStack(stack.shape, stack.weights, stack.store, stack.metadata, stack.tokens, stack.hidden)
+        kind = WholeBatchStack if isinstance(stack, FusedStack) else UnpaddedStack
+        stack = kind(stack.shape, stack.weights, stack.store, stack.metadata, stack.tokens, stack.hidden)
         if self._mode.reading is Reading.PIPELINED:
             return StreamedPass(stack, layers, staging, transfers)
         if self._mode.reading is Reading.SERIAL:
@@ -124,7 +135,8 @@ class PaperStreaming(Streaming):
 
     def programs(self, shape: ExecutorShape) -> list[Program]:
         if not shape.program_set.fused:
-            return []
+            buckets = (shape.exact_pass(tokens, streamed=True) for tokens in shape.program_set.streamed_buckets)
+            return [layerwise_programs(bucket, False).step(0) for bucket in buckets]
         sizes = range(1, shape.staging_slots + 1)
         programs = [fetch_program(shape.layout, chunks) for chunks in sizes]
         if self._mode.reading in (Reading.PIPELINED, Reading.RESTORE_AHEAD):

@@ -34,12 +34,13 @@ def without_followers(left: Tokens, histories: Mapping[Request, History], page_t
     return {request: left[request] for request in leaders.values()}
 
 
-def cut_to_bucket(tokens: int, program_set: ProgramSet) -> int:
+def cut_to_bucket(tokens: int, program_set: ProgramSet, streamed: bool) -> int:
     """Fewer tokens, where padding them would cost more than another pass."""
-    padding = bucket_for(tokens, program_set.buckets) - tokens
-    if padding <= program_set.pass_cost_tokens:
+    buckets = program_set.streamed_buckets if streamed else program_set.buckets
+    pass_cost = program_set.streamed_pass_cost_tokens if streamed else program_set.pass_cost_tokens
+    if bucket_for(tokens, buckets) - tokens <= pass_cost:
         return tokens
-    return max((size for size in program_set.buckets if size < tokens), default=tokens)
+    return max((size for size in buckets if size < tokens), default=tokens)
 
 
 def share_chunk(left: Tokens, room: int) -> Tokens:

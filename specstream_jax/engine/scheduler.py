@@ -117,9 +117,9 @@ class Scheduler:
             else:
                 self.cache.placement.normalise(self._pages_ahead())
         left = prefill.without_followers(left, histories, page_tokens)
-        room = self.limits.prefill_chunk_tokens
-        if not any(histories[request].offloaded_chunks() for request in left):  # each pass would stream them again
-            room = prefill.cut_to_bucket(min(room, sum(left.values())), self._program_set)
+        streamed = any(histories[request].offloaded_chunks() for request in left)
+        room = min(self.limits.prefill_chunk_tokens, sum(left.values()))
+        room = prefill.cut_to_bucket(room, self._program_set, streamed)
 
         entries = []
         for request, history, tokens in self._reserve(prefill.share_chunk(left, room)):

@@ -36,13 +36,13 @@ def moving_programs(shape: ExecutorShape) -> list[Program]:
 
 
 def streaming_programs(shape: ExecutorShape) -> list[Program]:
-    """What offloaded history adds."""
+    """What offloaded history adds. The slowest to compile come first."""
     return [
+        *_pass_programs(shape, streamed=True),
         movers.offload_program(shape.layout, shape.pool_pages),
         fetch_program(shape.layout, 1),
         embedding_program(shape),
         *moving_programs(shape),
-        *_pass_programs(shape, streamed=True),
     ]
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from offload import NO_COPY, Buffer, Copy
+from offload import Buffer, Copy
 from pallas_kernels.runtime import Program
 from specstream_jax.executor.halves import Attention, Halves, Hidden, HiddenBuffer, Layer
 from specstream_jax.executor.shapes import PassShape
@@ -67,18 +67,6 @@ class FusedPrograms(Halves):
         specs = self._specs
         arguments = (specs.layer, specs.hidden, specs.frontier, specs.pool, specs.metadata)
         return self._program("first half", begin, arguments, (specs.attention, specs.frontier), donate=(2,))
-
-    def step(self, chunks: int) -> Program:
-        """Folds the current buffer while the next transfer batch fills the spare one."""
-
-        def step(sources: list[Array], spare: Buffer, attention: Attention, current: Buffer, work: Array) -> Any:
-            attention = self._fold_staged(attention, current, work)
-            return self.shape.executor.layout.to_device_beside(sources, attention)
-
-        specs = self._specs
-        sources, slots = self._copy_specs(chunks)
-        arguments = (sources, slots, specs.attention, specs.buffer, specs.work)
-        return self._program(f"streaming of {chunks} chunks", step, arguments, (slots, specs.attention), donate=(1, 2))
 
     def turn(self, chunks: int) -> Program:
         """Ends a layer and begins the next, whose first transfer batch is in flight all the while."""
@@ -154,9 +142,6 @@ class FusedPrograms(Halves):
     def _ending_specs(self) -> tuple[Any, ...]:
         return self._specs.layer, self._specs.buffer, self._specs.work
 
-    def _copy_specs(self, chunks: int) -> tuple[Any, Any]:
-        return [self._specs.source] * chunks, [self._specs.slot] * chunks
-
     def _last_fold_and_second_half(
         self, buffer: HiddenBuffer, attention: Attention, layer: Layer, staged: Buffer, work: Array
     ) -> tuple[Hidden, Attention]:
@@ -224,12 +209,3 @@ class FusedStack(Stack):
             *inside, self.embedded(), store.frontier[layer], inputs
         )
         return filled + self.fetch(rest)
-
-    def _split(self, copy: Copy, sizes: list[int]) -> tuple[Copy, Copy]:
-        """The first chunks, as many as a program of one of these sizes can copy, and the rest."""
-        sources, slots = copy
-        usual = next((index for index, source in enumerate(sources) if self.store.layout.is_raw(source)), len(sources))
-        size = max((size for size in sizes if size <= usual), default=0)
-        if not size:
-            return NO_COPY, copy
-        return Copy(sources[:size], slots[:size]), Copy(sources[size:], slots[size:])

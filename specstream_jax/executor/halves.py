@@ -74,6 +74,18 @@ class Halves:
         self._label = f"for {shape.num_tokens} tokens" + (" with streams" if streams else "")
         self._programs: dict[str, Program] = {}
 
+    def step(self, chunks: int) -> Program:
+        """Folds the current buffer while the next transfer batch fills the spare one."""
+
+        def step(sources: list[Array], spare: Buffer, attention: Attention, current: Buffer, work: Array) -> Any:
+            attention = self._fold_staged(attention, current, work)
+            return self.shape.executor.layout.to_device_beside(sources, attention)
+
+        specs = self._specs
+        sources, slots = self._copy_specs(chunks)
+        arguments = (sources, slots, specs.attention, specs.buffer, specs.work)
+        return self._program(f"streaming of {chunks} chunks", step, arguments, (slots, specs.attention), donate=(1, 2))
+
     def _program(
         self, name: str, function: Callable[..., Any], arguments: Any, results: Any, donate: tuple[int, ...] = ()
     ) -> Program:
@@ -82,6 +94,9 @@ class Halves:
             devices = self._model.devices
             self._programs[name] = Program(label, devices, function, arguments, results, donate, CPU_SUM_OPTIONS)
         return self._programs[name]
+
+    def _copy_specs(self, chunks: int) -> tuple[Any, Any]:
+        return [self._specs.source] * chunks, [self._specs.slot] * chunks
 
     def _metadata(self, flat: Array) -> AttentionMetadata:
         return unpack_metadata(flat, self.shape)

@@ -1,4 +1,4 @@
-"""A pass as one small program, called for each layer or half of a layer. For a CPU, where no copy overlaps anything."""
+"""A pass as one small program, called once for each layer. For a CPU, where no copy overlaps anything."""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
-from offload import Buffer, Copy, write_tokens
+from offload import NO_COPY, Buffer, Copy, write_tokens
 from pallas_kernels import empty_state
 from pallas_kernels.runtime import Devices, Program, zeros
 from specstream_jax.executor.halves import Attention, Halves, HiddenBuffer, Layer
@@ -24,47 +24,42 @@ def layerwise_programs(shape: PassShape, streams: bool) -> "LayerwisePrograms":
 
 
 class LayerwisePrograms(Halves):
-    def layer(self) -> Program:
-        """Either half of a layer, or both. Which is data, so that streaming needs no further programs of the model."""
+    def turn(self) -> Program:
+        """Ends one layer, begins another, or both. Which is data, so that a bucket needs only this one of the model."""
 
-        def layer(
-            weights: Layer,
+        def turn(
             buffer: HiddenBuffer,
             frontier: Array,
-            earlier: Attention,  # of this layer, if its first half ran before
+            ending: Attention,
+            layers: tuple[Layer, Layer],
             pool: Array,
             flat: Array,
             halves: Bool[Array, "2"],
         ) -> Any:
-            first, second = halves
+            ends, begins = halves
             metadata = self._metadata(flat)
-            hidden = self._rows(buffer)
-            heads, num_tokens, _, head_dim = earlier.queries.shape
-            no_kv = jnp.zeros((num_tokens, 2, heads, head_dim), earlier.queries.dtype)
+            rows = self._rows(buffer)
+            hidden = lax.cond(ends, lambda: self._second_half(layers[0], rows, ending), lambda: rows)
+            heads, num_tokens, _, head_dim = ending.queries.shape
+            no_kv = jnp.zeros((num_tokens, 2, heads, head_dim), ending.queries.dtype)
             queries, kv = lax.cond(
-                first,
-                lambda: self._decoder(weights).before_attention(hidden, metadata.positions),
-                lambda: (earlier.queries, no_kv),
+                begins,
+                lambda: self._decoder(layers[1]).before_attention(hidden, metadata.positions),
+                lambda: (ending.queries, no_kv),
             )
             # These are masked and not branched around, because XLA copies an array that a branch writes.
-            frontier = write_tokens(frontier, jnp.where(first, metadata.slot_mapping, -1), kv)
-            empty = empty_state(self.shape.tiling.kv_splits, queries.shape)
-            state = jax.tree.map(functools.partial(jnp.where, first), empty, earlier.state)
-            metadata = metadata._replace(work=jnp.where(first, metadata.work, 0))
+            frontier = write_tokens(frontier, jnp.where(begins, metadata.slot_mapping, -1), kv)
+            metadata = metadata._replace(work=jnp.where(begins, metadata.work, 0))
+            state = empty_state(self.shape.tiling.kv_splits, queries.shape)
             attention = self._fold_resident(Attention(queries, state), frontier, pool, metadata)
-            result = lax.cond(second, lambda: self._second_half(weights, hidden, attention), lambda: hidden)
-            return self._with_rows(buffer, result), frontier, attention, result[0, 0]
+            return self._with_rows(buffer, hidden), frontier, attention, hidden[0, 0]
 
         specs = self._specs
         halves = self._model.devices.spec((2,), jnp.bool_)
-        arguments = (specs.layer, specs.hidden, specs.frontier, specs.attention, specs.pool, specs.metadata, halves)
+        layers = (specs.layer, specs.layer)
+        arguments = (specs.hidden, specs.frontier, specs.attention, layers, specs.pool, specs.metadata, halves)
         results = (specs.hidden, specs.frontier, specs.attention, specs.marker)
-        return self._program("layer", layer, arguments, results, donate=(1, 2, 3))
-
-    def staged(self) -> Program:
-        specs = self._specs
-        arguments = (specs.attention, specs.buffer, specs.work)
-        return self._program("attention to staging", self._fold_staged, arguments, specs.attention, donate=(0,))
+        return self._program("layer", turn, arguments, results, donate=(0, 1, 2))
 
     def quantised(self) -> Program:
         specs = self._specs
@@ -74,63 +69,88 @@ class LayerwisePrograms(Halves):
     def blank_attention(self) -> Attention:
         return jax.tree.map(zeros, self._specs.attention)
 
+    def blank_copy(self) -> Copy:
+        sources, slots = self._copy_specs(self.shape.executor.staging_slots)
+        return Copy(list(map(zeros, sources)), list(map(zeros, slots)))
+
     def for_resident(self, layers: range) -> list[Program]:
-        return [self.layer()]
+        return [self.turn()]
 
     def for_streaming(self) -> list[Program]:
-        return [self.layer(), self.staged()]
+        return [self.turn(), self.step(self.shape.executor.staging_slots)]
 
     def for_self_drafting(self) -> list[Program]:
-        return [self.layer(), self.quantised()]
+        return [self.turn(), self.quantised()]
 
 
 class LayerwiseStack(Stack):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._programs = layerwise_programs(self.shape, self.streams)
-        self._layer_program = self._programs.layer()
+        self._turn_program = self._programs.turn()
         self.attention = self._programs.blank_attention()
         self._halves = functools.cache(functools.partial(_halves, self.shape.executor.model.devices))
+        self._blank: Copy | None = None
 
     def resident_stages(self, layers: range) -> int:
         return len(layers)
 
     def resident(self, layers: range) -> Iterator[None]:
+        self.begin(layers[0])
         for layer in layers:
-            self._run(layer, first=True, second=True)
+            self._turn(layer, ends=True, begins=layer + 1 in layers)
             yield
 
     def begin(self, layer: int) -> None:
-        self._run(layer, first=True, second=False)
+        self._turn(layer, ends=False, begins=True)
 
     def fold(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
-        self.attention = self._programs.staged()(self.attention, buffer, work)
-        return self.fetch(copy)
+        inside, rest = self._split(copy, [self.shape.executor.staging_slots])
+        return self._step(buffer, work, inside) + self.fetch(rest)
 
     def finish(self, layer: int, buffer: Buffer, work: Array) -> None:
-        self.attention = self._programs.staged()(self.attention, buffer, work)
-        self._run(layer, first=False, second=True)
+        self._step(buffer, work, NO_COPY)
+        self._turn(layer, ends=True, begins=False)
+
+    def turn(self, layer: int, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
+        filled = self.fold(buffer, work, copy)
+        self._turn(layer, ends=True, begins=True)
+        return filled
 
     def quantised(self, layer: int, metadata: Array, copy: Copy) -> Buffer:
-        self._run(layer, first=True, second=False)
+        if layer == 0:
+            self.begin(layer)
         self.attention = self._programs.quantised()(self.attention, self.store.pool[layer], metadata)
-        self._run(layer, first=False, second=True)
+        self._turn(layer, ends=True, begins=layer + 1 < len(self.weights.layers))
         return self.fetch(copy)
 
-    def _run(self, layer: int, first: bool, second: bool) -> None:
+    def _step(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
+        """With nothing to copy it copies a blank, which is rare, and cheaper than another program for each bucket."""
+        step = self._programs.step(self.shape.executor.staging_slots)
+        if copy.sources:
+            filled, self.attention = step(*copy, self.attention, buffer, work)
+            return filled
+        blank = self._blank or self._programs.blank_copy()
+        slots, self.attention = step(*blank, self.attention, buffer, work)
+        self._blank = blank._replace(slots=slots)
+        return []
+
+    def _turn(self, layer: int, ends: bool, begins: bool) -> None:
+        """If it does both, the layer that begins is the next."""
         store = self.store
-        self.hidden, store.frontier[layer], self.attention, marker = self._layer_program(
-            self.weights.layers[layer],
+        beginning = layer + 1 if ends and begins else layer
+        self.hidden, store.frontier[beginning], self.attention, marker = self._turn_program(
             self.embedded(),
-            store.frontier[layer],
+            store.frontier[beginning],
             self.attention,
-            store.pool[layer],
+            (self.weights.layers[layer], self.weights.layers[beginning]),
+            store.pool[beginning],
             self.metadata,
-            self._halves(first, second),
+            self._halves(ends, begins),
         )
-        if second:
+        if ends:
             self.markers.append(marker)
 
 
-def _halves(devices: Devices, first: bool, second: bool) -> Bool[Array, "2"]:
-    return devices.upload(np.array([first, second]))
+def _halves(devices: Devices, ends: bool, begins: bool) -> Bool[Array, "2"]:
+    return devices.upload(np.array([ends, begins]))

@@ -27,6 +27,7 @@ class ProgramSet:
     transfer_chunks: int  # in a full transfer batch
     fused: bool  # all layers in one program, and copies inside the programs that they overlap
     pass_cost_tokens: int  # a prefill chunk is cut in two rather than padded by more than this
+    streamed_pass_cost_tokens: int  # the same where the second pass would stream the history again
 
     @property
     def max_tokens(self) -> int:
@@ -62,6 +63,7 @@ CPU = ProgramSet(
     transfer_chunks=1,
     fused=False,
     pass_cost_tokens=24,
+    streamed_pass_cost_tokens=48,
 )
 
 # Up to 128 rows, a GPU's matmul waits for its weights, and a streamed pass always waits for the link. Every prefill
@@ -78,6 +80,7 @@ GPU = ProgramSet(
     transfer_chunks=4,
     fused=True,
     pass_cost_tokens=128,
+    streamed_pass_cost_tokens=2048,
 )
 
 # Operations for each byte of memory traffic, by compute capability: in 16 bits on tensor cores, and in float32.

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtyping import Array, Int
 
-from offload import Buffer, Copy, KVStore, fetch
+from offload import NO_COPY, Buffer, Copy, KVStore, fetch
 from specstream_jax.executor.ends import embedding_program
 from specstream_jax.executor.halves import Attention, HiddenBuffer
 from specstream_jax.executor.shapes import PassShape
@@ -64,3 +64,12 @@ class Stack(abc.ABC):
         if self.hidden is None:
             self.hidden = embedding_program(self.shape.executor)(self.weights.shared, self.tokens)
         return self.hidden
+
+    def _split(self, copy: Copy, sizes: list[int]) -> tuple[Copy, Copy]:
+        """The first chunks, as many as a program of one of these sizes can copy, and the rest."""
+        sources, slots = copy
+        usual = next((index for index, source in enumerate(sources) if self.store.layout.is_raw(source)), len(sources))
+        size = max((size for size in sizes if size <= usual), default=0)
+        if not size:
+            return NO_COPY, copy
+        return Copy(sources[:size], slots[:size]), Copy(sources[size:], slots[size:])
