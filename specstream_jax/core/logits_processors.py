@@ -1,7 +1,7 @@
 """What a request changes in its logits before sampling."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,9 +33,9 @@ class LogitsProcessor(Protocol):
 class Penalties:
     """The bias, and the counts that penalties need. A node counts its ancestors, as if they were committed."""
 
-    def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], suppressed: Collection[int] = ()) -> None:
         self._counts = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        bias = params.logit_bias or {}
+        bias = {**(params.logit_bias or {}), **dict.fromkeys(suppressed, -np.inf)}
         seen = set(prompt if params.repetition_penalty != 1 else ())
         self._row_of = {token: row for row, token in enumerate(seen.union(bias))}
         self._entries = np.array([(token, token in seen, 0) for token in self._row_of], np.int32).reshape(-1, 3)
@@ -70,6 +70,8 @@ class Penalties:
         return entries, new_rows
 
 
-def logits_processors_for(params: SamplingParams, prompt: Sequence[int]) -> list[Penalties]:
+def logits_processors_for(
+    params: SamplingParams, prompt: Sequence[int], suppressed: Collection[int] = ()
+) -> list[Penalties]:
     changes = params.logit_bias or params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-    return [Penalties(params, prompt)] if changes else []
+    return [Penalties(params, prompt, suppressed)] if changes or suppressed else []

@@ -35,19 +35,25 @@ def _ask_driver() -> list[Gpu]:
             raise OSError(f"{function} returned {status}")
         return number.value
 
+    def name_of(device: int) -> str:
+        """As CUDA_VISIBLE_DEVICES takes it. Only the newer call tells a MIG instance from its GPU."""
+        own = ctypes.create_string_buffer(16)
+        parent = ctypes.create_string_buffer(16)
+        call("cuDeviceGetUuid_v2", own, device)
+        call("cuDeviceGetUuid", parent, device)
+        return f"{'GPU' if own.raw == parent.raw else 'MIG'}-{uuid.UUID(bytes=own.raw)}"
+
     call("cuInit", 0)
     gpus = []
     for index in range(call("cuDeviceGetCount", ctypes.byref(number))):
         device = call("cuDeviceGet", ctypes.byref(number), index)
-        name = ctypes.create_string_buffer(16)
         memory = ctypes.c_size_t()
-        call("cuDeviceGetUuid", name, device)
         call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
         multiprocessors, major, minor = (
             call("cuDeviceGetAttribute", ctypes.byref(number), attribute, device)
             for attribute in (_MULTIPROCESSORS, _MAJOR, _MINOR)
         )
-        gpus.append(Gpu(f"GPU-{uuid.UUID(bytes=name.raw)}", memory.value, multiprocessors // 2, (major, minor)))
+        gpus.append(Gpu(name_of(device), memory.value, multiprocessors // 2, (major, minor)))
     return gpus
 
 

@@ -4,12 +4,11 @@ import math
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from specstream_jax.draft_worker.gpus import Gpu
 from specstream_jax.draft_worker.keeper import Keeper
+from specstream_jax.draft_worker.socket_folder import socket_folder
 
 CONTROL = "nvidia-cuda-mps-control"
 PAPER_SHARE = 34 / 54  # the TPCs that the paper's draft has, of an A800's
@@ -32,7 +31,7 @@ def join_mps(gpus: Sequence[Gpu], cuda_started: bool) -> str:
         return "the running MPS daemon"
     if cuda_started:
         raise NoMps("JAX had started before MPS could. Restart, and make the LLM before any other use of JAX")
-    folder = Path(tempfile.mkdtemp(prefix="specstream-mps-"))
+    folder = socket_folder("specstream-mps-")
     # The daemon renumbers the GPUs that it is given, so only UUIDs mean the same to it and to its clients.
     shared = {
         "CUDA_MPS_PIPE_DIRECTORY": str(folder),

@@ -47,6 +47,7 @@ class Opening(Struct):
     frequency_penalty: float
     repetition_penalty: float
     logit_bias: dict[int, float] | None
+    cache_salt: str | None = None
 
 
 class Update(Struct, array_like=True):

@@ -6,13 +6,13 @@ import json
 import os
 import signal
 import sys
-import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
 from specstream_jax.core.options import Options
 from specstream_jax.draft_worker.keeper import READY, Keeper
+from specstream_jax.draft_worker.socket_folder import socket_folder
 
 TPC_MASK_BITS = 64
 _PR_SET_PDEATHSIG = 1
@@ -21,7 +21,7 @@ _PR_SET_PDEATHSIG = 1
 class WorkerProcess:
     def __init__(self, options: Options, environment: Mapping[str, str], mask: tuple[str, int] | None = None) -> None:
         """`options` describe the draft as the worker's own model. `mask` is a libsmctrl and the TPCs to allow."""
-        folder = Path(tempfile.mkdtemp(prefix="specstream-"))  # only this user may enter it, and so reach the socket
+        folder = socket_folder("specstream-")
         self.address = f"ipc://{folder}/draft"
         orders = json.dumps({"options": dataclasses.asdict(options), "folder": str(folder), "mask": mask})
         # The child finds these packages wherever a notebook or script did.

@@ -26,7 +26,6 @@ class DecoderLayer(nnx.Module):
         self.output = Linear.named("output", weights)
         self.mlp_norm = RMSNorm(weights["mlp_norm"], config.norm_eps)
         self.mlp = MixtureOfExperts(config.experts, weights, matmuls) if config.experts else MLP(weights)
-        self.stream_rows = nnx.data(weights.get("stream_rows"))
 
     def before_attention(
         self, hidden: Hidden, positions: Int[Array, "rows"]
@@ -38,10 +37,7 @@ class DecoderLayer(nnx.Module):
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         queries, keys = (rotate(part, positions, config.rope, model.max_context) for part in (queries, keys))
         queries = queries.reshape(rows, model.kv_heads, model.group, -1).swapaxes(0, 1)
-        kv = jnp.stack([keys, values], 1).astype(model.dtype)
-        if self.stream_rows is not None:  # the main stream gives a stream a weight of zero, and zero times NaN is NaN
-            kv = jnp.where(self.stream_rows[:, None, None, None] & ~jnp.isfinite(kv), 0, kv)
-        return queries.astype(model.dtype), kv
+        return queries.astype(model.dtype), _contained(keys, values, model.dtype)
 
     def after_attention(self, hidden: Hidden, attended: Float[Array, "kv_heads rows group head_dim"]) -> Hidden:
         hidden += _sum_over_devices(self.output(attended.swapaxes(0, 1).reshape(len(hidden), -1)), self.model)
@@ -76,6 +72,18 @@ class Vocabulary(nnx.Module):
         here = (rows >= 0) & (rows < len(table))
         found = table.at[rows].get(mode="clip").astype(jnp.float32)
         return _sum_over_devices(jnp.where(here[:, None], found, 0), self.model)
+
+
+def _contained(
+    keys: Float[Array, "rows kv_heads head_dim"], values: Float[Array, "rows kv_heads head_dim"], dtype: str
+) -> Float[Array, "rows 2 kv_heads head_dim"]:
+    """In `dtype`, with any overflow of a value moved into its key.
+
+    A row that must not see a draft gives its value a weight of zero, and zero times infinity is NaN. A key's score is
+    replaced instead, so a NaN there reaches exactly the rows that see the token, as in plain decoding.
+    """
+    finite = jnp.abs(values) <= float(jnp.finfo(dtype).max)
+    return jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], 1).astype(dtype)
 
 
 def _sum_over_devices(part: Hidden, model: ShardedConfig) -> Hidden:

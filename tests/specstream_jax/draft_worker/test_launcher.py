@@ -6,12 +6,17 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from specstream_jax.draft_worker.gpus import visible_gpus
 from specstream_jax.draft_worker.keeper import Keeper
+from specstream_jax.draft_worker.socket_folder import socket_folder
+from specstream_jax.draft_worker.transport import Endpoint
 from specstream_jax.draft_worker.worker_process import limit_tpcs
 from tests import tiny
 
@@ -27,6 +32,7 @@ else
 fi
 """
 LIBRARY = """
+#include <stdlib.h>
 #include <string.h>
 unsigned long long mask;
 void libsmctrl_set_global_mask(unsigned long long given) { mask = given; }
@@ -34,6 +40,7 @@ int cuInit(int flags) { return 0; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 0x11 * device, 16); return 0; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, getenv("MIG") ? 0xAB : 0x11 * device, 16); return 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 80ULL << 30; return 0; }
 int cuDeviceGetAttribute(int *value, int name, int device) { *value = name == 16 ? 108 : name == 75 ? 8 : 0; return 0; }
 """
@@ -99,7 +106,9 @@ def run_and_kill(library, folder, **variables):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert not list((folder / "tmp").iterdir())
-    return *json.loads(said), notices, (folder / "log").read_text().splitlines()
+    target, draft, shares = json.loads(said)
+    assert not Path(target.get("CUDA_MPS_PIPE_DIRECTORY", folder / "none")).exists()
+    return target, draft, shares, notices, (folder / "log").read_text().splitlines()
 
 
 def is_alive(process):
@@ -131,6 +140,25 @@ def test_without_mps_it_says_that_the_two_take_turns(library, tmp_path):
     target, draft, _, notices, _ = run_and_kill(library, tmp_path, FAIL="1")
     assert target == draft == {}
     assert "only take turns" in notices
+
+
+def test_a_mig_instance_is_named_by_its_own_uuid(library, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(library.parent))
+    monkeypatch.setenv("MIG", "1")
+    assert visible_gpus()[0].uuid == "MIG-abababab-abab-abab-abab-abababababab"
+
+
+@pytest.mark.parametrize("depth", [0, 1, 30])
+def test_a_socket_fits_its_private_folder_however_long_tmpdir_is(monkeypatch, depth):
+    with tempfile.TemporaryDirectory(dir="/tmp") as root:
+        parent = Path(root, *["a-scheduled-job"] * depth)
+        parent.mkdir(parents=True, exist_ok=True)
+        monkeypatch.setattr(tempfile, "tempdir", str(parent))
+        folder = socket_folder("specstream-")
+        Endpoint(f"ipc://{folder}/draft", None, listen=True).close()
+        assert folder.stat().st_mode & 0o777 == 0o700
+        assert folder.is_relative_to(parent) == (depth < 30)
+        shutil.rmtree(folder)
 
 
 def test_the_mask_turns_off_every_tpc_past_the_allocation(library):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.runtime import Program
+from tests import tiny
 from tests.specstream_jax.engine.helpers import GREEDY, but, held, outputs
 from tests.tiny import engine_of, random_prompt
 
@@ -77,6 +78,30 @@ def test_nan_in_one_request_of_a_batch_spares_the_others_and_those_after_it(conf
     expected = outputs(plain.generate(prompts, but(logit_bias={poison: -100})))
     assert outputs(caught.value.results[::2]) == expected[::2] and caught.value.results[1] is None
     assert outputs(llm.generate(prompts, but(logit_bias={poison: -100}))) == expected
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
+def test_a_draft_that_overflows_float16_fails_a_request_only_where_plain_decoding_does(tmp_path, backend):
+    overflowing = 200
+
+    def change(name, tensor):
+        if "embed_tokens" in name:
+            tensor[:, 0] = 0
+            tensor[overflowing] = np.eye(tensor.shape[1])[0]
+        if "layers.0.self_attn.v_proj" in name:
+            tensor[0, 0] = 60_000
+        return tensor
+
+    drafts = []
+    options = {"dtype": "float16", "drafter": lambda _: drafts, "widths": 2, "attention_backend": backend}
+    with tiny.load(tiny.variant(tmp_path, change=change), tiny.few_buckets(), **options, **tiny.ALONE) as llm:
+        alone = outputs(llm.generate([[5, 6, 7]], but(max_tokens=6)))
+        drafts.append(overflowing)
+        assert outputs(llm.generate([[5, 6, 7]], but(max_tokens=6))) == alone
+        with pytest.raises(ValueError, match="output token 2 are not finite"):  # the draft is accepted
+            llm.generate([[5, 6, 7]], but(logit_bias={overflowing: 100}))
+        with pytest.raises(ValueError, match="output token 1 are not finite"):
+            llm.generate([[5, overflowing, 6, 7]], GREEDY)
 
 
 def test_calls_from_several_threads(configure, plain):

@@ -110,3 +110,20 @@ def test_a_document_that_arrives_twice_is_computed_and_streamed_once(configure):
     stats, token_bytes = llm.stats(), engine_of(llm).executor.shape.layout.token_bytes
     assert stats.prefill_tokens < 320 + 32
     assert stats.streamed_bytes <= stats.rounds * 320 * token_bytes
+
+
+@pytest.mark.parametrize("placement", ["offloaded", "crowded"])
+def test_requests_with_other_salts_share_no_kv_in_any_tier_or_in_the_draft(configure, placement):
+    llm = configure(placement)
+    prompt = random_prompt(70, 31)
+    draft_cache = engine_of(llm).drafter.executors[0].cache
+
+    def draft_finds(salt):
+        return draft_cache.pages.find(draft_cache.keys_for(prompt, salt)[0]) is not None
+
+    def cached(salt):
+        return llm.generate(prompt, but(max_tokens=2, cache_salt=salt))[0].cached_tokens
+
+    assert cached("one") == 0
+    assert [draft_finds(salt) for salt in ("one", "other", None)] == [True, False, False]
+    assert [cached(salt) for salt in ("one", "other", None)] == [64, 0, 0]
