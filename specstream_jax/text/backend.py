@@ -20,7 +20,8 @@ class Backend(Protocol):
     added_tokens: Sequence[AddedToken]
     byte_level: bool  # Whether pieces are spelled in GPT-2's alphabet, or in SentencePiece's.
     dummy_prefix: bool  # Whether a text gains a leading space, which decoding takes off again.
-    adds_bos: bool  # Whether a prompt starts with BOS where tokenizer_config.json does not say.
+    add_bos: bool  # Whether a prompt needs a BOS that `encode` does not add.
+    add_eos: bool  # Likewise, an EOS.
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Control tokens in the text give their ids."""

@@ -1,15 +1,17 @@
 """tokenizer_config.json, and the older files that it replaced."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from specstream_jax.text.added_tokens import AddedToken
-from specstream_jax.text.files import damaged, read_json, reading
+from specstream_jax.text.files import TokenizerFileError, damaged, read_json, reading
 
 CONFIG_FILE = "tokenizer_config.json"
 
+_NO_ID = -1
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -19,7 +21,7 @@ class TokenizerConfig:
     settings: Mapping[str, Any]
     added_tokens: tuple[AddedToken, ...]
     named_tokens: Mapping[str, str]  # Such as "eos_token": "</s>".
-    extra_special_tokens: tuple[str, ...]
+    special_tokens: tuple[AddedToken, ...]  # Without ids, in the order in which transformers numbers new ones.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -34,8 +36,18 @@ class TokenizerConfig:
                 added = [AddedToken.from_json(i, {"content": text}) for text, i in _read_optional(older).items()]
             with reading(older := folder / "special_tokens_map.json"):
                 more_named, more_extra = _special_tokens(_read_optional(older))
-            named, extra = named | more_named, extra + more_extra
-        return cls(path, settings, tuple(added), named, extra)
+            named |= more_named
+            extra += more_extra
+        names = dict.fromkeys([*_ROLES, *named])
+        special = [named[name] for name in names if name in named] + extra
+        texts = {name: token.content for name, token in named.items()}
+        config = cls(path, settings, tuple(added), texts, tuple(special))
+        if config.flag("split_special_tokens"):
+            raise TokenizerFileError(
+                f"Not supported: split_special_tokens in {path}, which spells out a chat template's control tokens. "
+                "Set it to false."
+            )
+        return config
 
     @property
     def tokenizer_class(self) -> str:
@@ -48,15 +60,23 @@ class TokenizerConfig:
         return default if value is None else bool(value)
 
     def resolve_added_tokens(self, pieces: Mapping[int, str], own: Iterable[AddedToken] = ()) -> list[AddedToken]:
-        """Joins a tokenizer file's `own` added tokens with those listed here, and marks the named ones special."""
+        """Joins a tokenizer file's `own` added tokens with those here. One that has no id takes the next."""
         added = {token.id: token for token in own}
-        for token in self.added_tokens:
-            if token.id not in added or (added[token.id].content == token.content and token.special):
-                added[token.id] = token
+        displaced = []
+        for token in sorted(self.added_tokens, key=lambda token: token.id):
+            known = added.setdefault(token.id, token)
+            if known.content != token.content:
+                displaced.append(token)
+            elif "added_tokens_decoder" in self.settings:  # added_tokens.json has no flags
+                added[token.id] = replace(token, special=token.special or known.special)
         ids = {text: i for i, text in pieces.items()} | {token.content: token.id for token in added.values()}
-        for text in (*self.named_tokens.values(), *self.extra_special_tokens):
-            if (i := ids.get(text)) is not None:
-                added[i] = replace(added.get(i, AddedToken(i, text)), special=True)
+        free_ids = itertools.count(max([*pieces, *added], default=-1) + 1)
+        for token in (*displaced, *self.special_tokens):
+            if token.content not in ids:
+                ids[token.content] = next(free_ids)
+            token_id = ids[token.content]
+            known = added.get(token_id, token)
+            added[token_id] = replace(known, id=token_id, special=token.special or known.special)
         return [added[i] for i in sorted(added)]
 
 
@@ -64,20 +84,25 @@ def _read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> tuple[dict[str, str], tuple[str, ...]]:
-    named = {role: _content(settings[role]) for role in _ROLES if settings.get(role)}
-    extra: list[str] = []
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        tokens = settings.get(key) or []
-        if isinstance(tokens, dict):
-            named |= {name: _content(token) for name, token in tokens.items()}
-        else:
-            extra += map(_content, tokens)
-    return named, tuple(extra)
+def _special_tokens(settings: Mapping[str, Any]) -> tuple[dict[str, AddedToken], list[AddedToken]]:
+    """Those that have a name, and the others."""
+    named = {key: value for key, value in settings.items() if _names_a_token(key, value)}
+    extra = settings.get("extra_special_tokens")
+    if isinstance(extra, dict):
+        named |= extra
+        extra = None
+    extra = extra or settings.get("additional_special_tokens") or []
+    return {name: _special(token) for name, token in named.items() if token}, [_special(token) for token in extra]
 
 
-def _content(token: object) -> str:
-    text = token["content"] if isinstance(token, dict) else token
-    if not isinstance(text, str):
+def _names_a_token(key: str, value: object) -> bool:
+    """A model may have roles of its own, such as image_token."""
+    is_token = isinstance(value, str) or (isinstance(value, dict) and "content" in value)
+    return key in _ROLES or (key.endswith("_token") and is_token)
+
+
+def _special(token: object) -> AddedToken:
+    entry = token if isinstance(token, dict) else {"content": token}
+    if not entry["content"] or not isinstance(entry["content"], str):
         raise ValueError(f"{token!r} is given as a special token, but is not text")
-    return text
+    return AddedToken.from_json(_NO_ID, entry | {"special": True})

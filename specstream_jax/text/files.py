@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from checkpoints_convert.settings import LFS_CAUSE, LFS_POINTER
+from specstream_jax.core import text_files
+
 
 class TokenizerFileError(ValueError):
     """A tokenizer's file is damaged, or describes something that is not implemented."""
@@ -29,17 +32,24 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """Reads UTF-8, -16 or -32, with or without a byte-order mark."""
     with reading(path):
-        data = path.read_bytes()
-        if data.startswith(b"version https://git-lfs"):
-            raise ValueError("it is a Git LFS pointer, not the file itself")
-        return data.decode(json.detect_encoding(data))
+        _refuse_lfs_pointer(path)
+    try:
+        return text_files.read_text(path)
+    except ValueError as error:  # It names the file, the cause and the remedy.
+        raise TokenizerFileError(error) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
-        value = json.loads(read_text(path))
+        _refuse_lfs_pointer(path)
+        value = json.loads(path.read_bytes())
     if not isinstance(value, dict):
         raise damaged(path, "it does not hold a JSON object")
     return value
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ValueError(LFS_CAUSE)

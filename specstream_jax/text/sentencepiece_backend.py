@@ -16,7 +16,6 @@ class SentencePieceBackend:
     """The library knows nothing of tokenizer_config.json's added tokens, which may rename its pieces."""
 
     byte_level = False
-    adds_bos = True
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         import sentencepiece
@@ -39,6 +38,8 @@ class SentencePieceBackend:
         if self.dummy_prefix:
             model.load_from_serialized_proto(model.serialized_model_proto() + _NO_DUMMY_PREFIX)
             self.dummy_prefix = config.flag("add_prefix_space", default=True)
+        self.add_bos = config.flag("add_bos_token", default=True)
+        self.add_eos = config.flag("add_eos_token")
         self._legacy = config.flag("legacy")
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -9,7 +9,6 @@ from types import MappingProxyType
 from specstream_jax.text.added_tokens import TokenMatcher
 from specstream_jax.text.backend import SPACE_MARK, Backend, byte_level_bytes, sentencepiece_bytes
 from specstream_jax.text.config import TokenizerConfig
-from specstream_jax.text.files import damaged
 from specstream_jax.text.sentencepiece_backend import SentencePieceBackend
 from specstream_jax.text.tokenizers_backend import read_tokenizer_json, read_vocab_and_merges
 
@@ -36,10 +35,8 @@ class Tokenizer:
         self.dummy_prefix = backend.dummy_prefix
         self.tokens = {**backend.pieces, **{token.id: token.content for token in backend.added_tokens}}
         self._ids = {token: i for i, token in self.tokens.items()}
-        self.bos_token_id = self._named_id("bos_token", config)
-        self.eos_token_id = self._named_id("eos_token", config)
-        self._add_bos = config.flag("add_bos_token", backend.adds_bos)
-        self._add_eos = config.flag("add_eos_token")
+        self.bos_token_id = self._named_id("bos_token")
+        self.eos_token_id = self._named_id("eos_token")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a raw prompt, in which control tokens count as such. One that brings its own BOS gets no other."""
@@ -49,9 +46,9 @@ class Tokenizer:
             bos, eos = self.bos_token_id, self.eos_token_id
             if ids[:2] == [bos, bos]:
                 del ids[0]
-            elif self._add_bos and bos is not None and ids[:1] != [bos]:
+            elif self._backend.add_bos and bos is not None and ids[:1] != [bos]:
                 ids.insert(0, bos)
-            if self._add_eos and eos is not None and ids[-1:] != [eos]:
+            if self._backend.add_eos and eos is not None and ids[-1:] != [eos]:
                 ids.append(eos)
         return ids
 
@@ -111,10 +108,8 @@ class Tokenizer:
         """Every token's id, added tokens included."""
         return MappingProxyType(self._ids)
 
-    def _named_id(self, name: str, config: TokenizerConfig) -> int | None:
+    def _named_id(self, name: str) -> int | None:
         token = self.named_tokens.get(name)
-        if token is not None and token not in self._ids:
-            raise damaged(config.path, f"its {name}, {token!r}, is not in the vocabulary")
         return None if token is None else self._ids[token]
 
 

@@ -20,7 +20,9 @@ _QWEN2_WORDS = (
 class TokenizersBackend:
     """Encodes with the library. `spec` has the layout of tokenizer.json, which every version of it reads."""
 
-    adds_bos = False  # That is left to the post-processor.
+    # As in transformers 5, only the post-processor of a tokenizer.json adds them, whatever the config says.
+    add_bos = False
+    add_eos = False
 
     def __init__(self, spec: Mapping[str, Any], path: Path, config: TokenizerConfig) -> None:
         with reading(path):
@@ -71,7 +73,10 @@ def read_vocab_and_merges(path: Path, config: TokenizerConfig) -> TokenizersBack
         )
     vocab = read_json(path)
     spec["model"] = {"type": "BPE", "vocab": vocab, "merges": _read_merges(path.with_name("merges.txt"), vocab)}
-    return TokenizersBackend(spec, path, config)
+    backend = TokenizersBackend(spec, path, config)
+    backend.add_bos = config.flag("add_bos_token")
+    backend.add_eos = config.flag("add_eos_token")
+    return backend
 
 
 def _read_merges(path: Path, vocab: Mapping[str, int]) -> list[list[str]]:

@@ -139,11 +139,19 @@ def test_reads_the_files_that_came_before_added_tokens_decoder(bpe_folder):
     assert tokenizer.decode([260, 256, 259]) == "<é>ab"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_reads_files_as_windows_saves_them(bpe_folder, encoding):
     for path in bpe_folder.iterdir():
         path.write_bytes((path.read_text(encoding="utf-8") + "\n\n").replace("\n", "\r\n").encode(encoding))
     assert load_tokenizer(bpe_folder).encode("abc a<|im_end|>") == [BOS, 257, 258, 260]
+
+
+@pytest.mark.parametrize("name", ["vocab.json", "merges.txt"])
+def test_text_with_nuls_is_refused(bpe_folder, name):
+    path = bpe_folder / name
+    path.write_bytes(path.read_bytes() + bytes(64))
+    with pytest.raises(ValueError, match=name):
+        load_tokenizer(bpe_folder)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +175,7 @@ def test_a_damaged_file_is_named(request, bpe_folder, llama_folder, name, damage
         shutil.copytree(llama_folder, bpe_folder, dirs_exist_ok=True)
     path = bpe_folder / name
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(ValueError, match=f"Cannot read .*{name}: "):
+    with pytest.raises(ValueError, match=f"Cannot read .*{name}: |{name}.* UTF-8"):
         load_tokenizer(bpe_folder)
 
 
@@ -175,7 +183,7 @@ def test_a_damaged_file_is_named(request, bpe_folder, llama_folder, name, damage
     ("change", "message"),
     [
         ({"tokenizer_class": "BertTokenizer"}, "gives BertTokenizer. Add the model's tokenizer.json"),
-        ({"eos_token": "<gone>"}, "eos_token, '<gone>', is not in the vocabulary"),
+        ({"split_special_tokens": True}, "Not supported: split_special_tokens"),
         ({"eos_token": 2}, "tokenizer_config.json: 2 is given as a special token"),
         ({"add_bos_token": "false"}, "add_bos_token is 'false'"),
         ({"added_tokens_decoder": {"259": {}}}, "tokenizer_config.json: it lacks 'content'"),
