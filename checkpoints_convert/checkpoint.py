@@ -13,8 +13,8 @@ import numpy as np
 from checkpoints_convert import generation
 from checkpoints_convert.config import ModelConfig
 from checkpoints_convert.converted import ConvertedWeights, is_converted
-from checkpoints_convert.hf_config import declared_dtype, parse_config, read_settings
-from checkpoints_convert.hf_weights import HuggingFaceWeights
+from checkpoints_convert.hf_config import ADAPTER_FILE, declared_dtype, parse_config, read_settings
+from checkpoints_convert.hf_weights import HuggingFaceWeights, untie_own_head
 from checkpoints_convert.hub import find_folder
 from checkpoints_convert.random_weights import RandomWeights
 from checkpoints_convert.settings import Settings
@@ -64,7 +64,11 @@ def open_checkpoint(
     config = parse_config(settings, rope_scaling)
     if is_converted(folder):
         return _assemble(folder, settings, config, ConvertedWeights(folder, config))
-    weights = HuggingFaceWeights(folder, config, list_tensors(folder))
+    if (folder / ADAPTER_FILE).exists():
+        _warn_once(f"{folder} holds an adapter beside its weights. Only `specstream convert --adapter` applies one.")
+    tensors = list_tensors(folder)
+    config = untie_own_head(config, tensors)
+    weights = HuggingFaceWeights(folder, config, tensors)
     if declared_dtype(settings) is None:
         config = replace(config, dtype=weights.read_shared()["embedding"].dtype.name)
     return _assemble(folder, settings, config, weights)

@@ -41,19 +41,37 @@ def write_item(folder: Path, item: str, arrays: Mapping[str, np.ndarray]) -> dic
     }
 
 
-def write_manifest(folder: Path, items: Mapping[str, Any]) -> None:
-    (folder / MANIFEST_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, "items": items}, indent=1) + "\n")
+def write_manifest(folder: Path, items: Mapping[str, Any], about: Mapping[str, Any]) -> None:
+    manifest = {"format_version": FORMAT_VERSION, **about, "items": items}
+    (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
-def read_items(folder: Path) -> Settings:
-    """The manifest's items, if this release knows their format."""
+def _read_manifest(folder: Path) -> Settings:
     manifest = Settings.read(folder / MANIFEST_FILE)
     if (version := manifest.count("format_version")) > FORMAT_VERSION:
         raise CheckpointError(
             f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade specstream-jax, or convert the model again."
         )
-    return manifest.section("items")
+    return manifest
+
+
+def read_items(folder: Path) -> Settings:
+    return _read_manifest(folder).section("items")
+
+
+def source(folder: Path) -> Mapping[str, Any]:
+    """The model and the adapter that it was made from, if the manifest says."""
+    return _read_manifest(folder).section("source").values
+
+
+def side_files(folder: Path) -> list[str]:
+    """Those that the conversion wrote, if the manifest says."""
+    manifest = _read_manifest(folder)
+    names = manifest.get("side_files", [])
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise manifest.invalid("side_files", "a list of file names")
+    return names
 
 
 def item_files(folder: Path) -> dict[str, int]:

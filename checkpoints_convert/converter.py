@@ -1,28 +1,25 @@
 """Converts a model to a self-contained Orbax checkpoint, holding one layer at a time."""
 
-import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from checkpoints_convert import converted
+from checkpoints_convert import converted, provenance
 from checkpoints_convert.checkpoint import Checkpoint, open_checkpoint
 from checkpoints_convert.config import DTYPES, ModelConfig
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.generation import GENERATION_FILE
-from checkpoints_convert.hf_config import CONFIG_FILE, read_settings
 from checkpoints_convert.hf_weights import HuggingFaceWeights
-from checkpoints_convert.hub import SIDE_FILES
 from checkpoints_convert.lora import Adapter
 from checkpoints_convert.shards import list_tensors
+from checkpoints_convert.side_files import choose_side_files, list_side_files, write_side_files
 from checkpoints_convert.staging import check_stageable, staged
-
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from checkpoints_convert.stored import cast
 
 
 def convert(
@@ -42,7 +39,7 @@ def convert(
         dtype: The type to store. None or "auto" keeps each tensor's.
         adapter: A PEFT LoRA to merge, as a folder or hub name.
         verify: Whether to read every tensor back and compare it with the source, bit for bit.
-        overwrite: Whether a converted checkpoint at `output` may be replaced. Nothing else ever is.
+        overwrite: Whether a converted checkpoint at `output` may be replaced. Other files there are kept.
         progress: Called with (steps done, steps in all), first with none done.
     """
     if dtype not in (None, "auto", *DTYPES):
@@ -54,15 +51,15 @@ def convert(
     for folder in (source.folder, *([lora.folder] if lora else [])):
         if folder.resolve().is_relative_to(output):
             raise CheckpointError(f"The output {output} would replace its source, {folder}. Choose another output.")
-    tokenizer_folder = source.folder
     if lora:
-        source = _adapted(source, lora)
-        if any((lora.folder / name).exists() for name in _VOCABULARY_FILES):
-            tokenizer_folder = lora.folder  # A fine-tune saves its tokenizer to keep its template and end token.
-    with staged(output, replace=overwrite) as folder:
-        _check_space(folder, output, source.config, dtype)
-        _write_weights(source, folder, dtype, verify, progress or (lambda done, total: None))
-        _write_side_files(source, tokenizer_folder, folder, dtype)
+        source = _adapted(source, lora, dtype)
+    side_files = choose_side_files(source.folder, lora.folder if lora else None)
+    about = {"source": _describe_source(source, lora), "side_files": sorted(side_files)}
+    replaced = _replaced_files(output, side_files) if overwrite else set()
+    with staged(output, replaced) as folder:
+        _check_space(folder, source.config, dtype)
+        _write_weights(source, folder, about, dtype, verify, progress or (lambda done, total: None))
+        write_side_files(source, side_files, folder, dtype)
     return output
 
 
@@ -80,26 +77,60 @@ def _checked_output(output: str | os.PathLike[str], overwrite: bool) -> Path:
     return path
 
 
-def _adapted(source: Checkpoint, adapter: Adapter) -> Checkpoint:
+def _replaced_files(output: Path, new_side_files: Collection[str]) -> set[str]:
+    """Those that an earlier conversion wrote to `output`."""
+    if not converted.is_converted(output):
+        return set()
+    try:
+        weights = converted.item_files(output)
+        # The first manifests do not list them.
+        side_files = converted.side_files(output) or new_side_files
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"The {converted.MANIFEST_FILE} of {output} is damaged or too new to tell which files are the "
+            "checkpoint's. Choose another output, or remove it."
+        ) from error
+    # Kept, such a file would change the new model. Replaced, it would be lost.
+    if added := sorted(list_side_files(output).keys() - set(side_files)):
+        raise CheckpointError(
+            f"{output} holds {', '.join(added)}, which may be your own and would change the new model. "
+            "Move that out of the folder, or choose another output."
+        )
+    return {converted.MANIFEST_FILE, *weights, *side_files}
+
+
+def _adapted(source: Checkpoint, adapter: Adapter, dtype: str | None) -> Checkpoint:
     if converted.is_converted(source.folder):
         raise CheckpointError(f"{source.folder} is already converted. Merge the adapter into the original model.")
-    config, tensors = adapter.merge(source.config, list_tensors(source.folder))
+    config, tensors = adapter.merge(source.config, list_tensors(source.folder), dtype)
+    adapter.check_base(provenance.describe(source.folder)["name"])
     return replace(source, config=config, weights=HuggingFaceWeights(source.folder, config, tensors))
 
 
-def _check_space(folder: Path, output: Path, config: ModelConfig, dtype: str | None) -> None:
+def _describe_source(source: Checkpoint, adapter: Adapter | None) -> Mapping[str, Any]:
+    if converted.is_converted(source.folder) and (earlier := converted.source(source.folder)):
+        return earlier
+    description: dict[str, Any] = {"model": provenance.describe(source.folder)}
+    if adapter:
+        description["adapter"] = provenance.describe(adapter.folder) | {"trained_on": adapter.trained_on}
+    return description
+
+
+def _check_space(folder: Path, config: ModelConfig, dtype: str | None) -> None:
     count = sum(math.prod(shape) for item in converted.item_shapes(config).values() for shape in item.values())
     # The files may be narrower than the config says, and too large an estimate would refuse what fits.
     needed, free = count * DTYPES[dtype or "bfloat16"].itemsize, shutil.disk_usage(folder).free
     if needed > free:
-        raise CheckpointError(
-            f"{output} needs at least {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free. "
-            "Make room, or choose another output."
-        )
+        raise OSError(f"it needs at least {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
 
 
 def _write_weights(
-    source: Checkpoint, folder: Path, dtype: str | None, verify: bool, progress: Callable[[int, int], object]
+    source: Checkpoint,
+    folder: Path,
+    about: Mapping[str, Any],
+    dtype: str | None,
+    verify: bool,
+    progress: Callable[[int, int], object],
 ) -> None:
     items = list(converted.item_shapes(source.config))
     total = len(items) * (2 if verify else 1)
@@ -108,7 +139,7 @@ def _write_weights(
     for done, item in enumerate(items, 1):
         entries[item] = converted.write_item(folder, item, _read_item(source, item, dtype))
         progress(done, total)
-    converted.write_manifest(folder, entries)
+    converted.write_manifest(folder, entries, about)
     if verify:
         written = converted.ConvertedWeights(folder, source.config)
         for done, item in enumerate(items, len(items) + 1):
@@ -119,17 +150,7 @@ def _write_weights(
 def _read_item(source: Checkpoint, item: str, dtype: str | None) -> dict[str, np.ndarray]:
     layers = {converted.layer_item(index): index for index in range(source.config.layers)}
     arrays = source.read_layer(layers[item]) if item in layers else {item: source.read_shared()[item]}
-    return {name: _cast(f"{item}/{name}", array, dtype) for name, array in arrays.items()}
-
-
-def _cast(name: str, array: np.ndarray, dtype: str | None) -> np.ndarray:
-    if dtype is None or array.dtype == DTYPES[dtype]:
-        return array
-    with np.errstate(over="ignore"):
-        cast = array.astype(DTYPES[dtype])
-    if np.count_nonzero(np.isinf(cast)) > np.count_nonzero(np.isinf(array)):
-        raise CheckpointError(f"{name} holds values too large for {dtype}. Keep the dtype, or choose float32.")
-    return cast
+    return {name: cast(f"{item}/{name}", array, dtype) for name, array in arrays.items()}
 
 
 def _compare(item: str, written: Mapping[str, np.ndarray], source: Mapping[str, np.ndarray]) -> None:
@@ -137,16 +158,3 @@ def _compare(item: str, written: Mapping[str, np.ndarray], source: Mapping[str, 
         bits = f"u{array.itemsize}"
         if written[name].dtype != array.dtype or not np.array_equal(written[name].view(bits), array.view(bits)):
             raise CheckpointError(f"{item}/{name} reads back unlike its source. Check the disk, and convert again.")
-
-
-def _write_side_files(source: Checkpoint, tokenizer_folder: Path, folder: Path, dtype: str | None) -> None:
-    for pattern in SIDE_FILES:
-        origin = source.folder if pattern == GENERATION_FILE else tokenizer_folder
-        for path in origin.glob(pattern) if pattern != CONFIG_FILE else ():
-            copy = folder / path.relative_to(origin)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
-    # Last, because nothing opens a folder without it.
-    settings = {key: value for key, value in read_settings(source.folder).values.items() if key != "torch_dtype"}
-    settings |= {"dtype": dtype or source.config.dtype, "tie_word_embeddings": source.config.tied_embeddings}
-    (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")

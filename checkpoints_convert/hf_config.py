@@ -12,6 +12,16 @@ from checkpoints_convert.hf_rope import read_rope
 from checkpoints_convert.settings import Settings
 
 CONFIG_FILE = "config.json"
+ADAPTER_FILE = "adapter_config.json"
+
+# Keys that ask for something that is not implemented, if they are set at all.
+_UNSUPPORTED = {
+    "attention_chunk_size": "chunked attention",
+    "configuration_files": "a config for each release of transformers",
+    "dual_chunk_attention_config": "dual chunk attention",
+    "kv_sharing_modes": "layers that share their KV",
+    "per_layer_config": "settings that differ between layers",
+}
 
 
 def read_config(folder: str | os.PathLike[str], rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -22,7 +32,7 @@ def read_config(folder: str | os.PathLike[str], rope_scaling: Mapping[str, Any] 
 def read_settings(folder: Path) -> Settings:
     if (folder / CONFIG_FILE).exists():
         return Settings.read(folder / CONFIG_FILE)
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_FILE).exists():
         raise CheckpointError(
             f"{folder} holds an adapter, not a model. "
             f"Merge it with `specstream convert --model=BASE_MODEL --adapter={folder} --output=DIR`."
@@ -48,7 +58,7 @@ def parse_config(settings: Settings, rope_scaling: Mapping[str, Any] | None = No
     if head_dim % 2:
         raise settings.invalid("head_dim", f"even, not {head_dim}, because RoPE rotates pairs")
     rope, context_length = read_rope(settings, rope_scaling)
-    return ModelConfig(
+    config = ModelConfig(
         family=name,
         vocab_size=settings.count("vocab_size"),
         hidden_size=hidden_size,
@@ -66,6 +76,8 @@ def parse_config(settings: Settings, rope_scaling: Mapping[str, Any] | None = No
         qkv_bias=family.qkv_bias,
         experts=_read_experts(settings) if family.experts else None,
     )
+    _refuse_sliding_window(settings, family, config.longest_context)
+    return config
 
 
 def declared_dtype(settings: Settings) -> str | None:
@@ -111,17 +123,22 @@ def _refuse_what_is_not_implemented(settings: Settings, family: Family) -> None:
         raise settings.unsupported("is_causal", "bidirectional attention")
     if settings.flag("rope_interleaved"):
         raise settings.unsupported("rope_interleaved", "interleaved RoPE")
-    if settings.get("dual_chunk_attention_config"):
-        raise settings.unsupported("dual_chunk_attention_config", "dual chunk attention")
-    _refuse_sliding_window(settings, family)
+    for key, feature in _UNSUPPORTED.items():
+        if settings.get(key):
+            raise settings.unsupported(key, feature)
 
 
-def _refuse_sliding_window(settings: Settings, family: Family) -> None:
+def _refuse_sliding_window(settings: Settings, family: Family, longest_context: int) -> None:
     kinds = settings.get("layer_types")
     if kinds is not None and not isinstance(kinds, list):
         raise settings.invalid("layer_types", "a list")
     if other := next((kind for kind in kinds or () if kind != "full_attention"), None):
         raise settings.unsupported("layer_types", f"layers of {other}")
+    if "sliding_window" not in family.defaults and kinds is None:
+        # The family's attention knows no window, but transformers' cache keeps to one all the same.
+        if settings.count("sliding_window", longest_context) < longest_context:
+            raise settings.unsupported("sliding_window", "a sliding window")
+        return
     if not (settings.flag("use_sliding_window") and settings.get("sliding_window")):
         return
     # Qwen3-MoE slides in every layer. The dense Qwens follow layer_types, or else slide from max_window_layers on.

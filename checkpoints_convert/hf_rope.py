@@ -36,10 +36,13 @@ def read_rope(config: Settings, override: Mapping[str, Any] | None) -> tuple[Rop
     if kind == "default":
         return Rope(theta), positions
     if kind == "linear":
-        return Rope(theta, "linear", _factor(scaling)), positions
+        rope = Rope(theta, "linear", _factor(scaling))
+        return rope, int(rope.factor * positions)
     if kind == "dynamic":
         return Rope(theta, "dynamic", _factor(scaling), positions), positions
-    original = scaling.count(_ORIGINAL, config.count(_ORIGINAL, positions))
+    # transformers prefers the length at the top of config.json. The option replaces both.
+    first, second = (config, scaling) if override is None else (scaling, config)
+    original = first.count(_ORIGINAL, second.count(_ORIGINAL, positions))
     if kind == "llama3":
         return _llama3(scaling, theta, original), positions
     rope = _yarn(scaling, theta, original, positions)

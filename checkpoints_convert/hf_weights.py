@@ -1,6 +1,7 @@
 """Finds each of our weights among a Hugging Face checkpoint's tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,17 @@ from checkpoints_convert.config import DTYPES, ModelConfig
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import FAMILIES
 from checkpoints_convert.shapes import Shape, layer_shapes, shared_shapes
-from checkpoints_convert.stored import Loader, StoredTensor
+from checkpoints_convert.stored import Loader, StoredTensor, same_values
+
+
+def untie_own_head(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> ModelConfig:
+    """As in transformers, a head that differs from the embedding is used, whatever the config says."""
+    names = FAMILIES[config.family].shared_names
+    embedding = tensors.get(names["embedding"])
+    head = tensors.get(names["head"])
+    if config.tied_embeddings and embedding and head and not same_values(embedding, head):
+        return replace(config, tied_embeddings=False)
+    return config
 
 
 class HuggingFaceWeights:
@@ -107,7 +118,10 @@ class HuggingFaceWeights:
 def _stack(experts: list[Loader]) -> np.ndarray:
     # One at a time, because each mapping holds a file descriptor.
     first = experts[0]()
-    stacked = np.empty((len(experts), *first.shape), first.dtype)
+    stacked = np.zeros((len(experts), *first.shape), first.dtype)
     for index, load in enumerate(experts):
-        stacked[index] = load()
+        expert = load()
+        if expert.dtype != stacked.dtype:  # An adapter may have changed only some of them.
+            stacked = stacked.astype(np.float32, copy=False)
+        stacked[index] = expert
     return stacked

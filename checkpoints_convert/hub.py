@@ -1,6 +1,7 @@
 """From what the user calls a model to a folder on this machine."""
 
 import difflib
+import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from checkpoints_convert.converted import MANIFEST_FILE, is_converted, item_file
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.generation import GENERATION_FILE
 from checkpoints_convert.hf_config import CONFIG_FILE, read_config
-from checkpoints_convert.shards import ENTRY_FILES, find_entry, no_weights, shard_names
+from checkpoints_convert.shards import entry_names, find_entry, no_weights, shard_names
 from checkpoints_convert.torch_file import import_torch
 
 # Everything that a model needs besides its weights, as glob patterns. No code is among them.
@@ -92,7 +93,7 @@ def _has_weights(folder: Path) -> bool:
     if is_converted(folder):
         return all((folder / file).exists() for file in item_files(folder))
     entry = find_entry(folder)
-    return entry is not None and all((folder / shard).exists() for shard in shard_names(entry))
+    return entry is not None and all((folder / shard).exists() for shard in shard_names(folder, entry))
 
 
 def _download_weights(name: str, folder: Path) -> None:
@@ -109,14 +110,14 @@ def _download_weights(name: str, folder: Path) -> None:
         return
     with _explaining(name, commit):
         files = HfApi().list_repo_files(name, revision=commit)
-    entry = next((file for file in ENTRY_FILES if file in files), None)
+    entry = next((file for file in entry_names(folder) if file in files), None)
     if entry is None:
-        raise no_weights(name)
-    if ".bin" in entry:
+        raise no_weights(name, folder)
+    if entry.endswith((".bin", ".bin.index.json")):
         import_torch(name)
     if entry.endswith(".json"):
         fetch([entry])
-    fetch(shard_names(folder / entry))
+    fetch(shard_names(folder, entry))
 
 
 @contextmanager
@@ -133,6 +134,8 @@ def _explaining(name: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise CheckpointError(f"{name} has no revision {revision}. Give a branch, tag or commit of it.") from error
     except Exception as error:  # The hub's HTTP library, and so the kinds of error, change between its releases.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(f"Cannot download {name}: {error.strerror}. Make room, or set HF_HOME.") from error
         refusal = getattr(error, "response", getattr(error.__cause__, "response", None))
         if getattr(refusal, "status_code", None) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             remedy = "Check the spelling. For a private model, log in with `hf auth login` or set HF_TOKEN."

@@ -1,24 +1,27 @@
 """Merges a PEFT LoRA adapter into a checkpoint's tensors, each as it is read."""
 
+import logging
 import math
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from checkpoints_convert import provenance
 from checkpoints_convert.config import DTYPES, ModelConfig
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import FAMILIES
+from checkpoints_convert.hf_config import ADAPTER_FILE
 from checkpoints_convert.hub import SIDE_FILES, download, local_folder
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.shards import list_file
-from checkpoints_convert.stored import Loader, StoredTensor
+from checkpoints_convert.stored import StoredTensor, cast
 
-_CONFIG_FILE = "adapter_config.json"
+_log = logging.getLogger("specstream")
+
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<side>[AB])\.weight|embedding_(?P<embedding_side>[AB]))")
 _ROWS_AT_ONCE = 1024
@@ -42,12 +45,13 @@ _REMEDY = "Merge it with PEFT's merge_and_unload, and convert the result"
 
 class Adapter:
     def __init__(self, adapter: str | os.PathLike[str]) -> None:
-        patterns = (_CONFIG_FILE, *_WEIGHT_FILES, *SIDE_FILES)
+        patterns = (ADAPTER_FILE, *_WEIGHT_FILES, *SIDE_FILES)
         self.folder = local_folder(adapter) or download(os.fspath(adapter), None, patterns)
         weights = next((self.folder / name for name in _WEIGHT_FILES if (self.folder / name).exists()), None)
-        if weights is None or not (self.folder / _CONFIG_FILE).exists():
-            raise CheckpointError(f"{adapter} is not a PEFT adapter, which has {_CONFIG_FILE} and {_WEIGHT_FILES[0]}.")
-        self._settings = _read_settings(self.folder / _CONFIG_FILE)
+        if weights is None or not (self.folder / ADAPTER_FILE).exists():
+            raise CheckpointError(f"{adapter} is not a PEFT adapter, which has {ADAPTER_FILE} and {_WEIGHT_FILES[0]}.")
+        self._settings = _read_settings(self.folder / ADAPTER_FILE)
+        self.trained_on = provenance.public_name(self._settings.text("base_model_name_or_path", "")) or None
         self._factors: dict[str, dict[str, StoredTensor]] = {}
         self._whole: dict[str, StoredTensor] = {}  # PEFT's modules_to_save, and tables saved beside their factors
         for key, tensor in list_file(weights).items():
@@ -62,28 +66,42 @@ class Adapter:
         if not self._factors and not self._whole:
             raise CheckpointError(f"{weights} holds no tensors. Save the adapter again.")
 
+    def check_base(self, model: str) -> None:
+        """Only warns, since a copy of the right model may have any name."""
+        if self.trained_on and not provenance.same_model(self.trained_on, model):
+            _log.warning(
+                "The adapter was trained on %s, and is merged into %s. Check that both names mean the same weights.",
+                self.trained_on,
+                model,
+            )
+
     def merge(
-        self, config: ModelConfig, base: Mapping[str, StoredTensor]
+        self, config: ModelConfig, base: Mapping[str, StoredTensor], dtype: str | None
     ) -> tuple[ModelConfig, dict[str, StoredTensor]]:
-        """The adapted model's config and tensors."""
+        """The adapted model's config and tensors. What changes is rounded once, to `dtype` or else to the base's."""
         tensors = dict(base)
         names = FAMILIES[config.family].shared_names
         tables = (names["embedding"], names["head"])
-        if config.tied_embeddings and any(name in self._factors or name in self._whole for name in tables):
+        changed_tables = [name for name in tables if name in self._factors or name in self._whole]
+        if config.tied_embeddings and changed_tables:
+            if len(changed_tables) == 1 and self._settings.flag("ensure_weight_tying"):
+                raise self._settings.unsupported("ensure_weight_tying", "one update for both tables", _REMEDY)
             # PEFT adapts the embedding and the head apart, so they are no longer one table.
             config = replace(config, tied_embeddings=False)
             tensors |= dict.fromkeys(tables, base.get(tables[0]) or base[tables[1]])
+        dtypes = {name: dtype or tensor.dtype for name, tensor in tensors.items()}
         for name, tensor in self._whole.items():
-            target = self._target(tensors, name, tensor.shape)
-            tensors[name] = replace(target, load=partial(_cast, tensor.load, target.dtype))
-        for name, sides in self._factors.items():
-            tensors[name] = self._merged(tensors, name, sides, is_embedding=name == names["embedding"])
+            self._target(tensors, name, tensor.shape)
+            tensors[name] = tensor if name in self._factors else _rounded(name, tensor, dtypes[name])
+        for name in self._factors:
+            tensors[name] = self._merged(tensors, name, dtypes, is_embedding=name == names["embedding"])
         return config, tensors
 
     def _merged(
-        self, tensors: Mapping[str, StoredTensor], name: str, sides: Mapping[str, StoredTensor], is_embedding: bool
+        self, tensors: Mapping[str, StoredTensor], name: str, dtypes: Mapping[str, str], is_embedding: bool
     ) -> StoredTensor:
-        a, b = sides.get("A"), sides.get("B")
+        a = self._factors[name].get("A")
+        b = self._factors[name].get("B")
         if not a or not b or len(a.shape) != 2 or len(b.shape) != 2 or not 0 < a.shape[0] == b.shape[1]:
             raise CheckpointError(f"{self.folder} lacks a matching lora_A and lora_B for {name}. Save it again.")
         # An embedding is [in, out], so its factors are those of the transpose.
@@ -92,9 +110,11 @@ class Adapter:
 
         def load() -> np.ndarray:
             left, right = (a.load().T, b.load().T) if is_embedding else (b.load(), a.load())
-            return add_product(target.load(), left.astype(np.float32) * scale, right.astype(np.float32))
+            return add_product(
+                name, target.load(), left.astype(np.float32) * scale, right.astype(np.float32), dtypes[name]
+            )
 
-        return replace(target, load=load)
+        return replace(target, dtype=dtypes[name], load=load)
 
     def _scale(self, module: str, rank: int) -> float:
         patterns = self._settings.section("alpha_pattern")
@@ -109,7 +129,7 @@ class Adapter:
         target = tensors.get(name)
         if target is None or target.shape != shape:
             found = f"has shape {list(target.shape)}" if target else "does not exist"
-            trained_on = self._settings.get("base_model_name_or_path") or "the model that it was trained on"
+            trained_on = self.trained_on or "the model that it was trained on"
             raise CheckpointError(
                 f"The adapter {self.folder} changes {name} with shape {list(shape)}, which {found} in the model. "
                 f"Use it with {trained_on}."
@@ -129,14 +149,14 @@ def _read_settings(path: Path) -> Settings:
     return settings
 
 
-def _cast(load: Loader, dtype: str) -> np.ndarray:
-    return load().astype(DTYPES[dtype], copy=False)
+def _rounded(name: str, tensor: StoredTensor, dtype: str) -> StoredTensor:
+    return replace(tensor, dtype=dtype, load=lambda: cast(name, tensor.load(), dtype))
 
 
-def add_product(weight: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Sums in float32 and rounds once, without a float32 copy of the whole weight."""
-    merged = np.empty_like(weight)
+def add_product(name: str, weight: np.ndarray, left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
+    """Sums in float32 and rounds once, to `dtype`, without a float32 copy of the whole weight."""
+    merged = np.empty(weight.shape, DTYPES[dtype])
     for start in range(0, len(weight), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        merged[rows] = weight[rows].astype(np.float32) + left[rows] @ right
+        merged[rows] = cast(name, weight[rows].astype(np.float32) + left[rows] @ right, dtype)
     return merged

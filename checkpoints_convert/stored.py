@@ -1,4 +1,4 @@
-"""A tensor that is still in its file."""
+"""A tensor that is still in its file, and the arithmetic of its types."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from checkpoints_convert.config import DTYPES
+from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.shapes import Shape
 
 Loader = Callable[[], np.ndarray]
+
+_BLOCK = 2**18  # values
 
 
 @dataclass(frozen=True)
@@ -17,3 +21,29 @@ class StoredTensor:
     shape: Shape
     dtype: str  # A key of DTYPES, or else the file's own word for a type that cannot be loaded.
     load: Loader
+
+
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    """False too for types that cannot be loaded. It stops at the first block that differs."""
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= DTYPES.keys():
+        return False
+    one = first.load().reshape(-1)
+    other = second.load().reshape(-1)
+    blocks = (slice(start, start + _BLOCK) for start in range(0, one.size, _BLOCK))
+    return all(np.array_equal(_bits(one[block]), _bits(other[block])) for block in blocks)
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    """In the type that holds all the others. As bits, a NaN equals itself."""
+    return values.astype(np.float32).view(np.uint32)
+
+
+def cast(name: str, array: np.ndarray, dtype: str | None) -> np.ndarray:
+    """Refuses to overflow. With no `dtype`, the array keeps its own."""
+    if dtype is None or array.dtype == DTYPES[dtype]:
+        return array
+    with np.errstate(over="ignore"):
+        result = array.astype(DTYPES[dtype])
+    if np.count_nonzero(np.isinf(result)) > np.count_nonzero(np.isinf(array)):
+        raise CheckpointError(f"{name} holds values too large for {dtype}. Pass --dtype=float32.")
+    return result

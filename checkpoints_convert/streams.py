@@ -36,7 +36,7 @@ def write_streams(
         "base_model": base_name,
         "base_fingerprints": dict(base_fingerprints),
     }
-    with staged(output, replace=False) as folder:
+    with staged(output) as folder:
         manifest["files"] = orbax_items.write(folder / _ITEM, tensors)
         (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1) + "\n")
 
@@ -117,7 +117,8 @@ class _TunedWeights:
         for projection in projections(self.config) if "main_qkv_a" in self.tensors else ():
             a, b = (self.tensors[f"main_{projection}_{side}"][index] for side in "ab")
             for name, rows in split_projection(self.config, projection, b).items():
-                layer[name] = add_product(layer[name].astype(np.float32), rows, a)
+                # The one rounding is the loader's, to the dtype that the model runs in.
+                layer[name] = add_product(name, layer[name], rows, a, "float32")
         return layer
 
 

@@ -16,7 +16,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(values, "dtype", "auto", "auto keeps the checkpoint's; or bfloat16, float16, float32.")
     flag_sets.define(values, "adapter", None, "A PEFT LoRA to merge, as a hub name or a folder.")
     flag_sets.define(values, "verify", False, "Read every tensor back and compare it with the source.", bool)
-    flag_sets.define(values, "overwrite", False, "Replace a converted checkpoint at --output.", bool)
+    flag_sets.define(
+        values, "overwrite", False, "Replace a converted checkpoint at --output, and keep other files there.", bool
+    )
 
 
 def run(values: flags.FlagValues) -> None:

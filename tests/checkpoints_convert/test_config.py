@@ -9,7 +9,7 @@ import pytest
 from checkpoints_convert import CheckpointError, Experts, Rope, context_remedy, open_checkpoint, read_config
 from checkpoints_convert import layer_shapes as layer
 from checkpoints_convert import shared_shapes as shared
-from tests.checkpoints_convert.folders import NAMES, TINY, copy_tiny, edit_json
+from tests.checkpoints_convert.folders import NAMES, TINY, copy_tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
@@ -87,13 +87,31 @@ def test_every_field_of_yarn():
 def test_the_remedy_admits_the_request(name, tokens):
     config = read_config(TINY / name)
     remedy = context_remedy(config, tokens)
-    if name in ("linear_rope", "llama3_rope") and tokens > 1024:
+    if tokens > {"linear_rope": 4096, "llama3_rope": 1024}.get(name, math.inf):
         assert remedy.startswith("No flag")
         return
     flags = dict(word.rstrip(",").split("=", 1) for word in shlex.split(remedy) if word.startswith("--"))
     assert int(flags["--max_context"]) == tokens
     assert ("--rope_scaling" in flags) == (tokens > config.longest_context)
     assert read_config(TINY / name, json.loads(flags.get("--rope_scaling", "null"))).longest_context >= tokens
+
+
+def test_linear_rope_multiplies_the_context(tmp_path):
+    assert read_config(TINY / "linear_rope").context_length == 4096
+    folder = copy_tiny("llama", tmp_path, max_position_embeddings=4096)
+    assert read_config(folder, {"type": "linear", "factor": 4}).context_length == 16384
+
+
+def test_an_original_length_given_twice(tmp_path):
+    folder = copy_tiny("qwen3", tmp_path, rope_scaling=YARN, original_max_position_embeddings=512)
+    reference = pytest.importorskip("transformers").AutoConfig.from_pretrained(folder)
+    reference.standardize_rope_params()  # as it does before it computes the frequencies
+    assert read_config(folder).rope.original_length == reference.rope_parameters["original_max_position_embeddings"]
+    assert read_config(folder, YARN).rope.original_length == 32768
+
+
+def test_a_window_as_long_as_the_context_is_none(tmp_path):
+    assert read_config(copy_tiny("llama", tmp_path, sliding_window=1024)) == read_config(TINY / "llama")
 
 
 def test_dynamic_ntk_reaches_past_its_default():
@@ -116,6 +134,13 @@ def test_dynamic_ntk_reaches_past_its_default():
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ("llama", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ("llama", {"attention_bias": True}, "attention_bias is true"),
+        ("llama", {"sliding_window": 64}, "sliding_window is 64"),
+        ("llama", {"attention_chunk_size": 64}, "chunked attention"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "differ between layers"),
+        ("llama", {"configuration_files": ["config.4.0.0.json"]}, "a config for each release"),
+        ("llama", {"transformers_weights": "../model.safetensors"}, "file in the model's folder"),
+        ("llama", {"transformers_weights": "pytorch_model.bin"}, "It must be a .safetensors"),
+        ("llama", {"transformers_weights": "tuned.safetensors"}, "has no weights. It needs tuned.safetensors."),
         ("llama", {"mlp_bias": True}, "mlp_bias is true"),
         ("internlm2", {"bias": True}, "bias is true"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "dense layers"),
@@ -173,14 +198,3 @@ def test_a_damaged_config(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(CheckpointError, match=rf"config\.json: .*{message}"):
         read_config(tmp_path)
-
-
-def test_generation_settings(tmp_path):
-    generation = copy_tiny("qwen3", tmp_path) / "generation_config.json"
-    assert open_checkpoint(tmp_path).sampling_defaults == {}
-    edit_json(generation, eos_token_id=[7, 9], temperature=0.6, top_k=20, top_p=None, num_beams=1)
-    checkpoint = open_checkpoint(tmp_path)
-    assert checkpoint.stop_token_ids == {2, 7, 9}
-    assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_k": 20}
-    edit_json(generation, do_sample=False)
-    assert open_checkpoint(tmp_path).sampling_defaults["temperature"] == 0

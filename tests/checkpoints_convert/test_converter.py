@@ -114,14 +114,14 @@ def test_other_folders_are_never_replaced(tmp_path):
 
 
 def test_a_full_disk_leaves_the_old_output(tmp_path, kept, monkeypatch):
-    def fill_up(folder, items):
+    def fill_up(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(converted, "write_manifest", fill_up)
-    with pytest.raises(CheckpointError, match="No space left"):
+    with pytest.raises(OSError, match="No space left"):
         convert(TINY / "llama", kept, overwrite=True)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
-    with pytest.raises(CheckpointError, match="needs at least"):
+    with pytest.raises(OSError, match="needs at least"):
         convert(TINY / "llama", kept, overwrite=True)
     assert list(tmp_path.iterdir()) == [kept]
     assert open_checkpoint(kept).config.family == "qwen3_moe"

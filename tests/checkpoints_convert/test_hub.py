@@ -1,5 +1,6 @@
 """The real huggingface_hub client against a hub of our own on localhost."""
 
+import errno
 import hashlib
 import json
 import re
@@ -10,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from checkpoints_convert import CheckpointError, find_folder, open_checkpoint
+from checkpoints_convert import CheckpointError, convert, find_folder, open_checkpoint
 from tests.checkpoints_convert.folders import DATA, TINY, assert_same_weights, copy_tiny, tensors_of, write_shards
 
 COMMIT = "c0ffee" + "0" * 34
@@ -85,6 +86,24 @@ def test_only_the_needed_files_are_fetched(hub, tmp_path):
     assert hub.fetched == {"config.json", "tokenizer.json"}
     assert_same_weights(open_checkpoint("org/model"), open_checkpoint(TINY / "qwen3"))
     assert hub.fetched == {"config.json", "tokenizer.json", *weights}
+
+
+def test_the_weights_that_the_config_names_are_fetched_and_their_source_is_recorded(hub, tmp_path):
+    folder = hub.models["model"] = copy_tiny("qwen3", tmp_path / "model", transformers_weights="v2/all.safetensors")
+    (folder / "v2").mkdir()
+    (folder / "v2/all.safetensors").hardlink_to(folder / "model.safetensors")
+    manifest = json.loads((convert("org/model", tmp_path / "out") / "specstream.json").read_text())
+    assert hub.fetched == {"config.json", "v2/all.safetensors"}
+    assert manifest["source"] == {"model": {"name": "org/model", "revision": COMMIT}}
+
+
+def test_a_full_disk_is_not_the_users_mistake(monkeypatch):
+    def fill_up(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fill_up)
+    with pytest.raises(OSError, match="Cannot download org/model: No space left"):
+        find_folder("org/model")
 
 
 def test_a_converted_checkpoint_on_the_hub(hub):

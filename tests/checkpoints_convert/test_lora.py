@@ -1,16 +1,20 @@
 """Adapters here have the tensor names and settings that PEFT 0.22 writes."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from checkpoints_convert import CheckpointError, convert, open_checkpoint
+from checkpoints_convert import CheckpointError, Streams, add_streams, convert, open_checkpoint
+from checkpoints_convert.shapes import stream_shapes
+from checkpoints_convert.streams import fingerprints, write_streams
 from tests.checkpoints_convert.folders import DATA, TINY, all_weights, copy_tiny, edit_json
 
 RANK = 4
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
+HEAD_ONLY = {"lm_head.weight": np.ones((272, 54), np.float32)}
 
 
 def factors(module, inputs, outputs, names=("lora_A.weight", "lora_B.weight")):
@@ -70,6 +74,68 @@ def test_a_fused_projection_is_merged_before_it_is_split(tmp_path):
     assert_changes(tmp_path, "internlm2", adapter, {key: rows.reshape(-1, 192) for key, rows in changes.items()})
 
 
+@pytest.mark.parametrize(("dtype", "rounding"), [("float32", 2**-22), ("float16", 2**-11)])
+def test_a_merge_is_rounded_once_to_the_outputs_dtype(tmp_path, dtype, rounding):
+    base = all_weights(open_checkpoint(TINY / "qwen3_moe"))
+    _, inner, hidden = base["0/up"].shape
+    pair = factors("model.layers.0.mlp.experts.3.up_proj", hidden, inner)
+    norm = np.linspace(1, 1.01, hidden, dtype=np.float32)
+    adapter = write_adapter(tmp_path / "lora", pair | {"model.norm.weight": norm})
+    merged = all_weights(open_checkpoint(convert(TINY / "qwen3_moe", tmp_path / "out", adapter=adapter, dtype=dtype)))
+    wanted = base["0/up"].astype(float)
+    wanted[3] += 1.5 * product(pair)
+    np.testing.assert_allclose(merged["0/up"], wanted, rtol=rounding, atol=1e-7)
+    np.testing.assert_array_equal(merged["final_norm"], norm.astype(dtype), strict=True)
+
+
+def test_a_merge_at_load_is_not_rounded_to_the_bases_dtype(tmp_path):
+    base = open_checkpoint(TINY / "qwen3")
+    streams = Streams(1, 1, RANK, RANK, main_rank=RANK)
+    tensors = {name: np.full(shape, 2**-8, np.float32) for name, shape in stream_shapes(base.config, streams).items()}
+    write_streams(tmp_path / "streams", streams, tensors, fingerprints(base), "qwen3")
+    merged = add_streams(base, tmp_path / "streams").read_layer(1)["o"]
+    np.testing.assert_array_equal(merged, base.read_layer(1)["o"].astype(np.float32) + RANK * 2**-16, strict=True)
+
+
+def test_a_merge_that_overflows_is_refused(tmp_path):
+    adapter = write_adapter(tmp_path / "lora", factors(Q, 54, 144), lora_alpha=1e8)
+    with pytest.raises(CheckpointError, match=r"q_proj\.weight holds values too large for float16"):
+        convert(TINY / "llama", tmp_path / "out", adapter=adapter, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "recorded", "said"),
+    [
+        ("org/Llama", "org/Llama", False),
+        ("/home/someone/llama/", "llama", False),
+        ("/cache/models--org--llama-chat/snapshots/c0ffee", "org/llama-chat", True),
+        (None, None, False),
+    ],
+)
+def test_another_base_is_said_and_the_manifest_records_both(tmp_path, caplog, trained_on, recorded, said):
+    adapter = write_adapter(tmp_path / "lora", factors(Q, 54, 144), base_model_name_or_path=trained_on)
+    output = convert(TINY / "llama", tmp_path / "out", adapter=adapter)
+    assert (f"trained on {recorded}, and is merged into llama" in caplog.text) == said
+    if said:
+        output = convert(output, tmp_path / "again", dtype="float32")
+    source = json.loads((output / "specstream.json").read_text())["source"]
+    assert source == {"model": {"name": "llama"}, "adapter": {"name": "lora", "trained_on": recorded}}
+
+
+def test_an_adapters_template_and_generation_settings_are_kept(tmp_path):
+    adapter = write_adapter(tmp_path / "lora", factors(Q, 54, 144))
+    (adapter / "chat_template.jinja").write_text("tuned")
+    edit_json(adapter / "generation_config.json", eos_token_id=9)
+    output = convert(TINY / "llama", tmp_path / "out", adapter=adapter)
+    assert 9 in open_checkpoint(output).stop_token_ids
+    assert (output / "chat_template.jinja").read_text() == "tuned"
+
+
+def test_an_adapter_beside_whole_weights_is_named(tmp_path, caplog):
+    open_checkpoint(copy_tiny("llama", write_adapter(tmp_path / "both", factors(Q, 54, 144))))
+    assert "holds an adapter beside its weights" in caplog.text
+
+
 def test_the_adapters_tokenizer_replaces_the_models(tmp_path):
     base, adapter = copy_tiny("llama", tmp_path / "base"), write_adapter(tmp_path / "lora", factors(Q, 54, 144))
     for path in (base / "tokenizer.json", base / "chat_template.jinja", adapter / "tokenizer.json"):
@@ -88,6 +154,7 @@ def test_the_adapters_tokenizer_replaces_the_models(tmp_path):
         (factors(Q, 64, 144), {"base_model_name_or_path": "org/base"}, "[144, 54] in the model. Use it with org/base"),
         (factors("model.layers.7.mlp.up_proj", 54, 64), {}, "does not exist in the model"),
         ({f"{Q}.lora_A.weight": np.ones((RANK, 54), np.float32)}, {}, "lacks a matching lora_A and lora_B"),
+        (HEAD_ONLY, {"ensure_weight_tying": True}, "one update for both tables"),
         ({}, {}, "holds no tensors"),
     ],
 )

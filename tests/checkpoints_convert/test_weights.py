@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from checkpoints_convert import (
     CheckpointError,
+    convert,
     layer_shapes,
     open_checkpoint,
     random_checkpoint,
@@ -69,6 +71,45 @@ def test_a_tied_table_under_either_name_and_harmless_extras(tmp_path, keep_embed
     assert_same_weights(open_checkpoint(tmp_path), open_checkpoint(TINY / "llama"))
 
 
+@pytest.mark.parametrize("wider", [False, True])
+def test_a_tied_config_with_a_head_of_its_own(tmp_path, wider):
+    tensors = tensors_of("llama")
+    head = tensors["model.embed_tokens.weight"].astype(np.float32 if wider else "bfloat16")
+    write_tensors(folder := copy_tiny("llama", tmp_path / "source"), tensors | {"lm_head.weight": head})
+    assert open_checkpoint(folder).config.tied_embeddings
+    head[-1, -1] += 1
+    write_tensors(folder, tensors | {"lm_head.weight": head})
+    for checkpoint in map(open_checkpoint, (folder, convert(folder, tmp_path / "out"))):
+        assert not checkpoint.config.tied_embeddings
+        np.testing.assert_array_equal(checkpoint.read_shared()["head"], head)
+    write_tensors(folder, tensors | {"lm_head.weight": head[1:]})
+    with pytest.raises(CheckpointError, match=r"lm_head\.weight .* has shape"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("name", ["tuned/all.safetensors", "tuned.safetensors.index.json"])
+def test_the_config_may_name_the_weights(tmp_path, name):
+    folder = copy_tiny("qwen3", tmp_path / "source", transformers_weights=name)
+    write_shards(folder, tensors_of("qwen3"), stem="tuned")
+    (folder / "tuned").mkdir()
+    save_file(tensors_of("qwen3"), folder / "tuned/all.safetensors")
+    write_tensors(folder, tensors_of("llama"))
+    assert_same_weights(open_checkpoint(folder), open_checkpoint(TINY / "qwen3"))
+    assert "transformers_weights" not in (convert(folder, tmp_path / "out") / "config.json").read_text()
+
+
+def test_two_shards_may_not_disagree(tmp_path):
+    tensors = tensors_of("qwen3")
+    write_shards(copy_tiny("qwen3", tmp_path), tensors)
+    last = tmp_path / "model-00003-of-00003.safetensors"
+    name = "lm_head.weight"  # in the first
+    save_file(load_file(last) | {name: tensors[name]}, last)
+    assert_same_weights(open_checkpoint(tmp_path), open_checkpoint(TINY / "qwen3"))
+    save_file(load_file(last) | {name: -tensors[name]}, last)
+    with pytest.raises(CheckpointError, match=f"{last.name} holds it too, with other values"):
+        open_checkpoint(tmp_path)
+
+
 def test_without_a_declared_dtype_the_stored_one_counts(tmp_path):
     assert open_checkpoint(copy_tiny("qwen3", tmp_path, torch_dtype=None)).config.dtype == "bfloat16"
 
@@ -115,6 +156,16 @@ def test_a_bad_tensor_is_named_on_opening(tmp_path, changes, message):
         open_checkpoint(tmp_path)
 
 
+def shift_offsets(data, shift):
+    """Moves the last tensor, so that it overlaps the one before it or leaves a gap."""
+    length = int.from_bytes(data[:8], "little")
+    header = json.loads(data[8 : 8 + length])
+    last = max(header.values(), key=lambda entry: entry.get("data_offsets", []))
+    last["data_offsets"] = [offset + shift for offset in last["data_offsets"]]
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data[8 + length :]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -123,8 +174,12 @@ def test_a_bad_tensor_is_named_on_opening(tmp_path, changes, message):
         (lambda data: b"", "truncated"),
         (lambda data: b"<!DOCTYPE html>", "not a safetensors file"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (lambda data: data[:8] + b"x" + data[9:], "header is damaged"),
-        (lambda data: data.replace(b'"BF16"', b'"F32" '), "does not fit float32"),
+        (lambda data: data[:8] + b"x" + data[9:], "JSON"),
+        (lambda data: data.replace(b'"BF16"', b'"F32" '), "damaged"),
+        (lambda data: data + b"\0", "damaged"),
+        (lambda data: data[:-5000] + data[-6000:], "damaged"),
+        (lambda data: shift_offsets(data, -2), "offset"),
+        (lambda data: shift_offsets(data, 2) + b"\0\0", "offset"),
     ],
 )
 def test_a_damaged_file_is_named_on_opening(tmp_path, damage, message):
