@@ -58,7 +58,7 @@ class LLM:
         def encode(conversation: Conversation) -> list[int]:
             return self._llm_engine.requests.encode_chat(conversation, tools, chat_template_kwargs)
 
-        return self._run(_as_batch(conversations, Mapping), sampling_params, encode, _rule(tools, tool_choice))
+        return self._run(_as_batch(conversations, Mapping), sampling_params, encode, rule_for(tools, tool_choice))
 
     def stream(
         self,
@@ -71,13 +71,14 @@ class LLM:
     ) -> Iterator[Delta]:
         """Yields the output of one prompt or conversation as it comes. Closing the iterator cancels the request."""
         requests = self._llm_engine.requests
+        ids: list[int]
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             ids = requests.encode_chat(prompt, tools, chat_template_kwargs)
         elif chat_template_kwargs or tools:
             raise ValueError("chat_template_kwargs and tools need a conversation. Pass a list of messages.")
         else:
             ids = requests.encode(prompt)
-        return self._stream(requests.make(ids, sampling_params, _rule(tools, tool_choice)))
+        return self._stream(requests.make(ids, sampling_params, rule_for(tools, tool_choice)))
 
     def warm_up(self) -> None:
         """Compiles every program now, rather than in the first call that may need it."""
@@ -143,8 +144,12 @@ class LLM:
         return results
 
 
-def _rule(tools: Any, tool_choice: Any) -> ToolRule | None:
-    """Tools that only the template reads may have any shape, and so are checked only beside a tool_choice."""
+def rule_for(tools: Any, tool_choice: Any = None) -> ToolRule | None:
+    """Tools that only the template reads may have any shape. They are checked beside a tool_choice or `strict`."""
+    for tool in tools if isinstance(tools, list | tuple) else ():
+        match tool:
+            case {"function": {"strict": True}}:
+                return tool_rule(tools, tool_choice)
     return None if tool_choice is None else tool_rule(tools, tool_choice)
 
 

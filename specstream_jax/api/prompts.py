@@ -1,6 +1,6 @@
 """Checks prompts and sampling settings against the model, and makes requests of them."""
 
-import dataclasses
+import copy
 import functools
 import reprlib
 import secrets
@@ -14,7 +14,7 @@ from specstream_jax.core import checks
 from specstream_jax.core.logits_processors import logits_processors_for
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
-from specstream_jax.text import ChatTemplate, TextStream, Tokenizer
+from specstream_jax.text import ChatPrompt, ChatTemplate, Speller, Stops, TextStream, Tokenizer
 from specstream_jax.text.reply import END_THINK, THINK, Thinking
 from specstream_jax.text.tools import ToolRule
 
@@ -41,6 +41,8 @@ class RequestMaker:
         self._defaults = _NEUTRAL | dict(checkpoint.sampling_defaults)
         ends = {tokenizer and tokenizer.eos_token_id, template and template.end_of_turn_id} - {None}
         self._stop_tokens = checkpoint.stop_token_ids | ends
+        self._stop_strings = checkpoint.stop_strings
+        self._suppressed = checkpoint.suppressed_token_ids
 
     def encode(self, prompt: Any) -> list[int]:
         """Of text, or of token ids."""
@@ -62,7 +64,7 @@ class RequestMaker:
 
     def encode_chat(
         self, messages: Any, tools: Sequence[Any] | None = None, template_kwargs: Mapping[str, Any] | None = None
-    ) -> list[int]:
+    ) -> ChatPrompt:
         self.need_tokenizer("A conversation")
         if self.template is None:
             raise ValueError("The model has no chat template. Set chat_template, or give a plain prompt.")
@@ -79,7 +81,10 @@ class RequestMaker:
         count: int = 1,
         cancelled: threading.Event | None = None,
     ) -> list[Request]:
-        """Requests that differ only in their seeds. What they share is checked and compiled once."""
+        """Requests that differ only in their seeds. What they share is checked and compiled once.
+
+        The output is a chat's reply if `prompt` is as `encode_chat` gave it.
+        """
         if not prompt:
             raise ValueError("The prompt is empty. Give at least one token.")
         params = self._resolve(SamplingParams() if params is None else params)
@@ -89,19 +94,18 @@ class RequestMaker:
             ("logit_bias", params.logit_bias),
         ):
             self.check_ids(name, ids or ())
-        if params.stop:
-            self.need_tokenizer("A stop string")
+        stops = Stops(self.need_tokenizer("A stop string"), params.stop) if params.stop else None
         stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._stop_tokens)
         max_length = self._max_length(len(prompt), params.max_tokens)
         grammar = self._grammar(prompt, params, tools, cancelled)
-        processors = logits_processors_for(params, prompt)
+        processors = logits_processors_for(params, prompt, self._suppressed)
         return [
             Request(
                 prompt,
                 params.for_choice(choice),
                 max_length,
                 stop_tokens,  # type: ignore[arg-type]
-                TextStream(self.tokenizer, params.stop) if self.tokenizer else None,
+                self._text_stream(prompt, stops),
                 [each.fork() for each in processors] + ([grammar.constraint(len(prompt))] if grammar else []),
             )
             for choice in range(count)
@@ -109,12 +113,21 @@ class RequestMaker:
 
     def thinking(self, prompt: Sequence[int]) -> Thinking:
         """Where the reply to a prompt starts: a template may open a thought, close it, or leave that to the model."""
-        if not self.tokenizer or not {THINK, END_THINK} <= self.tokenizer.vocabulary().keys():
+        if not self.tokenizer:
             return Thinking.OVER
-        end = b"".join(map(self.tokenizer.token_bytes, prompt[-32:]))
+        end = b"".join(map(self.tokenizer.token_bytes, prompt[-64:]))
         if end.rstrip().endswith(THINK.encode()):
             return Thinking.OPEN
-        return Thinking.POSSIBLE if self._turn_opening and end.endswith(self._turn_opening) else Thinking.OVER
+        if isinstance(prompt, ChatPrompt):
+            return Thinking.OVER if end.rstrip().endswith(END_THINK.encode()) else Thinking.POSSIBLE
+        at_turn = self._known_to_think and self._turn_opening and end.endswith(self._turn_opening)
+        return Thinking.POSSIBLE if at_turn else Thinking.OVER
+
+    def speller(self, prompt: Sequence[int]) -> Speller:
+        """For one output of this prompt."""
+        tokenizer = self.need_tokenizer("Text")
+        continues = not isinstance(prompt, ChatPrompt) and not tokenizer.special_ids.issuperset(prompt)
+        return Speller(tokenizer, continues)
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -123,14 +136,28 @@ class RequestMaker:
             )
         return self.tokenizer
 
+    def _text_stream(self, prompt: Sequence[int], stops: Stops | None) -> TextStream | None:
+        if not self.tokenizer:
+            return None
+        thinking = self.thinking(prompt) if isinstance(prompt, ChatPrompt) else Thinking.OVER
+        return TextStream(self.speller(prompt), stops, thinking)
+
     def _grammar(
         self, prompt: Sequence[int], params: SamplingParams, tools: ToolRule | None, cancelled: threading.Event | None
     ) -> Grammar | None:
         if not needs_grammar(params, tools):
             return None
-        if params.ignore_eos:
+        if params.ignore_eos and (params.response_format or (tools and tools.required)):
             raise ValueError("ignore_eos cannot go on past the end of a response_format or tool_choice. Leave it out.")
-        return self._grammars.compile(params.response_format, tools, self.thinking(prompt), cancelled)
+        thinking = self.thinking(prompt)
+        if thinking is Thinking.POSSIBLE and not self._known_to_think:
+            thinking = Thinking.OVER  # or a first "<" would be made into a thought, which the model may never close
+        return self._grammars.compile(params.response_format, tools, thinking, cancelled)
+
+    @property
+    def _known_to_think(self) -> bool:
+        in_vocabulary = self.tokenizer and END_THINK in self.tokenizer.vocabulary()
+        return bool(in_vocabulary or (self.template and self.template.knows_thoughts))
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
@@ -152,9 +179,15 @@ class RequestMaker:
             raise checks.invalid("The sampling settings", params, "a SamplingParams")
         # 53 bits, so that a seed survives any JSON reader.
         defaults: dict[str, Any] = self._defaults | {"seed": secrets.randbits(53)}
-        return dataclasses.replace(
-            params, **{key: value for key, value in defaults.items() if getattr(params, key) is None}
-        )
+        unset = {key: value for key, value in defaults.items() if getattr(params, key) is None}
+        if self._stop_strings and not (params.stop or params.ignore_eos):
+            self.need_tokenizer("stop_strings in generation_config.json")
+            unset["stop"] = self._stop_strings
+        checked = SamplingParams(**unset)
+        resolved = copy.copy(params)  # the rest is not checked again: a bias may name the whole vocabulary
+        for key in unset:
+            object.__setattr__(resolved, key, getattr(checked, key))
+        return resolved
 
     def check_ids(self, name: str, ids: Any) -> None:
         size = self._config.vocab_size

@@ -11,6 +11,7 @@ from specstream_jax.core.results import Delta
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.serving import fields
 from specstream_jax.serving.handler import COMMON_FIELDS, Handler, Json, finite
+from specstream_jax.serving.logprobs import Aligner, Entry
 from specstream_jax.text.reply import CALL, Content, Part, Reasoning, ReplyParser, ToolCall
 from specstream_jax.text.tools import tool_rule
 
@@ -35,6 +36,7 @@ class Chat(Handler):
         super().__init__(fields.read(without_special_tokens(body), _FIELDS, needed=["messages"]), maker, model)
         self._parallel = fields.flag(self._given, "parallel_tool_calls", True)
         self._parsers: list[ReplyParser] = []
+        self._aligners: list[Aligner] = []
         self._calls: Counter[int] = Counter()
 
     def prepare(self) -> None:
@@ -42,13 +44,17 @@ class Chat(Handler):
         params = self._params()
         tools = tool_rule(given.get("tools"), given.get("tool_choice"), self._parallel)
         prompt = self._maker.encode_chat(given["messages"], given.get("tools"), given.get("chat_template_kwargs"))
-        if tools and not tools.required and CALL.encode() not in b"".join(map(self._spelling, prompt)):
+        may_call = bool(tools and tools.functions)
+        if may_call and not (tools and tools.required) and CALL.encode() not in b"".join(map(self._spelling, prompt)):
             raise ValueError(
                 f"tools cannot be left to this model's choice: its chat template does not ask for calls in {CALL} "
                 "tags. Set tool_choice to 'required' or to a function, or serve it with a chat_template that does."
             )
         self._add_requests(prompt, params, tools)
-        self._parsers = [ReplyParser(self._maker.thinking(prompt), bool(tools)) for _ in self.requests]
+        thinking = self._maker.thinking(prompt)
+        self._parsers = [ReplyParser(thinking, may_call) for _ in self.requests]
+        if params.logprobs is not None:
+            self._aligners = [Aligner(self._maker.speller(prompt), each.stop_tokens) for each in self.requests]
 
     def _params(self) -> SamplingParams:
         given = self._given
@@ -61,46 +67,44 @@ class Chat(Handler):
         return fields.sampling_params(given, logprobs=top if wanted else None, max_tokens=max_tokens)
 
     def _choice(self, index: int, delta: Delta) -> Json | None:
-        message = self._message(index, self._parsers[index].push(delta.text, last=delta.finish_reason is not None))
+        parser = self._parsers[index]
+        parts = parser.push(delta.text, last=delta.finish_reason is not None)
+        contents = [part for part in parts if isinstance(part, Content)]
+        entries = self._aligners[index].push(delta, contents, parser.settled) if self._aligners else None
+        # Each event has just the text of its log-probabilities.
+        content = "".join(each.text for each in (contents if entries is None else entries))
+        message = ({"content": content} if content else {}) | self._beside_content(index, parts)
         reason = "tool_calls" if delta.finish_reason == "stop" and self._calls[index] else delta.finish_reason
         if not self.stream:
             message = {"role": "assistant", "content": None if message else ""} | message
         elif index not in self._started:
             message = {"role": "assistant", "content": ""} | message
-        elif not (message or reason or delta.logprobs or self._with_ids):
+        elif not (message or reason or entries or self._with_ids):
             return None
         key = "delta" if self.stream else "message"
-        return {key: message, "logprobs": self._logprobs(delta), "finish_reason": reason}
+        logprobs = None if entries is None else {"content": list(map(self._logprob, entries))}
+        return {key: message, "logprobs": logprobs, "finish_reason": reason}
 
-    def _message(self, index: int, parts: Sequence[Part]) -> Json:
+    def _beside_content(self, index: int, parts: Sequence[Part]) -> Json:
         message: Json = {}
+        if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
+            message["reasoning"] = message["reasoning_content"] = reasoning  # clients know it by either name
         for part in parts:
-            match part:
-                case Content(text):
-                    message["content"] = message.get("content", "") + text
-                case Reasoning(text):  # clients know it by either name
-                    message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + text
-                case ToolCall() if self._parallel or not self._calls[index]:
-                    call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": part._asdict()}
-                    place = {"index": self._calls[index]} if self.stream else {}
-                    message.setdefault("tool_calls", []).append(place | call)
-                    self._calls[index] += 1
+            if isinstance(part, ToolCall) and (self._parallel or not self._calls[index]):
+                call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": part._asdict()}
+                place = {"index": self._calls[index]} if self.stream else {}
+                message.setdefault("tool_calls", []).append(place | call)
+                self._calls[index] += 1
         return message
 
-    def _logprobs(self, delta: Delta) -> Json | None:
-        if delta.logprobs is None or delta.top_logprobs is None:
-            return None
-        rows = zip(delta.token_ids, delta.logprobs, delta.top_logprobs, strict=True)
-        return {
-            "content": [
-                self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in top]}
-                for token, logprob, top in rows
-            ]
-        }
+    def _logprob(self, entry: Entry) -> Json:
+        own = {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.data)}
+        top = [own if token == entry.token else self._alternative(token, value) for token, value in entry.top_logprobs]
+        return own | {"top_logprobs": top}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        spelling = self._spelling(token)
-        return {"token": spelling.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(spelling)}
+    def _alternative(self, token: int, logprob: float) -> Json:
+        data = self._spelling(token)
+        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
 
     def _envelope(self, kind: str, choices: list[Any], with_usage: bool) -> Json:
         # vLLM puts a chat's one prompt beside the choices.

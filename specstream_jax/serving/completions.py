@@ -3,9 +3,12 @@
 from collections import Counter
 
 from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core import checks
 from specstream_jax.core.results import Delta
 from specstream_jax.serving import fields
 from specstream_jax.serving.handler import COMMON_FIELDS, Handler, Json, finite
+from specstream_jax.serving.logprobs import Aligner, Entry, bare_entries
+from specstream_jax.text.reply import Content
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's; an explicit null lifts it
 
@@ -22,40 +25,58 @@ class Completion(Handler):
         self._prompts = (
             prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
         )
-        self._offsets: Counter[int] = Counter()
+        self._asks_for_nothing = checks.integer("max_tokens", given.get("max_tokens", 1), 0) == 0
+        self._aligners: list[Aligner] = []
+        self._characters: Counter[int] = Counter()
         super().__init__(given, maker, model, len(self._prompts))
 
     def prepare(self) -> None:
-        params = fields.sampling_params(self._given)
+        params = fields.sampling_params(self._given, **({"max_tokens": 1} if self._asks_for_nothing else {}))
         special = fields.flag(self._given, "add_special_tokens", True)
         for prompt in self._prompts:
             ids = self._maker.encode_text(prompt, special) if isinstance(prompt, str) else self._maker.encode(prompt)
             self._add_requests(ids, params)
+            if params.logprobs is not None and self._maker.tokenizer:
+                choices = self.requests[len(self._aligners) :]
+                self._aligners += [Aligner(self._maker.speller(ids), each.stop_tokens) for each in choices]
+
+    def _numbered(self, index: int, delta: Delta) -> Json | None:
+        if self._asks_for_nothing:  # the engine always samples a token
+            none: list | None = None if delta.logprobs is None else []
+            delta = Delta("", [], "length", none, none)
+        return super()._numbered(index, delta)
 
     def _choice(self, index: int, delta: Delta) -> Json:
-        return {"text": delta.text, "logprobs": self._logprobs(index, delta), "finish_reason": delta.finish_reason}
-
-    def _logprobs(self, index: int, delta: Delta) -> Json | None:
-        if delta.logprobs is None or delta.top_logprobs is None:
-            return None
-        tokens = list(map(self._text, delta.token_ids))
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
-        return {
-            "tokens": tokens,
-            "token_logprobs": list(map(finite, delta.logprobs)),
-            "top_logprobs": [  # the picked token is always among them
-                {self._text(token): finite(logprob) for token, logprob in (*top, own)}
-                for top, own in zip(delta.top_logprobs, zip(delta.token_ids, delta.logprobs, strict=True), strict=True)
-            ],
-            "text_offset": offsets,
+        if delta.logprobs is None:
+            return {"text": delta.text, "logprobs": None, "finish_reason": delta.finish_reason}
+        entries = self._entries(index, delta)
+        logprobs = {
+            "tokens": [_name(entry.data) for entry in entries],
+            "token_logprobs": [finite(entry.logprob) for entry in entries],
+            "top_logprobs": list(map(self._top, entries)),
+            "text_offset": [entry.offset for entry in entries],
         }
+        # Each event has just the text of its log-probabilities.
+        text = "".join(entry.text for entry in entries)
+        return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def _text(self, token: int) -> str:
-        """Part of a character is written as OpenAI does, which keeps such tokens apart as keys."""
-        try:
-            return self._spelling(token).decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._spelling(token))
+    def _entries(self, index: int, delta: Delta) -> list[Entry]:
+        if not self._aligners:
+            return [entry._replace(data=self._spelling(entry.token)) for entry in bare_entries(delta)]
+        shown = [Content(delta.text, self._characters[index])]
+        self._characters[index] += len(delta.text)
+        return self._aligners[index].push(delta, shown, self._characters[index])
+
+    def _top(self, entry: Entry) -> Json:
+        """The sampled token is always among them."""
+        others = [(self._spelling(token), logprob) for token, logprob in entry.top_logprobs if token != entry.token]
+        ranked = sorted([*others, (entry.data, entry.logprob)], key=lambda pair: -pair[1])
+        return {_name(data): finite(logprob) for data, logprob in ranked} | {_name(entry.data): finite(entry.logprob)}
+
+
+def _name(data: bytes) -> str:
+    """Part of a character is written as OpenAI does, which keeps such tokens apart as keys."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

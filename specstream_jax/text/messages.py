@@ -1,10 +1,43 @@
 """Checks a conversation, and brings OpenAI's forms of it into the one that templates expect."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from specstream_jax.text.calls import ARGUMENT_KEYS
 
 Message = dict[str, Any]
+
+MAX_MESSAGES = 32_768  # a template is a slow program, which reads them all
+MAX_PARTS_AND_CALLS = 65_536
+
+
+class Parts(str):
+    """Content that came in parts, as one text. A template that reads only parts gets them as they came."""
+
+    texts: list[str]
+
+    def __new__(cls, texts: list[str]) -> Self:
+        joined = super().__new__(cls, "\n".join(texts))
+        joined.texts = texts
+        return joined
+
+
+def check_size(messages: object, max_context: int | None) -> None:
+    """Refuses an oversized conversation before anything walks it."""
+    if not isinstance(messages, list | tuple):
+        return
+    remedy = "Leave out or summarise the oldest turns."
+    if max_context is not None and len(messages) > max_context:
+        raise ValueError(
+            f"messages holds {len(messages)} messages, but the maximum context length is {max_context} tokens. {remedy}"
+        )
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"messages holds {len(messages)} messages, and the limit is {MAX_MESSAGES}. {remedy}")
+    fields = (each.get(key) for each in messages if isinstance(each, Mapping) for key in ("content", "tool_calls"))
+    count = sum(len(field) for field in fields if isinstance(field, list | tuple))
+    if count > MAX_PARTS_AND_CALLS:
+        raise ValueError(f"messages holds {count} parts and calls, and the limit is {MAX_PARTS_AND_CALLS}. {remedy}")
 
 
 def normalize_messages(messages: object) -> list[Message]:
@@ -22,17 +55,26 @@ def normalize_tools(tools: object) -> list[Mapping[str, Any]] | None:
     return None if tools is None else _objects(tools, "tools") or None
 
 
-def with_parsed_arguments(message: Message) -> Message:
-    """With its calls' arguments as objects, where OpenAI's API has JSON text."""
-    return message | {"tool_calls": list(map(_parsed, message["tool_calls"]))} if "tool_calls" in message else message
+def with_arguments(message: Message, convert: Callable[[Any], Any]) -> Message:
+    """With `convert` applied to the arguments of each of its calls."""
+
+    def converted(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(function := call.get("function"), Mapping):
+            return call
+        return {**call, "function": {**function, "arguments": convert(function["arguments"])}}
+
+    return message | {"tool_calls": list(map(converted, message["tool_calls"]))} if "tool_calls" in message else message
 
 
-def _parsed(call: Mapping[str, Any]) -> Mapping[str, Any]:
+def as_object(arguments: Any) -> Any:
     try:
-        function = call["function"]
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-    except (KeyError, TypeError, ValueError, RecursionError):
-        return call  # an object already, or a model's malformed call, which must not end the conversation
+        return json.loads(arguments)
+    except (TypeError, ValueError, RecursionError):
+        return arguments  # an object already, or a model's malformed call, which must not end the conversation
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _normalize(original: object, name: str) -> Message:
@@ -44,13 +86,26 @@ def _normalize(original: object, name: str) -> Message:
     if not role or not isinstance(role, str):
         raise ValueError(f"{name} needs a role, such as 'system', 'user' or 'assistant', not {_show(role)}.")
     if tool_calls := _objects(message.pop("tool_calls", []), f"{name}.tool_calls"):
-        message["tool_calls"] = tool_calls
+        message["tool_calls"] = list(map(_call, tool_calls))
+    if "function_call" in message:
+        raise ValueError(f"{name}.function_call is not supported. Use tool_calls.")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     # A reply that was cut off inside its thought has null content, and clients send it back.
     content = message.get("content", "" if role == "assistant" and not tool_calls else None)
     message["content"] = None if content is None and tool_calls else _text(content, f"{name}.content")
+    if refusal := _text(message.pop("refusal", ""), f"{name}.refusal"):
+        message["content"] = Parts([message["content"], refusal]) if message["content"] else refusal
     return message
+
+
+def _call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Clients send the arguments of a function that takes none as empty text, as null, or not at all."""
+    if not isinstance(function := call.get("function"), Mapping):
+        return call
+    values = (function.get(key) for key in ARGUMENT_KEYS)
+    given = [value for value in values if (value.strip() if isinstance(value, str) else value is not None)]
+    return {**call, "function": {**function, "arguments": given[0] if given else "{}"}}
 
 
 def _text(content: object, name: str) -> str:
@@ -61,12 +116,14 @@ def _text(content: object, name: str) -> str:
             f"{name} is {_show(content)}. It must be a string or a list of text parts; "
             "only an assistant's message may go without."
         )
-    for i, part in enumerate(content):
-        if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise ValueError(
-                f"{name}[{i}] is {_show(part)}. Only text parts are supported: {{'type': 'text', 'text': '...'}}."
-            )
-    return "\n".join(part["text"] for part in content)
+    return Parts([_part(part, f"{name}[{i}]") for i, part in enumerate(content)])
+
+
+def _part(part: object, name: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise ValueError(f"{name} is {_show(part)}. Only text parts are supported: {{'type': 'text', 'text': '...'}}.")
 
 
 def _objects(value: object, name: str) -> list[Mapping[str, Any]]:

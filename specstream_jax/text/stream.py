@@ -1,57 +1,120 @@
 """One request's output as text, a token at a time."""
 
 import codecs
+import functools
 from collections.abc import Sequence
 
+from specstream_jax.text.reply import END_THINK, TAGS, THINK, Content, ReplyParser, Thinking
+from specstream_jax.text.stops import StopScanner, StopString
 from specstream_jax.text.tokenizer import Tokenizer
+
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+_MARKUP = {tag.encode() for tag in TAGS}
+
+
+class Speller:
+    """The bytes that each token adds to an output. A special token adds none, unless it marks a thought or a call.
+
+    An output that `continues` a text keeps its first space. Otherwise that space may be the tokenizer's own.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, continues: bool = False) -> None:
+        self.tokenizer = tokenizer
+        self._strip_space = tokenizer.dummy_prefix and not continues
+
+    def spell(self, token_id: int) -> bytes:
+        data = self.tokenizer.token_bytes(token_id)
+        if int(token_id) in self.tokenizer.special_ids and data not in _MARKUP:
+            return b""
+        if data and self._strip_space:
+            self._strip_space = False
+            return data.removeprefix(b" ")
+        return data
+
+
+class Stops:
+    """The stop strings of a prompt's choices."""
+
+    def __init__(self, tokenizer: Tokenizer, strings: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self.in_answer = list(map(StopString, strings))
+
+    @functools.cached_property
+    def in_thought(self) -> list[StopString]:
+        """Those that name a thought's tag, or a special token other than a call's tags."""
+        return [stop for stop in self.in_answer if self._counts_in_thought(stop.text)]
+
+    def _counts_in_thought(self, text: str) -> bool:
+        special = self._tokenizer.control_tokens.pattern.findall(text)
+        return THINK in text or END_THINK in text or any(token not in TAGS for token in special)
 
 
 class TextStream:
-    """Its pieces add up to `tokenizer.decode(ids)`, cut before the earliest stop string.
+    """Its pieces add up to what the `speller` spells, cut before the earliest stop string.
 
-    The cost of a token does not depend on how many came before: all that is kept is an unfinished
-    character, and text that may yet become a stop string.
+    The cost of a token does not depend on how many came before.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
-        self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
-        if not all(text and isinstance(text, str) for text in self._stop):
-            raise ValueError(f"stop is {stop!r}. Each stop string must be a string that is not empty.")
-        self._tokenizer = tokenizer
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._strip_space = tokenizer.dummy_prefix
-        self._held = ""
+    def __init__(self, speller: Speller, stops: Stops | None = None, thinking: Thinking = Thinking.OVER) -> None:
         self.stopped = False
+        self._tokenizer = speller.tokenizer
+        self._speller = speller
+        self._utf8 = Utf8Decoder(errors="replace")
+        self._has_stops = bool(stops)
+        self._in_answer = StopScanner(stops.in_answer if stops else ())
+        self._anywhere = StopScanner(())
+        self._thought: ReplyParser | None = None  # until the answer begins
+        if stops and thinking is not Thinking.OVER:
+            self._anywhere = StopScanner(stops.in_thought)
+            self._thought = ReplyParser(thinking, find_calls=False)
+        self._released = 0
+        self._held = ""
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. Sets `stopped` if it completes a stop string."""
-        if self.stopped or int(token_id) in self._tokenizer.special_ids:
+        if self.stopped:
             return ""
-        return self._release(self._utf8.decode(self._tokenizer.token_bytes(token_id)))
+        data = self._speller.spell(token_id)
+        if not self._has_stops:
+            return self._utf8.decode(data)
+        if not data and int(token_id) in self._tokenizer.special_ids:
+            return self._read_hidden(self._tokenizer.token_bytes(token_id).decode())
+        return self._read(self._utf8.decode(data), last=False)
 
     def flush(self) -> str:
         """What was held back, once no token follows."""
-        if self.stopped:
-            return ""
-        text = self._release(self._utf8.decode(b"", final=True)) + self._held
-        self._held = ""
+        return "" if self.stopped else self._read(self._utf8.decode(b"", final=True), last=True)
+
+    def _read(self, text: str, last: bool) -> str:
+        place = self._released + len(self._held)
+        self._held += text
+        matches = [self._anywhere.read(text, place)]
+        if self._thought:
+            starts = [part.start for part in self._thought.push(text, last) if isinstance(part, Content)]
+            if starts:
+                self._thought = None
+                place = starts[0]
+        if not self._thought:
+            matches.append(self._in_answer.read(self._held[place - self._released :], place))
+        return self._release(matches, last)
+
+    def _read_hidden(self, spelling: str) -> str:
+        place = self._released + len(self._held)
+        matches = [self._anywhere.read_hidden(spelling, place)]
+        if not (self._thought and self._thought.thinking is Thinking.OPEN):
+            matches.append(self._in_answer.read_hidden(spelling, place))
+        return self._release(matches, last=False)
+
+    def _release(self, matches: list[int | None], last: bool) -> str:
+        limits = [place for place in matches if place is not None]
+        self.stopped = bool(limits)
+        if not (self.stopped or last):
+            undecided = self._thought.settled if self._thought and self._thought.thinking is not Thinking.OPEN else None
+            unfinished = (undecided, self._anywhere.unfinished, self._in_answer.unfinished)
+            limits = [place for place in unfinished if place is not None]
+        size = min(limits) - self._released if limits else len(self._held)
+        text = self._held[:size]
+        self._held = self._held[size:]
+        self._released += size
         return text
-
-    def _release(self, new: str) -> str:
-        if new and self._strip_space:
-            new, self._strip_space = new.removeprefix(" "), False
-        text = self._held + new
-        if matches := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
-        safe = min((_unfinished_match(text, stop) for stop in self._stop), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
-
-
-def _unfinished_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` starts that `stop` begins with; `len(text)` if there is none."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)

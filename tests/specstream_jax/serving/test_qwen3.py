@@ -111,3 +111,19 @@ def test_a_required_call_is_made_though_the_model_would_talk(ask):
     message, reason, _ = ask(HI, "<think>\nNo.\n</think>\n\nI would rather not.", **fields)
     assert (message["content"], message["reasoning"], reason) == (None, "No.", "tool_calls")
     assert [name for name, _ in calls(message)] in (["weather"], ["clock"])
+
+
+def test_a_stop_string_bounds_the_answer_and_not_the_thought(ask):
+    message, reason, _ = ask(HI, f"<think>\nOne.\nTwo.\n</think>\n\nYes.\nNo.{END}", stop="\n")
+    assert (message["reasoning"], message["content"], reason) == ("One.\nTwo.", "Yes.", "stop")
+
+
+def test_logprobs_join_up_to_the_content(server):
+    seed = server.script(f"<think>\nHm.\n</think>\n\nSwift 社区非常活跃{END}")
+    fields = {"model": "m", "messages": HI, "seed": seed, "logprobs": True, "top_logprobs": 1, "stop": "常活"}
+    (choice,) = server.client.chat.completions.create(**fields).choices
+    (streamed,) = gather(server.client.chat.completions.create(**fields, stream=True))
+    assert choice.message.content == streamed["content"] == "Swift 社区非"
+    for entries in (choice.logprobs.content, streamed["logprobs"]):
+        assert [entry.token for entry in entries] == ["Swift", " ", "社", "区", "非"]
+        assert b"".join(bytes(entry.bytes) for entry in entries).decode() == "Swift 社区非"

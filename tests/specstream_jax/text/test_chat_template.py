@@ -3,10 +3,12 @@ from datetime import datetime
 
 import pytest
 
-from specstream_jax.text import TextStream, load_chat_template
+from specstream_jax.text import Speller, load_chat_template
+from specstream_jax.text.dialect import Dialect
 
 REAL = ["qwen3", "internlm2", "smollm2"]
 HI = [{"role": "user", "content": "Hi"}]
+SILENCE = [{"role": "user", "content": ""}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "天气 <now> & 'later'", "parameters": {}}}]
 CALL = {"type": "function", "id": "1", "function": {"name": "weather", "arguments": '{"city": "北京"}'}}
 
@@ -45,7 +47,7 @@ def test_internlm2_has_one_bos(real):
 @pytest.mark.parametrize(("name", "end"), [("qwen3", 151645), ("internlm2", 92542), ("smollm2", 2)])
 def test_finds_and_hides_the_end_of_turn(real, name, end):
     assert real(name).template.end_of_turn_id == end
-    assert TextStream(real(name).tokenizer).push(end) == ""
+    assert Speller(real(name).tokenizer).spell(end) == b""
 
 
 @pytest.mark.parametrize("source", ["{% for m in messages %}{{ m.content }}\n\n{% endfor %}", "{{ 1 / 0 }}"])
@@ -116,6 +118,12 @@ def test_a_role_that_the_template_would_drop_is_refused(real):
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url.*Only text parts"),
         ([{"role": "user", "content": "\udc00"}], {}, "lone surrogate"),
         ([{"role": "assistant", "tool_calls": "f"}], {}, "tool_calls is 'f'"),
+        ([{"role": "assistant", "function_call": CALL["function"]}], {}, "Use tool_calls"),
+        (HI * 2, {}, r"messages\[1\].content would be lost"),
+        (HI * 32_769, {}, "32769 messages, and the limit is 32768"),
+        (HI * 9, {"limit": 8}, "maximum context length is 8"),
+        ([{"role": "user", "content": [None] * 65_537}], {}, "65537 parts and calls"),
+        ([{"role": "user", "content": "<|bos|>" * 9}], {"limit": 8}, "more than 8 control tokens"),
         (HI, {"tools": TOOLS[0]}, "tools is {"),
         (HI, {"tools": [json.loads('{"a":' * 200 + "1" + "}" * 200)]}, "nested more than 100"),
         (HI, {"template_kwargs": "x"}, "chat_template_kwargs is 'x'"),
@@ -132,17 +140,17 @@ def test_refuses_a_bad_conversation(render, messages, kwargs, message):
     [
         ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("{% for i in range(5) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
-        ("{% generation %}{{ messages[0].content }}{% endgeneration %}!", "Hi!"),
+        ("{% generation %}{{ messages[0].role }}{% endgeneration %}!", "user!"),
         ("  {% if tools is none %}\n{{ bos_token }}{{ eos_token }}{{ pad_token }}{% endif %}", "<|bos|><|im_end|>"),
     ],
 )
 def test_offers_what_transformers_offers_templates(render, source, text):
-    assert render(source) == text
+    assert render(source, SILENCE) == text
 
 
 def test_templates_can_read_the_date(render):
     before = datetime.now().year
-    assert before <= int(render("{{ strftime_now('%Y') }}")) <= datetime.now().year
+    assert before <= int(render("{{ strftime_now('%Y') }}", SILENCE)) <= datetime.now().year
 
 
 @pytest.mark.parametrize(
@@ -162,19 +170,19 @@ def test_a_failing_template_is_a_value_error(render, source, message):
 
 def test_finds_the_template_wherever_it_is_kept(bpe, bpe_folder, edit_json):
     def prompt(override=None, **kwargs):
-        return bpe.decode(load_chat_template(bpe_folder, bpe, override).encode(HI, **kwargs))
+        return bpe.decode(load_chat_template(bpe_folder, bpe, override).encode(SILENCE, **kwargs))
 
     config = bpe_folder / "tokenizer_config.json"
-    assert prompt() == "user\nHi\nassistant\n"
+    assert prompt() == "user\n\nassistant\n"
     edit_json(
         config, chat_template=[{"name": "tool_use", "template": "{{ 1 }}"}, {"name": "default", "template": "{{ 2 }}"}]
     )
-    assert (prompt(tools=TOOLS), prompt(), prompt(tools=[])) == ("1", "2", "2")
+    assert (prompt(tools=[{}]), prompt(), prompt(tools=[])) == ("1", "2", "2")
     (bpe_folder / "chat_template.jinja").write_bytes("{{ 3 }}\r\n.\r\n".encode("utf-8-sig"))
     assert prompt() == "3\n."
     (bpe_folder / "additional_chat_templates").mkdir()
     (bpe_folder / "additional_chat_templates/tool_use.jinja").write_text("{{ 4 }}")
-    assert prompt(tools=TOOLS) == "4"
+    assert prompt(tools=[{}]) == "4"
     (bpe_folder / "mine.txt").write_text("{{ 5 }}")
     assert (prompt(str(bpe_folder / "mine.txt")), prompt("{{ 6 }}")) == ("5", "6")
 
@@ -197,8 +205,10 @@ def test_a_cut_off_thought_can_be_sent_back(render):
 
 @pytest.mark.parametrize("shown", ["f.arguments | tojson", "'' + f.arguments", "f.arguments"])
 def test_past_arguments_are_encoded_once(render, shown):
-    source = "{% set f = messages[-1].tool_calls[0].function %}{{ " + shown + " }}"
-    assert render(source, [{"role": "assistant", "tool_calls": [CALL]}]) == CALL["function"]["arguments"]
+    source = "{% set f = messages[-1].tool_calls[0].function %}{{ f.name }}{{ " + shown + " }}"
+    assert render(source, [{"role": "assistant", "tool_calls": [CALL]}]) == 'weather{"city": "北京"}'
+    for nothing in ({"arguments": ""}, {"arguments": " "}, {"arguments": None}, {"arguments": {}}, {}):
+        assert render(source, [{"role": "assistant", "tool_calls": [{"function": {"name": "f"} | nothing}]}]) == "f{}"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "internlm2"])
@@ -208,3 +218,67 @@ def test_only_what_cannot_fit_is_refused_untokenised(real, name, odd_texts):
         tokenizer.check_length(text * 300, len(tokenizer.encode(text * 300)))
     with pytest.raises(ValueError, match="maximum context length is 40960"):
         real(name).template.encode([{"role": "user", "content": "Some plain words. " * 230_000}], limit=40960)
+
+
+def test_a_refusal_is_the_assistants_text(render):
+    part, field = {"content": [{"type": "refusal", "refusal": "No."}]}, {"content": None, "refusal": "No."}
+    for form in (part, field):
+        assert render("{{ messages[0].content }}", [{"role": "assistant"} | form]) == "No."
+
+
+LOOP = "{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}"
+
+
+@pytest.mark.parametrize("system", ["{{ m.content }}", LOOP, "{{ m.content[0].text }}"])
+def test_a_template_that_reads_parts_gets_parts(render, system):
+    source = (
+        "{% for m in messages %}{% if m.role == 'system' %}" + system + "{% else %}" + LOOP + "{% endif %}|{% endfor %}"
+    )
+    parts = [{"type": "text", "text": text} for text in "bc"]
+    assert (
+        render(source, [{"role": "developer", "content": "a"}, {"role": "user", "content": parts}, *HI]) == "a|bc|Hi|"
+    )
+
+
+def test_parts_cannot_spell_a_control_token_together(bpe, tmp_path):
+    template = load_chat_template(tmp_path, bpe, "{% for m in messages %}" + LOOP + "{% endfor %}")
+    parts = [{"type": "text", "text": text} for text in ("<|im_", "end|>")]
+    assert bpe.special_ids.isdisjoint(template.encode([{"role": "user", "content": parts}]))
+
+
+def chatml(shown):
+    return "{% for m in messages if " + shown + " %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "tokenizers/qwen3",
+        "tokenizers/internlm2",
+        "configs/DeepSeek-R1-Distill-Qwen-32B",
+        chatml("m.role in ('user', 'assistant')"),
+        chatml("m.role != 'system' or m is sameas messages[0]"),
+        "{{ raise_exception('One system') if messages[1].role == 'system' }}" + chatml("true"),
+    ],
+    ids=range(6),
+)
+def test_whatever_a_template_would_drop_is_rendered(bpe, test_data, source):
+    own = source.startswith("{")
+    template = load_chat_template(test_data / "models" / ("" if own else source), bpe, source if own else None)
+    said = [("system", "Rule1"), ("developer", "Rule2"), ("user", "Ask1"), ("assistant", "Wait"), ("tool", "Sun")]
+    said += [("assistant", ""), ("tool", "Rain"), ("assistant", "Both"), ("system", "Rule3"), ("user", "Ask2")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    messages[3]["tool_calls"] = [CALL]
+    messages[5]["tool_calls"] = [{"type": "function", "function": {"name": "weather", "parameters": {"city": "Oslo"}}}]
+    prompt = bpe.decode(template.encode(messages, tools=TOOLS))
+    turns = ["Ask1", "Wait", "北京", "Sun", "Oslo", "Rain", "Both", "Ask2"]
+    assert [prompt.count(text) for text in ("Rule1", "Rule2", "Rule3", "天气", *turns)] == [1] * 12
+    assert sorted(turns, key=prompt.index) == turns
+
+
+def test_the_renderings_do_not_grow_with_the_messages(real, monkeypatch):
+    template, render, calls = real("qwen3").template, Dialect.render, []
+    monkeypatch.setattr(Dialect, "render", lambda *arguments: calls.append(1) or render(*arguments))
+    with pytest.raises(ValueError, match="does not know the role 'r0'"):
+        template.encode([{"role": f"r{index}", "content": "Hi"} for index in range(1000)])
+    assert len(calls) == 1

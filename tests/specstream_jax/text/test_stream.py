@@ -2,18 +2,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specstream_jax.text import TextStream
+from specstream_jax.text import Speller, Stops, TextStream
+from specstream_jax.text.reply import Thinking
+from specstream_jax.text.stops import StopString
+
+
+def streaming(tokenizer, stops=(), thinking=Thinking.OVER):
+    return TextStream(Speller(tokenizer), Stops(tokenizer, stops) if stops else None, thinking)
+
+
+def shown(stream, ids):
+    return "".join(map(stream.push, ids)) + stream.flush(), stream.stopped
 
 
 def test_a_split_character_is_held_until_whole(real):
-    stream = TextStream(real("qwen3").tokenizer)
+    stream = streaming(real("qwen3").tokenizer)
     pieces = [stream.push(i) for i in [55336, 76952, 122, 23836, 99491, 105266]]
     assert pieces == ["Swift", " ", "社", "区", "非常", "活跃"]
     assert stream.flush() == ""
 
 
 def test_an_unfinished_character_ends_as_a_replacement(bpe):
-    stream = TextStream(bpe)
+    stream = streaming(bpe)
     assert [stream.push(0xE7), stream.push(0xA4), stream.flush()] == ["", "", "\ufffd"]
 
 
@@ -21,31 +31,70 @@ def test_an_unfinished_character_ends_as_a_replacement(bpe):
 @pytest.mark.parametrize("length", [2, 5])
 def test_a_stop_string_at_any_offset_is_never_shown(bpe, start, length):
     text = "xabc a社区 defghij"
-    stream = TextStream(bpe, [text[start : start + length]])
-    shown = "".join(stream.push(i) for i in bpe.encode(text))
-    assert (shown, stream.stopped, stream.flush()) == (text[:start], True, "")
+    stream = streaming(bpe, [text[start : start + length]])
+    so_far = "".join(stream.push(i) for i in bpe.encode(text))
+    assert (so_far, stream.stopped, stream.flush()) == (text[:start], True, "")
 
 
 def test_a_false_start_is_released_at_once(bpe):
-    stream = TextStream(bpe, ["aab"])
+    stream = streaming(bpe, ["aab"])
     assert [stream.push(i) for i in b"aaaxa"] == ["", "", "a", "aax", ""]
     assert (stream.flush(), stream.stopped) == ("a", False)
 
 
 def test_the_earliest_match_wins(bpe):
-    stream = TextStream(bpe, ["c", "bc"])
+    stream = streaming(bpe, ["c", "bc"])
     assert (stream.push(257), stream.stopped) == ("a", True)
 
 
-def test_one_string_is_one_stop_string(bpe):
-    stream = TextStream(bpe, "xy")
-    assert "".join(stream.push(i) for i in b"yxxy") == "yx"
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|im_start|>", "a\n"),
+        ("\n<|im_start|>user", "a"),
+        ("<|", "a\n"),
+        ("\nuser", "a"),
+        ("<|im_start|>system", None),
+        ("start", None),
+        ("|>user", None),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token_but_not_begin_inside_one(bpe, stop, text):
+    ids = bpe.encode("a\n<|im_start|>user b", add_special_tokens=False)
+    assert shown(streaming(bpe, [stop]), ids) == (text or "a\nuser b", bool(text))
 
 
-@pytest.mark.parametrize("stop", [[""], [3]])
-def test_refuses_a_bad_stop_string(bpe, stop):
-    with pytest.raises(ValueError, match="stop is"):
-        TextStream(bpe, stop)
+@pytest.mark.parametrize(
+    ("thinking", "stop", "before", "rest"),
+    [
+        (Thinking.POSSIBLE, "\n", "\n<think>\na\n</think>\n\nb", "\nc"),
+        (Thinking.POSSIBLE, "<", "<think>a</think>b", "<c"),
+        (Thinking.POSSIBLE, "<", "", "<b>"),
+        (Thinking.POSSIBLE, "th", "<", "thi"),
+        (Thinking.POSSIBLE, "\n", "", "\na"),
+        (Thinking.POSSIBLE, "\n", "", "\n" * 99),
+        (Thinking.OPEN, "a", "a a</think> ", "a"),
+        (Thinking.OPEN, "</think>", "a", "</think>b"),
+        (Thinking.OPEN, "<|im_start|>", "a", "<|im_start|>b"),
+        (Thinking.OVER, "a", "<think>", "a</think>"),
+    ],
+)
+def test_stop_strings_bound_the_answer_and_not_the_thought(bpe, thinking, stop, before, rest):
+    ids = bpe.encode(before + rest, add_special_tokens=False)
+    assert shown(streaming(bpe, [stop], thinking), ids) == (before, True)
+
+
+def test_long_stop_strings_that_overlap_the_output_take_linear_work(bpe):
+    class Counted(str):
+        reads = 0
+
+        def __getitem__(self, index):
+            Counted.reads += 1
+            return str.__getitem__(self, index)
+
+    stop, text = StopString(Counted("a" * 4095 + "b")), "a" * 10_000 + "c" + "a" * 5000 + "b"
+    assert stop.advance(0, text) == (0, len(text) - 4096)
+    assert Counted.reads < 4 * len(text)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
@@ -56,12 +105,12 @@ def test_streams_what_decode_gives_up_to_the_first_stop(bpe, llama, data, stops)
     stray = st.integers(0, 300).map(lambda i: [i])  # Lone bytes and unknown ids too.
     ids = [i for run in data.draw(st.lists(st.sampled_from(runs) | stray, max_size=20)) for i in run]
 
-    stream, shown, text, matches = TextStream(tokenizer, stops), "", "", []
+    stream, so_far, text, matches = streaming(tokenizer, stops), "", "", []
     for count, token_id in enumerate(ids, start=1):
-        shown += stream.push(token_id)
+        so_far += stream.push(token_id)
         text = tokenizer.decode(ids[:count])
         matches = [text.index(stop) for stop in stops if stop in text]
         assert stream.stopped == bool(matches)
         if matches:
             break
-    assert shown + stream.flush() == text[: min(matches, default=None)]
+    assert so_far + stream.flush() == text[: min(matches, default=None)]

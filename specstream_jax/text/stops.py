@@ -1,0 +1,79 @@
+"""Finds stop strings in a text that comes in pieces."""
+
+import itertools
+from array import array
+from collections import deque
+from collections.abc import Sequence
+
+
+class StopScanner:
+    """A character costs the same however long the stop strings are, and however much of them has matched.
+
+    A place is an index into the text that is shown.
+    """
+
+    def __init__(self, patterns: Sequence["StopString"]) -> None:
+        self._patterns = patterns
+        self._matched = [0] * len(self._patterns)
+        longest = max((len(pattern.text) for pattern in self._patterns), default=0)
+        self._places: deque[int] = deque(maxlen=longest)  # of the characters last read
+
+    @property
+    def unfinished(self) -> int | None:
+        """The place from which the text may yet become a stop string."""
+        longest = max(self._matched, default=0)
+        return self._places[-longest] if longest else None
+
+    def read(self, text: str, place: int) -> int | None:
+        """The place of the earliest stop string that ends in `text`, which starts at `place`."""
+        self._matched, start = self._advance(text)
+        if start is not None:
+            return self._places[start] if start < 0 else place + start
+        self._places.extend(range(place, place + len(text)))
+        return None
+
+    def read_hidden(self, spelling: str, place: int) -> int | None:
+        """The same for a token that is not shown. It counts only if a stop string covers its beginning."""
+        matched, start = self._advance(spelling)
+        if start is not None and start <= 0:
+            return self._places[start] if start else place
+        if max(matched, default=0) >= len(spelling):
+            self._matched = matched
+            self._places.extend(itertools.repeat(place, len(spelling)))
+        return None
+
+    def _advance(self, text: str) -> tuple[list[int], int | None]:
+        steps = [pattern.advance(size, text) for pattern, size in zip(self._patterns, self._matched, strict=True)]
+        starts = [start for _, start in steps if start is not None]
+        return [size for size, _ in steps], min(starts, default=None)
+
+
+class StopString:
+    """Knuth, Morris and Pratt's search. Its table grows only as far as a text has matched, and scanners share it."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._borders = array("I", [0, 0])  # for each size of a match, the longest shorter one that it ends in
+
+    def advance(self, matched: int, text: str) -> tuple[int, int | None]:
+        """How much matches after `text`, and the index in it at which the first whole match starts, maybe negative."""
+        pattern = self.text
+        borders = self._borders
+        start = None
+        if not matched and pattern[0] not in text:
+            return 0, None
+        for end, character in enumerate(text, start=1):
+            matched = self._step(matched, character)
+            if matched == len(borders):
+                borders.append(self._step(borders[-1], character))
+            if matched == len(pattern):
+                start = end - matched if start is None else start
+                matched = borders[matched]
+        return matched, start
+
+    def _step(self, matched: int, character: str) -> int:
+        while self.text[matched] != character:
+            if not matched:
+                return 0
+            matched = self._borders[matched]
+        return matched + 1
