@@ -1,17 +1,18 @@
 """Who a request is from, and so whose cached prompts it may find."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
 
 KEY_ID = "specstream.key_id"  # in an ASGI scope, to which no client can write
 
 _END_USER = ("user", "safety_identifier")
+_MOST_PARTS = 512  # of such a field as JSON, which bounds its depth too
 
 
 def key_id(key: bytes) -> str:
@@ -36,5 +37,13 @@ def accepted_key_ids() -> frozenset[str]:
 def cache_salt(key: str | None, body: Mapping[str, Any], by_user: bool) -> str:
     """Equal for two requests only if their key's id, their own salt and their end user all are."""
     own = SamplingParams(cache_salt=body.get("cache_salt")).cache_salt
-    users = [checks.shallow(name, body.get(name)) for name in _END_USER if by_user]
+    users = [_as_text(name, body.get(name)) for name in _END_USER if by_user]
     return hashlib.sha256(json.dumps([key, own, *users]).encode()).hexdigest()
+
+
+def _as_text(name: str, user: Any) -> str:
+    """OpenAI asks for a string, but some clients send a number or a small object."""
+    parts = list(itertools.islice(json.JSONEncoder().iterencode(user), _MOST_PARTS + 1))
+    if len(parts) > _MOST_PARTS:
+        raise ValueError(f"{name} holds too many values. Name the end user with a string.")
+    return "".join(parts)

@@ -38,12 +38,17 @@ def test_a_list_with_no_key_does_not_open_the_server(monkeypatch, capsys):
 
 def test_no_two_identities_have_one_salt():
     texts = [None, "a", "b", "ab", "null", 'a", "b', "a\0", "\ud83d"]
-    identities = list(itertools.product([None, "a", "ab"], texts, [*texts, 1, "1"], texts))
+    identities = list(itertools.product([None, "a", "ab"], texts, [*texts, 1, "1", {"id": 1}], texts))
     salts = {
         cache_salt(key, {"cache_salt": salt, "user": user, "safety_identifier": safety}, by_user=True)
         for key, salt, user, safety in identities
     }
     assert len(salts) == len(identities)
+
+
+def test_a_user_that_would_take_long_to_spell_is_refused():
+    with pytest.raises(ValueError, match="user holds too many values"):
+        cache_salt(None, {"user": [0.1] * 1000}, by_user=True)
 
 
 def test_an_operator_may_let_end_users_share():

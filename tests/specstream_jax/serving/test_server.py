@@ -36,7 +36,8 @@ from tests.specstream_jax.serving.servers import (
 pytestmark = LEGACY_COMPLETIONS
 
 IDS = {"return_token_ids": True}
-TOOL = {"type": "function", "function": {"name": "locate", "parameters": SCHEMA}}
+SIZE = {"properties": {"size": {"enum": ["small", "large"]}}, "required": ["size"], "additionalProperties": False}
+TOOL = {"type": "function", "function": {"name": "locate", "parameters": SIZE}}
 LONG = {"model": "m", "prompt": "Once", "max_tokens": 900, "extra_body": {"ignore_eos": True}}
 
 
@@ -50,7 +51,7 @@ def server(talking_model, near_draft, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(talking_model):
-    with tiny.load(talking_model, tiny.few_buckets(), **SMALL, max_context=160, host_kv_bytes=0) as llm:
+    with tiny.load(talking_model, tiny.few_buckets(), **SMALL, max_context=320, host_kv_bytes=0) as llm:
         yield llm
 
 
@@ -133,7 +134,7 @@ def test_a_named_tool_is_called_as_in_the_python_api(server, llm):
     assert (answer.token_ids, answer.finish_reason, answer.message.content) == (expected.token_ids, "tool_calls", None)
     (call,) = answer.message.tool_calls
     assert call.function.name == "locate"
-    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    jsonschema.validate(json.loads(call.function.arguments), SIZE)
 
 
 @pytest.mark.parametrize(
