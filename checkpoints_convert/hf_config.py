@@ -137,7 +137,7 @@ def _refuse_sliding_window(settings: Settings, family: Family, longest_context: 
     if "sliding_window" not in family.defaults and kinds is None:
         # The family's attention knows no window, but transformers' cache keeps to one all the same.
         if settings.count("sliding_window", longest_context) < longest_context:
-            raise settings.unsupported("sliding_window", "a sliding window")
+            raise settings.unsupported("sliding_window", "a sliding window", "Remove the key to attend to all tokens")
         return
     if not (settings.flag("use_sliding_window") and settings.get("sliding_window")):
         return
