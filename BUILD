@@ -43,6 +43,7 @@ py_library(
         "@pypi//ml_dtypes",
         "@pypi//numpy",
         "@pypi//orbax_checkpoint",
+        "@pypi//safetensors",
     ],
 )
 
