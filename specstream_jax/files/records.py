@@ -42,18 +42,24 @@ def _numbered(path: FilePath) -> Lines:
 def _json(path: FilePath, lines: Lines) -> Records:
     filled = (each for each in lines if each[1].strip())
     first = list(itertools.islice(filled, 1))
-    opens_array = any(_ARRAY_START.match(line) for _, line in first)
-    if opens_array:  # only then, since a pipe may have no second line yet
-        first += itertools.islice(filled, 1)
-    # An array that ends on the first line, with more to follow, is only a bad line.
-    if opens_array and not (first[1:] and isinstance(_parse(first[0][1]), list)):
-        text = dict(itertools.chain(first, filled))
-        array = _parse("".join(text.get(number + 1, "\n") for number in range(max(text))))
-        if isinstance(array, ValueError):
-            raise ValueError(f"{path} starts as a JSON array, but {array}")
-        yield from enumerate(array, 1)
-    else:
-        yield from ((number, _parse(line)) for number, line in itertools.chain(first, filled))
+    if any(_ARRAY_START.match(line) for _, line in first):
+        first += itertools.islice(filled, 1)  # only now, since a pipe may have no second line yet
+        # An array that ends on the first line, with more to follow, is only a bad line.
+        if not (first[1:] and isinstance(_parse(first[0][1]), list)):
+            yield from _array(path, dict(itertools.chain(first, filled)))
+            return
+    yield from ((number, _parse(line)) for number, line in itertools.chain(first, filled))
+
+
+def _array(path: FilePath, lines: Mapping[int, str]) -> Records:
+    last = max(lines)
+    array = _parse("".join(lines.get(number + 1, "\n") for number in range(last)))
+    if not isinstance(array, ValueError):
+        return enumerate(array, 1)
+    later = list(lines.values())[1:]
+    if later and all(isinstance(_parse(line), dict) for line in (later[0], later[-1])):  # only the first line is bad
+        return ((number, _parse(line)) for number, line in lines.items())
+    raise ValueError(f"{path} starts as a JSON array, but {array}")
 
 
 def plain_name(name: str) -> str:

@@ -175,9 +175,9 @@ def test_no_bad_line_stops_the_others(batch, monkeypatch):
     monkeypatch.setattr(RequestMaker, "encode", lambda maker, ids: encode(maker, ids) if ids != [13] else 1 / 0)
     deep = [f'{{"{name}": {"[" * depth}{"]" * depth}}}' for name in ("id", "prompt") for depth in range(850, 1001, 10)]
     bad = [ask(13), '{"prompt": "\0"}', ask(10**400), ask(20, seed=1e999), "9" * 5000, *deep]
-    assert batch([ask(20), *bad, ask(21)], status=1) == [20, 21]
+    assert batch(['["torn', ask(20), *bad, ask(21)], status=1) == [20, 21]
     assert batch(status=1) == []
-    assert len(answers()) == len(bad) + 2
+    assert len(answers()) == len(bad) + 3
 
 
 def test_a_run_of_the_first_release_resumes_and_may_then_change(batch, tmp_path):
