@@ -55,7 +55,8 @@ def csv_records(path: FilePath, lines: Lines, is_header: IsHeader, remedy: str) 
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
-            if any(cells) and cells != names:  # joined files repeat their header
+            # Joined files repeat their header, and one pasted from Markdown ends with a fence.
+            if any(cells) and cells not in (names, ["```"]):
                 yield number, _record(names, row, header.separator)
             number = header.number + 1 + rows.line_num
     except csv.Error as error:
@@ -78,6 +79,8 @@ def _find_header(path: FilePath, lines: Lines, is_header: IsHeader, remedy: str)
         if above:
             _log.info("The header of %s is on line %d. What is above it is a title.", path, row.number)
         return row
+    if any(row.text.lstrip().startswith('{"') for row in above):
+        raise ValueError(f"{path}, line {above[0].number}: this is not JSON, as later lines are. Delete it.")
     first = max(above[:3], key=lambda row: len(row.filled), default=None)
     found = f": line {first.number} has {[cell[:40] for cell in first.cells[:8]]}" if first else ""
     raise ValueError(f"{path} is CSV with no known header{found}. {remedy}")

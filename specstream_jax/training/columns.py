@@ -14,13 +14,26 @@ NO_HEADER = f"Start it with the header prompt,completion or prompt. If it has a 
 
 _PROMPTS = ("prompt", "question", "instruction", "query", "input", "source", "mr")  # the first that is there counts
 _COMPLETIONS = ("completion", "answer", "response", "output", "target", "reference", "ref")
-_BOOKKEEPING = re.compile(r"([a-z]+_)?id|idx|index|unnamed:_0|category|split|notes?")
+_ID = re.compile(r"([a-z]+_)?id|idx|index|unnamed:_0")
+_TAGS = {"category", "split"}
 _ALPACA = {"instruction", "input", "output", "text"}  # whose text only repeats the others
 _OF_REQUESTS = {*RequestLine.FIELDS, "completion_ids"} - {"prompt"}
 _ONLY_IN_JSON = {"prompt_ids", "completion_ids", "messages", "system"}
 # Without these, a header cannot be told from a first pair such as "Hello,Hi".
-_HEADER_WORDS = {*_PROMPTS, *_COMPLETIONS, "col", "column", "src", "tgt", "text", "sentence", "content", "label"}
-_HEADER_WORDS |= {"article", "document", "summary", "title", "problem", "solution", "original", "translation"}
+_HEADER_WORDS = {
+    *_PROMPTS,
+    *_COMPLETIONS,
+    "col",
+    "column",
+    "src",
+    "tgt",
+    "text",
+    "sentence",
+    "content",
+    "label",
+    "category",
+}
+_HEADER_WORDS |= {"article", "document", "summary", "title", "problem", "solution", "original", "translation", "note"}
 _HEADER_WORDS |= {"user", "human", "assistant", "bot", "message", "request", "reply", "context", "continuation"}
 _HEADER_WORDS |= {"english", "french", "german", "spanish", "chinese", "en", "fr", "de", "es", "zh"}
 
@@ -79,11 +92,15 @@ class Columns:
         if is_csv and (structured := _ONLY_IN_JSON.intersection(names)):
             raise ValueError(f"CSV cannot hold the column {min(structured)!r}. For that, use JSON Lines with messages.")
         prompt, completion = _by_name(free)
+        if not is_csv and {"messages", "prompt_ids"}.intersection(names) and "prompt" not in prompt:
+            prompt = ()
         if is_csv and not prompt and not completion:
             prompt, completion = _in_order(free) or ((), None)
         left_out = tuple(name for name in free if name not in (*prompt, completion))
         for name in left_out:
-            if not _is_bookkeeping(name) and not (name == "text" and _ALPACA.issubset(names)):
+            is_tag = name in _TAGS and (completion or not is_csv)  # or it may be the completion
+            is_copy = name == "text" and _ALPACA.issubset(names)
+            if not (_ID.fullmatch(name) or is_tag or is_copy):
                 raise _unplaced(name, is_csv)
         if is_csv and not prompt:
             raise ValueError(f"No column holds the prompt. Name one prompt, or {CHOOSE}.")
@@ -107,15 +124,11 @@ def _by_name(names: Sequence[str]) -> tuple[tuple[str, ...], str | None]:
 
 def _in_order(names: Sequence[str]) -> tuple[tuple[str, ...], str | None] | None:
     """One or two columns, if their names are plainly names."""
-    columns = [name for name in names if not _is_bookkeeping(name)]
+    columns = [name for name in names if not _ID.fullmatch(name)]
     words = [word for name in columns for word in name.rstrip("0123456789").rstrip("_").split("_")]
     if len(columns) not in (1, 2) or not all(word in _HEADER_WORDS or re.fullmatch("[a-z]", word) for word in words):
         return None
     return (columns[0],), columns[1] if len(columns) == 2 else None
-
-
-def _is_bookkeeping(name: str) -> bool:
-    return _BOOKKEEPING.fullmatch(name) is not None
 
 
 def _unplaced(name: str, is_csv: bool) -> ValueError:
