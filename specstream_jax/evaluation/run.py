@@ -24,6 +24,7 @@ from specstream_jax.evaluation.files import find_files, read_questions
 from specstream_jax.evaluation.prompts import Prompt, PromptMaker
 from specstream_jax.evaluation.scoring import without_thinking
 from specstream_jax.evaluation.summary import Summary
+from specstream_jax.text import ChatPrompt
 from specstream_jax.text.reply import Thinking
 
 _NOT_NOTED = ("device_kv_bytes", "host_kv_bytes", "gpu_memory_utilization", "draft_key")
@@ -117,7 +118,7 @@ def _ask(llm_engine: LLMEngine, dataset: Dataset, prompts: Sequence[Prompt], max
 
     def requests() -> Iterator[Request]:
         for prompt in prompts:
-            request = llm_engine.requests.make(prompt.ids.tolist(), params)
+            request = llm_engine.requests.make(ChatPrompt(prompt.ids.tolist()), params)
             asked[request] = prompt
             yield request
 
@@ -130,7 +131,7 @@ def _ask(llm_engine: LLMEngine, dataset: Dataset, prompts: Sequence[Prompt], max
         if request.error:
             raise ValueError(f"Question {prompt.number} failed: {request.error}") from request.error
         result = request.result()
-        opened = llm_engine.requests.thinking(prompt.ids.tolist()) is Thinking.OPEN
+        opened = llm_engine.requests.thinking(ChatPrompt(prompt.ids.tolist())) is Thinking.OPEN
         has_none = dataset.answer_comes_last and result.finish_reason == "length"
         reply = "" if has_none else without_thinking(result.text, opened)
         yield Answer(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from specstream_jax.api.llm import rule_for
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.files.records import json_records, plain_name, plain_names
@@ -85,8 +86,10 @@ class RequestLine:
 
     def request(self, maker: "RequestMaker") -> "Request":
         try:
-            own = {name: value for name, value in self.fields().items() if name in _SAMPLING}
-            return maker.make(self.prompt(maker), dataclasses.replace(self.file.params, **own))
+            fields = self.fields()
+            own = {name: value for name, value in fields.items() if name in _SAMPLING}
+            params = dataclasses.replace(self.file.params, **own)
+            return maker.make(self.prompt(maker), params, rule_for(fields.get("tools")))
         except Exception as error:  # however a line upsets a template or a library, the others must be answered
             cause = str(error) if isinstance(error, ValueError) else f"this cannot be made a request ({error!r})."
             raise ValueError(f"{self.file.path}, line {self.number}: {cause}") from None

@@ -45,6 +45,9 @@ class ResumableResults(Results):
     """
 
     resumable = True
+    _file: LineFile
+    _stored: list[_Stored]
+    _done: dict[int, str]  # checksums by line number
 
     def begin(self, run: Mapping[str, Any]) -> None:
         if any(not stored.failed for stored in self._stored):  # errors alone bind nobody to their settings
@@ -81,7 +84,7 @@ class ResumableResults(Results):
     def _open(self) -> None:
         self._note = RunNote(self.path)
         self._superseded = self.path.with_name(f"{self.path.name}.superseded")
-        self._done: dict[int, str] = {}
+        self._done = {}
         self._file = LineFile(self.path, durable=False)
         try:
             if self.path.stat().st_size and not self._note.exists:

@@ -6,6 +6,7 @@ import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -16,8 +17,9 @@ from launch.main import run
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.request import SampledToken
 from specstream_jax.files import answering
-from specstream_jax.files.requests import RequestFile
+from specstream_jax.files.requests import RequestFile, RequestLine
 from specstream_jax.files.resuming import open_results
+from specstream_jax.text.tools import tool_rule
 from tests.tiny import TINY
 
 MODEL = TINY / "qwen3"
@@ -178,6 +180,14 @@ def test_no_bad_line_stops_the_others(batch, monkeypatch):
     assert batch(['["torn', ask(20), *bad, ask(21)], status=1) == [20, 21]
     assert batch(status=1) == []
     assert len(answers()) == len(bad) + 3
+
+
+def test_a_strict_tool_in_a_file_binds_the_reply():
+    tools = [{"type": "function", "function": {"name": "f", "strict": True}}]
+    maker = mock.Mock()
+    RequestLine(RequestFile("in"), 1, {"messages": [], "tools": tools}).request(maker)
+    _, _, rule = maker.make.call_args.args
+    assert rule == tool_rule(tools, "auto")
 
 
 def test_a_run_of_the_first_release_resumes_and_may_then_change(batch, tmp_path):

@@ -266,7 +266,7 @@ def test_the_command_learns_the_models_own_completions_and_resumes(tmp_path, cap
         assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'resumed'}"]) == 0
         log = capsys.readouterr().err
         with mock.patch.object(orbax_items, "write", side_effect=OSError(errno.ENOSPC, "No space left on device")):
-            assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'whole'}"]) == 2
+            assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'whole'}"]) == 1
         assert "whole: [Errno 28] No space left" in capsys.readouterr().err and not (tmp_path / "whole").exists()
         assert run([*command, "--batch_tokens=1", f"--output={tmp_path / 'whole'}"]) == 0  # with no step taken again
     assert numbers == [*range(6), *range(5, 12), *range(12)]
