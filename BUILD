@@ -160,6 +160,7 @@ py_library(
         "@pypi//starlette",
         "@pypi//tokenizers",
         "@pypi//transformers",
+        "@pypi//uvicorn",
     ],
 )
 
