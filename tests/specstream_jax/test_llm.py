@@ -29,6 +29,9 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
 
+DEEP_FORMAT = {"type": "json_schema", "json_schema": {"schema": nested(500)}}
+
+
 @pytest.fixture(scope="module")
 def llm(talking_model):
     with tiny.load(talking_model, **tiny.ALONE) as llm:
@@ -80,7 +83,7 @@ def test_without_max_tokens_a_request_runs_to_the_end_of_the_context(llm):
         (lambda llm: llm.chat(HELLO * 10**6), "1000000 messages, but the maximum context length is 1024"),
         (lambda llm: llm.chat(HELLO, chat_template_kwargs=nested(101)), "nested more than 100"),
         (lambda llm: llm.chat(HELLO, tools=[nested(500)], tool_choice="required"), "nested more than 100"),
-        (lambda _: SamplingParams(response_format={"type": "json_object", "a": nested(500)}), "nested more than 100"),
+        (lambda _: SamplingParams(response_format=DEEP_FORMAT), "nested more than 100"),
         (lambda _: SamplingParams(stop=["a"] * 257), "at most 256 strings"),
         (lambda _: SamplingParams(stop="a" * 4097), "up to 4096 characters"),
     ],
