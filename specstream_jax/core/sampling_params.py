@@ -12,6 +12,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256  # every token of output is searched for each of them
 MAX_STOP_CHARACTERS = 4096
 MAX_SALT_CHARACTERS = 4096
+_MAX_ID = 2**31 - 1  # larger keys can be chosen to collide in a dict
 
 
 def _field(description: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:
@@ -43,9 +44,9 @@ def _bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.invalid(name, value, "a mapping from token ids to numbers")
     # JSON can write a key only as a string.
-    ids = (int(key) if isinstance(key, str) and key.isdecimal() else key for key in value)
+    ids = (int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value)
     return {
-        checks.integer(f"Each key of {name}", token, 0): checks.number(f"{name}[{token}]", bias, -100, 100)
+        checks.integer(f"Each key of {name}", token, 0, _MAX_ID): checks.number(f"{name}[{token}]", bias, -100, 100)
         for token, bias in zip(ids, value.values(), strict=True)
     }
 

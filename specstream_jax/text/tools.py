@@ -1,44 +1,72 @@
 """Which functions a reply may call, from OpenAI's `tools` and `tool_choice`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from specstream_jax.core import checks
 from specstream_jax.text.messages import normalize_tools
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_NAMED = '{"type": "function", "function": {"name": ...}}'
 
 
 class ToolRule(NamedTuple):
-    functions: Mapping[str, Mapping[str, Any]]  # each name's JSON schema of arguments
+    functions: Mapping[str, Mapping[str, Any]]  # each name's JSON schema of arguments; empty if no call may begin
     required: bool
     parallel: bool
+    strict: frozenset[str] = frozenset()  # the functions whose schemas must hold in full
+    narrowed: bool = False  # whether the prompt offers tools that may not be called
 
 
 def tool_rule(tools: Any, tool_choice: Any, parallel: bool = True) -> ToolRule | None:
-    """None where the reply may call nothing."""
+    """None where no tools are offered."""
     offered = normalize_tools(checks.shallow("tools", tools)) or ()
-    functions = dict(_function(tool, f"tools[{index}]") for index, tool in enumerate(offered))
-    if tool_choice == "none" or (tool_choice in (None, "auto") and not functions):
-        return None
+    functions = {}
+    strict = set()
+    for index, tool in enumerate(offered):
+        name, schema, is_strict = _function(tool, f"tools[{index}]")
+        functions[name] = schema
+        if is_strict:
+            strict.add(name)
     if not functions:
+        if tool_choice in (None, "auto", "none"):
+            return None
         raise ValueError("tool_choice needs tools to choose from. Pass tools, or leave it out.")
-    match tool_choice:
-        case None | "auto" | "required":
-            return ToolRule(functions, tool_choice == "required", parallel)
-        case {"type": "function", "function": {"name": str(name)}}:
+
+    def rule(names: Collection[str], required: bool, parallel: bool) -> ToolRule:
+        for name in names:
             if name not in functions:
                 raise checks.invalid("tool_choice's function", name, f"one of the tools ({', '.join(functions)})")
-            return ToolRule({name: functions[name]}, required=True, parallel=False)
-    wanted = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+        chosen = {name: functions[name] for name in names}
+        return ToolRule(chosen, required, parallel, frozenset(strict.intersection(names)), len(chosen) < len(functions))
+
+    match tool_choice:
+        case "none":
+            return rule((), False, parallel)
+        case None | "auto" | "required":
+            return rule(functions, tool_choice == "required", parallel)
+        case {"type": "function"}:
+            return rule([_chosen(tool_choice)], required=True, parallel=False)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
+            if allowed or mode == "auto":
+                return rule(list(map(_chosen, allowed)), mode == "required", parallel)
+    wanted = f'"auto", "none", "required", {_NAMED} or {{"type": "allowed_tools", "allowed_tools": ...}}'
     raise checks.invalid("tool_choice", tool_choice, wanted)
 
 
-def _function(tool: Mapping[str, Any], place: str) -> tuple[str, Mapping[str, Any]]:
+def _chosen(tool: Any) -> str:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+    raise checks.invalid("tool_choice", tool, _NAMED)
+
+
+def _function(tool: Mapping[str, Any], place: str) -> tuple[str, Mapping[str, Any], bool]:
     match tool:
         case {"function": {"name": str(name)} as function} if name and tool.get("type", "function") == "function":
             schema = function.get("parameters") or _NO_ARGUMENTS
             if not isinstance(schema, Mapping):
                 raise checks.invalid(f"{place}.function.parameters", schema, "a JSON schema")
-            return name, schema
+            strict = function.get("strict")
+            return name, schema, strict is not None and checks.boolean(f"{place}.function.strict", strict)
     raise checks.invalid(place, tool, '{"type": "function", "function": {"name": ..., "parameters": ...}}')
