@@ -58,6 +58,7 @@ class Metrics:
         self._engine = llm_engine.engine
         self._plan = llm_engine.plan
         self._model = model
+        self.held_back = 0  # requests that wait outside the engine's queue
         self._idle = self._stats = self._engine.stats()
         self._registry = CollectorRegistry()
         self._registry.register(self)  # type: ignore[arg-type]
@@ -115,7 +116,7 @@ class Metrics:
         usage = (stats.device_kv_used_bytes - fixed) / (self._plan.device_kv_bytes - fixed)
         gauges = {
             "vllm:num_requests_running": (len(scheduler.running), "Requests that hold KV."),
-            "vllm:num_requests_waiting": (len(scheduler.waiting), "Requests in the queue."),
+            "vllm:num_requests_waiting": (len(scheduler.waiting) + self.held_back, "Requests in the queue."),
             "vllm:kv_cache_usage_perc": (usage, "Share of the device's KV pages in use; 1 is all."),
             "specstream:device_kv_used_bytes": (stats.device_kv_used_bytes, "KV on each device, with its buffers."),
             "specstream:device_kv_capacity_bytes": (self._plan.device_kv_bytes, "Room for KV on each device."),

@@ -6,6 +6,7 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -72,6 +73,7 @@ class Worker:
         self._side_job = side_job
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._open: dict[Request, _Open] = {}
+        self._held_back: dict[Mailbox, deque[Request]] = {}  # open, and not yet given to the engine
         self._ending = threading.Lock()  # so that no request is queued after the thread's last look
         self._end: str | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -107,7 +109,7 @@ class Worker:
             yield mailbox
         finally:
             if mailbox.unfinished:
-                self._orders.put(partial(self._cancel, requests))
+                self._orders.put(partial(self._cancel, requests, mailbox))
 
     def stop(self) -> None:
         """Open requests get an error once the round in progress ends."""
@@ -143,14 +145,27 @@ class Worker:
 
     def _add(self, requests: Sequence[Request], mailbox: Mailbox, arrival: float) -> None:
         self._open |= {request: _Open(mailbox, index, Timeline(arrival)) for index, request in enumerate(requests)}
-        if not self._end:
-            for request in requests:
-                self._engine.add(request, call=mailbox)
+        self._held_back[mailbox] = deque(requests)
+        self._metrics.held_back += len(requests)
+        # The rest join the queue as these end, so that other calls do not wait behind them all.
+        for _ in requests[: self._engine.scheduler.limits.max_requests]:
+            self._release_next(mailbox)
 
-    def _cancel(self, requests: Sequence[Request]) -> None:
+    def _release_next(self, mailbox: Mailbox) -> None:
+        held_back = self._held_back.get(mailbox)
+        if held_back and not self._end:
+            self._engine.add(held_back.popleft(), call=mailbox)
+            self._metrics.held_back -= 1
+            if not held_back:
+                del self._held_back[mailbox]
+
+    def _cancel(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+        held_back = set(self._held_back.pop(mailbox, ()))
+        self._metrics.held_back -= len(held_back)
         for request in requests:
             if self._open.pop(request, None) and not self._end:
-                self._engine.remove(request)
+                if request not in held_back:
+                    self._engine.remove(request)
                 self._metrics.ended("abort")
 
     def _round(self) -> None:
@@ -160,6 +175,8 @@ class Worker:
         mail: list[tuple[_Open, Delta | ApiError]] = []
         for request in requests:
             entry = self._open.pop(request) if request.done else self._open[request]
+            if request.done:
+                self._release_next(entry.mailbox)
             if request.error:
                 status = 400 if isinstance(request.error, ConstraintError) else 500
                 mail.append((entry, ApiError(status, str(request.error))))

@@ -5,6 +5,7 @@ import http.client
 import json
 import queue
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -323,6 +324,29 @@ def test_128_choices_with_all_logprobs_go_out_in_small_writes(service, stream):
         assert [choice.index for choice in whole.choices] == list(range(128))
         assert (whole.usage.completion_tokens, len(whole.prompt_token_ids)) == (256, whole.usage.prompt_tokens)
         assert int(dict(start["headers"])[b"content-length"]) == len(data) > WRITE_BYTES
+
+
+def test_a_call_of_many_choices_lets_a_later_one_pass(service, llm, monkeypatch):
+    engine = tiny.engine_of(llm)
+    at_once = engine.scheduler.limits.max_requests
+    added = []
+    both_came = threading.Event()
+
+    def add(request, call, real=engine.add):
+        added.append(request.prompt_length)
+        if request.prompt_length == 2:
+            both_came.set()
+        real(request, call)
+
+    async def main():
+        many = asyncio.create_task(post(service, {"prompt": [5], "max_tokens": 1, "n": at_once + 2}))
+        await asyncio.to_thread(eventually, lambda: added)
+        return await asyncio.gather(many, post(service, {"prompt": [5, 6], "max_tokens": 1}))
+
+    monkeypatch.setattr(engine, "add", add)
+    monkeypatch.setattr(engine, "step", lambda real=engine.step: real() if both_came.wait(0.01) else [])
+    assert [messages[0]["status"] for messages in asyncio.run(main())] == [200, 200]
+    assert added == [1] * at_once + [2, 1, 1]
 
 
 def test_a_client_that_does_not_read_holds_up_nobody(service, llm):
