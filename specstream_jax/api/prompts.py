@@ -152,7 +152,7 @@ class RequestMaker:
         thinking = self.thinking(prompt)
         if thinking is Thinking.POSSIBLE and not self._known_to_think:
             thinking = Thinking.OVER  # or a first "<" would be made into a thought, which the model may never close
-        return self._grammars.compile(params.response_format, tools, thinking, cancelled)
+        return self._grammars.compile(params.response_format, tools, thinking, cancelled, params.cache_salt)
 
     @property
     def _known_to_think(self) -> bool:
@@ -207,7 +207,7 @@ class RequestMaker:
                 + context_remedy(self._config, needed)
             )
         if needed > self._longest_request:
-            raise checks.OverBudgetError(
+            raise ValueError(
                 f"{asked}, but the KV budgets give a maximum context length of {self._longest_request}. "
                 f"{shorter}, or raise host_kv_bytes or device_kv_bytes."
             )
