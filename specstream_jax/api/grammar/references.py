@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import unquote, urljoin
 
 _ROOT_URI = "file:///schema"  # any absolute URI, for a relative $id to be joined to
 _LONGEST_URI = 2048
@@ -36,7 +36,7 @@ class Located(NamedTuple):
         identifier = self.identifier()
         if not identifier:
             return self
-        return self._replace(base=urldefrag(urljoin(self.base, identifier)).url[:_LONGEST_URI])
+        return self._replace(base=_joined(self.base, identifier.partition("#")[0]))
 
     def identifier(self) -> str:
         names = [self.value.get("$id"), self.value.get("id")] if isinstance(self.value, Mapping) else []
@@ -51,7 +51,7 @@ class References:
     def target(self, source: Located) -> Located | None:
         """Of the `$ref` in `source`."""
         uri, _, fragment = source.value["$ref"].partition("#")
-        uri = urljoin(source.base, uri) if uri else source.base
+        uri = _joined(source.base, uri) if uri else source.base
         fragment = unquote(fragment)
         if not fragment.startswith("/"):
             return self._find(uri, fragment)
@@ -89,3 +89,10 @@ class References:
                     pending += part.children(keyword)
                 elif isinstance(value, Mapping):
                     pending.append(part.child(keyword))
+
+
+def _joined(base: str, uri: str) -> str:
+    try:
+        return urljoin(base, uri)[:_LONGEST_URI]
+    except ValueError:  # no URI, though it may serve as a name
+        return uri[:_LONGEST_URI]

@@ -5,7 +5,7 @@ It recurses only as deep as the JSON is nested. What a `$ref` names waits in a q
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from specstream_jax.api.grammar import formats
@@ -26,6 +26,7 @@ _UNENFORCEABLE = (
     *("not", "then", "else", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 )
+_COMBINING = ("anyOf", "allOf", "oneOf", *_UNENFORCEABLE)
 _STRING_RULES = ("const", "enum", "pattern", "format", "minLength", "maxLength")
 _FORMAT_RULES = [[{"pattern": pattern}] for pattern in formats.PATTERNS.values()]
 _FALLIBLE = ("pattern", "patternProperties", "oneOf", "minProperties", "maxProperties", "multipleOf")
@@ -69,15 +70,19 @@ class Rewriter:
             raise SchemaError(f"{part.pointer()} must be a schema, not {reprlib.repr(part.value)}")
         if part.value.get("not") in ({}, True):
             return False
-        schema: Schema = {}
-        for keyword in part.value:  # in order, which is that of the reply's properties
-            for key, value in self._keyword(part, keyword).items():
-                schema[key] = schema.get(key, []) + value if key == "allOf" else value
+        schema = self._keywords(part, part.value)
         if "propertyNames" in part.value:
             self._property_names(part, schema)
         if "$ref" in schema and schema.keys() == {"$ref", "type"} and self._repeats_type(part):
             del schema["type"]  # llguidance refuses a recursive $ref that has siblings
         return self._set_apart(schema, part)
+
+    def _keywords(self, part: Located, keywords: Iterable[str]) -> Schema:
+        schema: Schema = {}
+        for keyword in keywords:  # in order, which is that of the reply's properties
+            for key, value in self._keyword(part, keyword).items():
+                schema[key] = schema.get(key, []) + value if key == "allOf" else value
+        return schema
 
     def _keyword(self, part: Located, keyword: str) -> Schema:
         value = part.value[keyword]
@@ -117,8 +122,7 @@ class Rewriter:
             case "pattern" if self._patterns:
                 return self._pattern(part)
             case "format" if value in formats.ENFORCED:
-                pattern = formats.PATTERNS.get(value)
-                return {"allOf": [{"pattern": pattern}]} if pattern else {keyword: value}
+                return _format(value, beside_pattern="pattern" in part.value)
             case "multipleOf":
                 self._expect(_is_number(value) and 0 < value < math.inf, part, keyword, "a number above 0")
                 return {keyword: value}
@@ -219,15 +223,10 @@ class Rewriter:
 
     def _property_names(self, part: Located, schema: Schema) -> None:
         """A record's keys become `properties` if they are listed, and else `patternProperties`."""
-        names: Located | None = part.child("propertyNames")
-        if names and isinstance(names.value, Mapping) and isinstance(names.value.get("$ref"), str):
-            names = self._references.target(names) if names.value.keys().isdisjoint(_STRING_RULES) else None
-        rules = self._schema(names) if names else False
-        if isinstance(rules, dict) and rules.keys() == {"$ref"} and rules["$ref"].split("/")[-1] in self.fallible:
-            rules = self._definitions[rules["$ref"].split("/")[-1]]
-        if rules is True or rules in ({}, {"type": "string"}):
+        rules = self._key_rules(part.child("propertyNames"))
+        if rules in ({}, {"type": "string"}):
             return
-        keys = _keys(rules) if isinstance(rules, dict) else None
+        keys = _keys(rules) if rules else None
         if keys is None or schema.get("properties") or "patternProperties" in schema:
             self._unenforceable(part, "propertyNames", "is supported only for a record, and with one kind of rule")
             return
@@ -241,6 +240,17 @@ class Rewriter:
             schema["properties"] = dict.fromkeys(keys, values)
         schema["additionalProperties"] = False
 
+    def _key_rules(self, names: Located) -> Schema | None:
+        """What a `propertyNames` asks of a string. None if it combines schemas."""
+        if names.value is True:
+            return {}
+        if isinstance(names.value, Mapping) and isinstance(names.value.get("$ref"), str):
+            alone = names.value.keys().isdisjoint(_STRING_RULES + _COMBINING)
+            names = (alone and self._references.target(names)) or names
+        if not isinstance(names.value, Mapping) or not names.value.keys().isdisjoint(("$ref", *_COMBINING)):
+            return None
+        return self._keywords(names, [keyword for keyword in names.value if keyword in ("type", *_STRING_RULES)])
+
     def _unenforceable(self, part: Located, keyword: str, reason: str) -> Schema:
         if self._lenient:
             return {}
@@ -251,6 +261,13 @@ class Rewriter:
             raise SchemaError(
                 f"{keyword} at {part.pointer()} must be {wanted}, not {reprlib.repr(part.value[keyword])}"
             )
+
+
+def _format(name: str, beside_pattern: bool) -> Schema:
+    if name not in formats.PATTERNS:
+        return {"format": name}
+    rule = {"pattern": formats.PATTERNS[name]}
+    return {"allOf": [rule]} if beside_pattern else rule
 
 
 def _is_number(value: Any) -> bool:
@@ -274,8 +291,6 @@ def _keys(rules: Schema) -> list[str] | str | None:
             return [rules["const"]]
         case ["pattern"]:
             return str(rules["pattern"])
-        case ["allOf"] if rules["allOf"] in _FORMAT_RULES:
-            return str(rules["allOf"][0]["pattern"])
         case ["allOf", "pattern"] if rules["allOf"] in _FORMAT_RULES:  # zod spells its format out
             return str(rules["pattern"])
         case ["minLength"] | ["maxLength"] | ["maxLength", "minLength"]:

@@ -123,6 +123,7 @@ def test_the_decimals_of_pydantic_2_12(model, pattern, limits):
 EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 NUMBERS = {"type": "array", "items": [{"type": "integer"}, {"type": "null"}], "additionalItems": False}
+KEY = {"$defs": {"key": {"type": "string", "propertyNames": {"$ref": "#/$defs/key"}}}}
 SERVED = {
     "zod's e-mail": ({"type": "string", "format": "email", "pattern": EMAIL}, "a.b@example.org"),
     "zod's duration": ({"type": "string", "pattern": DURATION}, "P1DT2H"),
@@ -131,6 +132,7 @@ SERVED = {
     "zod's shared part": (record(a={"type": "boolean"}, b={"$ref": "#/properties/a"}), {"a": True, "b": False}),
     "password": ({"type": "string", "pattern": r"^(?=.*[A-Z])(?=.*\d)[\w\<]{4,8}$"}, "a<B1"),
     "keys": ({"type": "object", "propertyNames": {"pattern": "^x"}, "additionalProperties": {"const": 1}}, {"xy": 1}),
+    "keys that cite themselves": (record(a={"const": {}, "propertyNames": {"$ref": "#/$defs/key"}}) | KEY, {"a": {}}),
     "one of two types": ({"oneOf": [{"$ref": "#/$defs/a"}, {"type": "null"}], "$defs": {"a": record()}}, None),
     "anchor": (record(a={"$ref": "#it"}) | {"$defs": {"b": {"$anchor": "it", "const": 1}}}, {"a": 1}),
     "$id": ({"$id": "urn:x", "$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": {"const": 1}}}, 1),
@@ -191,6 +193,8 @@ def test_a_set_holds_every_order_and_no_repeat(model):
         ({"items": {"pattern": "a{2,1}"}}, "pattern at #/properties/a/items: regex parse error"),
         ({"properties": {"b": {}, "c": {}}, "minProperties": 2}, "minProperties at #/properties/a"),
         ({"propertyNames": {"format": "uri"}}, "propertyNames at #/properties/a"),
+        ({"propertyNames": {"anyOf": [{"$ref": "#/properties/a"}]}}, "propertyNames at #/properties/a"),
+        ({"$ref": "http://[x"}, "$ref at #/properties/a"),
         ({"const": 2**53 + 1}, "const at #/properties/a"),
         ({"$ref": "https://example.org/schema"}, "$ref at #/properties/a names https://example.org/schema"),
         ({"type": "text"}, "type at #/properties/a must be"),
@@ -240,12 +244,20 @@ def optional(count):
     return {"type": "object", "properties": {f"f{i}": {"const": 1} for i in range(count)}}
 
 
-def test_a_slow_schema_is_stopped_and_then_refused_from_memory(model, monkeypatch):
+@pytest.mark.slow
+def test_a_slow_schema_is_stopped(model, monkeypatch):
     monkeypatch.setattr(budget, "MAX_SECONDS", 1)
+    with pytest.raises(ValueError, match=r"^response_format takes more than 1 s"):
+        model.constraint(json_format(optional(10_000)))
+
+
+def test_a_crash_of_the_compiler_only_refuses_the_schema(model, monkeypatch):
+    wait = trial._wait
+    monkeypatch.setattr(trial, "_wait", lambda child, check: child.kill() or wait(child, check))
     for _ in range(2):
-        with pytest.raises(ValueError, match=r"^response_format takes more than 1 s"):
-            model.constraint(json_format(optional(10_000)))
-        monkeypatch.setattr(compiler, "trial", None)
+        with pytest.raises(ValueError, match=r"^response_format takes more than 10 s or 2 GiB"):
+            model.constraint(json_format(optional(8_000)))
+        monkeypatch.setattr(compiler, "trial", None)  # the refusal is remembered
 
 
 def test_cancelling_kills_the_compiler(model, monkeypatch):
@@ -289,7 +301,8 @@ def test_a_dead_end_names_its_cause(model, part, message):
 @pytest.mark.slow
 def test_openais_largest_schema(model):
     """5,000 properties, 10 levels, 1,000 enum values and 120,000 characters."""
-    schema = record(**{f"property_number_{i:05}": {"type": "boolean"} for i in range(4_990)})
+    date = {"type": "string", "format": "date-time"}
+    schema = record(**{f"property_number_{i:05}": date if i else {"type": "boolean"} for i in range(4_990)})
     schema = record(choice={"enum": [f"value_{i:09}" for i in range(1_000)]}, rest=schema)
     for _ in range(8):
         schema = record(inner=schema)
