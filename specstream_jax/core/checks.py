@@ -27,10 +27,6 @@ def check_fields(instance: Any) -> None:
         )
 
 
-class OverBudgetError(ValueError):
-    """The request is sound, and larger KV budgets would hold it."""
-
-
 def invalid(name: str, value: Any, wanted: str) -> ValueError:
     return ValueError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
 
