@@ -47,6 +47,8 @@ _INSTEAD = {
 def read(body: Mapping[str, Any], known: Collection[str], needed: Collection[str] = ()) -> dict[str, Any]:
     """The known fields that are set. Null counts as absent."""
     given = {name: value for name, value in body.items() if value is not None and name not in _HARMLESS}
+    if given.get("best_of") == given.get("n"):  # all that are sampled come back
+        given.pop("best_of", None)
     for name, value in given.items():
         if name not in known and value != _NEUTRAL.get(name):
             remedy = f"Use {_INSTEAD[name]}." if name in _INSTEAD else "Leave it out."

@@ -11,6 +11,7 @@ from specstream_jax.engine.opening import load_text
 from specstream_jax.serving import handler
 from specstream_jax.serving.chat import Chat
 from specstream_jax.serving.completions import Completion
+from specstream_jax.serving.errors import ApiError
 from specstream_jax.serving.tokens import detokenize, tokenize
 
 
@@ -70,3 +71,10 @@ def test_a_hang_up_stops_the_preparation_between_prompts(maker, monkeypatch):
     with pytest.raises(CancelledError):
         call.prepare()
     assert len(made) == 1
+
+
+def test_fields_of_openais_that_ask_for_nothing_are_taken(maker):
+    idle = {"best_of": 2, "verbosity": "medium", "prompt_cache_options": {"ttl": "30m"}}
+    assert Completion({"prompt": "a", "n": 2} | idle, maker, "m").choices == 2
+    with pytest.raises(ApiError, match="best_of is not supported"):
+        Completion({"prompt": "a"} | idle, maker, "m")
