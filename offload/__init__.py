@@ -4,6 +4,7 @@ from offload.cache import KVCache
 from offload.chunk_store import ChunkStore
 from offload.history import Chunk, History, PrefixKeys
 from offload.layout import KVLayout, read_tokens, write_tokens
+from offload.movers import BY_LAYER, Offloading
 from offload.packing import PACKABLE
 from offload.placement import Tiering
 from offload.quantised_copies import SINK_TOKENS
@@ -11,6 +12,7 @@ from offload.staging import NO_COPY, Buffer, Copy, Link, Staging, fetch, fetch_p
 from offload.store import HostCopy, KVStore
 
 __all__ = [
+    "BY_LAYER",
     "NO_COPY",
     "PACKABLE",
     "SINK_TOKENS",
@@ -24,6 +26,7 @@ __all__ = [
     "KVLayout",
     "KVStore",
     "Link",
+    "Offloading",
     "PrefixKeys",
     "Staging",
     "Tiering",

@@ -67,6 +67,8 @@ class KVCache:
     def reserve(self, history: History, tokens: int) -> bool:
         """Makes room to commit so many more tokens. False if both tiers are full."""
         missing = self.missing_pages(history, tokens)
+        if not missing:
+            return True
         if not self.placement.make_room(missing):
             return False
         history.pages += self.pages.take(missing)
@@ -84,9 +86,11 @@ class KVCache:
     def grow(self, history: History, tokens: int) -> None:
         """Takes in so many tokens, whose KV is in their slots. What was written past them is never read."""
         layout = self.layout
-        first_page = len(history.chunks) * layout.chunk_pages
         old_pages = history.length // layout.page_tokens
         history.length += tokens
+        if history.length // layout.page_tokens == old_pages:
+            return
+        first_page = len(history.chunks) * layout.chunk_pages
         if self.tiering.share_prefixes:
             for index in range(old_pages, history.length // layout.page_tokens):
                 self.pages.publish(history.pages[index - first_page], history.keys[index])

@@ -66,4 +66,7 @@ class History:
         return [chunk for chunk in self.chunks if chunk.pages is None]
 
     def resident_pages(self) -> list[int]:
-        return [page for chunk in self.chunks for page in chunk.pages or ()] + self.pages
+        pages: list[int] = []
+        for chunk in self.chunks:
+            pages += chunk.pages or ()
+        return pages + self.pages

@@ -1,5 +1,6 @@
 """The shapes and sizes of KV in every tier."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,15 +35,15 @@ class KVLayout:
     chunk_tokens: int
     packs: bool = False  # offloaded chunks are packed, but for those that do not fit
 
-    @property
+    @functools.cached_property
     def page_tokens(self) -> int:
         return min(self.chunk_tokens, LARGEST_PAGE)
 
-    @property
+    @functools.cached_property
     def chunk_pages(self) -> int:
         return self.chunk_tokens // self.page_tokens
 
-    @property
+    @functools.cached_property
     def token_bytes(self) -> int:
         return self.layers * 2 * self.kv_heads * self.head_dim * jnp.dtype(self.dtype).itemsize
 
@@ -54,7 +55,7 @@ class KVLayout:
     def chunk_bytes(self) -> int:
         return self.chunk_tokens * self.token_bytes
 
-    @property
+    @functools.cached_property
     def offloaded_bytes(self) -> int:
         """Of a chunk in host memory, unless it failed to pack."""
         return 2 * self.layers * self.packing.words if self.packs else self.chunk_bytes
@@ -85,11 +86,11 @@ class KVLayout:
         shape = (pages, 2, self.kv_heads, self.page_tokens, self.head_dim)
         return self.devices.spec(shape, self.stored_dtype, split=2, host=host)
 
-    def host_spec(self) -> Spec:
+    def host_spec(self, host: bool = True) -> Spec:
         """One layer of an offloaded chunk, unless it failed to pack."""
         if self.packs:
-            return self.devices.spec((self.packing.words,), jnp.uint16, split=0, host=True)
-        return self.spec(self.chunk_pages, host=True)
+            return self.devices.spec((self.packing.words,), jnp.uint16, split=0, host=host)
+        return self.spec(self.chunk_pages, host=host)
 
     def is_raw(self, layer: Array) -> bool:
         """Whether it is of a chunk that failed to pack."""

@@ -1,12 +1,13 @@
-"""The programs that move KV into and out of the pool. All but the commit work on one layer."""
+"""The programs that move KV into and out of the pool. All but offloading work on one layer."""
 
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
-from offload.layout import KVLayout, read_tokens, write_tokens
+from offload.layout import KVLayout, write_tokens
 from offload.quantised_copies import SINK_TOKENS
 from pallas_kernels import quantised_kv
 from pallas_kernels.runtime import Program, Spec
@@ -14,6 +15,18 @@ from pallas_kernels.runtime import Program, Spec
 Pool = Shaped[Array, "pages 2 kv_heads page_tokens head_dim"]
 ChunkLayer = Shaped[Array, "chunk_pages 2 kv_heads page_tokens head_dim"]
 Pages = Int[Array, "chunk_pages"]
+
+
+class Offloading(NamedTuple):
+    """How a chunk leaves the device."""
+
+    layers: int = 1  # in one program
+    # A program waits for its own copies, and the next waits for it. So to cross behind later programs, the chunk is
+    # written to device memory and copied from there, which takes room for one.
+    behind: bool = False
+
+
+BY_LAYER = Offloading()
 
 
 @functools.cache
@@ -27,28 +40,18 @@ def allocation_program(layout: KVLayout, pool_pages: int, frontier_pages: int) -
 
 
 @functools.cache
-def commit_program(layout: KVLayout, pool_pages: int, frontier_pages: int, num_tokens: int) -> Program:
-    def commit(pools: list[Pool], frontiers: list[Pool], moves: Int[Array, "2 num_tokens"]) -> list[Pool]:
-        rows, slots = moves
-        accepted = [read_tokens(frontier, rows) for frontier in frontiers]
-        return [write_tokens(pool, slots, kv) for pool, kv in zip(pools, accepted, strict=True)]
-
-    pools = [layout.spec(pool_pages)] * layout.layers
-    frontiers = [layout.spec(frontier_pages)] * layout.layers
-    moves = layout.devices.spec((2, num_tokens), jnp.int32)
-    name = f"commit of {num_tokens} tokens"
-    return Program(name, layout.devices, commit, (pools, frontiers, moves), pools, donate=(0,))
-
-
-@functools.cache
-def offload_program(layout: KVLayout, pool_pages: int) -> Program:
-    def offload(pool: Pool, pages: Pages) -> tuple[Array, Array | None]:
-        chunk = _read_pages(pool, pages)
-        return layout.packing.pack(chunk) if layout.packs else (chunk, None)
+def offload_program(layout: KVLayout, pool_pages: int, offloading: Offloading) -> Program:
+    def offload(pools: list[Pool], pages: Pages) -> tuple[list[Array], Array | None]:
+        chunks = [_read_pages(pool, pages) for pool in pools]
+        if not layout.packs:
+            return chunks, None
+        packed, fits = zip(*map(layout.packing.pack, chunks), strict=True)
+        return list(packed), jnp.concatenate(fits).all(keepdims=True)
 
     flag = layout.devices.spec((1,), jnp.bool_, split=0) if layout.packs else None
-    arguments = (layout.spec(pool_pages), _pages_spec(layout))
-    return Program("offloading a chunk", layout.devices, offload, arguments, (layout.host_spec(), flag))
+    arguments = ([layout.spec(pool_pages)] * offloading.layers, _pages_spec(layout))
+    layers = [layout.host_spec(host=not offloading.behind)] * offloading.layers
+    return Program("offloading a chunk", layout.devices, offload, arguments, (layers, flag))
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The two device buffers through which offloaded history streams, and the copies that fill them."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class Staging:
         self.streamed_bytes = 0  # over all links
         self.current: Buffer = []
         self.spare: Buffer = []
+        self._prefetched: list[weakref.ref[Array]] = []  # what `current` holds, if no pass has come since
         self.allocate()
 
     def allocate(self) -> None:
@@ -58,16 +60,34 @@ class Staging:
             self.spare.append(zeros(slot))
 
     def close(self) -> None:
+        self._prefetched = []
         release(self.current)
         release(self.spare)
 
     def issue(self, chunks: Sequence[Chunk], layer: int) -> Copy:
         """The copy of one layer of these chunks into the spare buffer, for a program to make."""
         sources = [chunk.host[layer] for chunk in chunks]  # type: ignore[index]
+        self._prefetched = []
         size = sum(source.nbytes for source in sources)
         self.streamed_bytes += size
         self.link.sent(size)
         return Copy(sources, self.spare[: len(sources)])
+
+    def prefetch(self, chunks: Sequence[Chunk]) -> None:
+        """Brings their first layer into `current`, for a pass that is likely to come."""
+        if not self._holds(chunks, layer=0):
+            copy = self.issue(chunks, layer=0)
+            self.swap(fetch(self.layout, copy))
+            self._prefetched = list(map(weakref.ref, copy.sources))
+
+    def take_prefetched(self, chunks: Sequence[Chunk], layer: int) -> bool:
+        holds = self._holds(chunks, layer)
+        self._prefetched = []
+        return holds
+
+    def _holds(self, chunks: Sequence[Chunk], layer: int) -> bool:
+        wanted = [id(chunk.host[layer]) for chunk in chunks]  # type: ignore[index]
+        return wanted == [id(source()) for source in self._prefetched]
 
     def swap(self, filled: Buffer) -> None:
         """`filled` are the first slots of `spare`, as the program that they were donated to gave them back."""

@@ -1,6 +1,8 @@
 """The device's KV arrays, and the moves into and out of the pool."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,6 +13,7 @@ from offload import movers
 from offload.chunk_store import Layers
 from offload.history import HostChunk
 from offload.layout import KVLayout
+from offload.movers import BY_LAYER, Offloading
 from offload.quantised_copies import SINK_TOKENS, QuantisedCopy
 from offload.staging import Copy, fetch
 from pallas_kernels.runtime import release, zeros
@@ -20,7 +23,7 @@ class HostCopy(NamedTuple):
     """A chunk on its way to host memory."""
 
     layers: HostChunk
-    flags: Sequence[Array] = ()  # if it is packed: whether each layer's exceptions all found a place
+    flags: Sequence[Array] = ()  # if it is packed: whether each program's exceptions all found a place
 
     def is_whole(self) -> bool:
         """Waits for the device."""
@@ -34,16 +37,24 @@ class KVStore:
     earlier readers are done, so a page may be handed out again as soon as its copy has been issued.
     """
 
-    def __init__(self, layout: KVLayout, pool_pages: int, frontier_pages: int) -> None:
+    def __init__(
+        self, layout: KVLayout, pool_pages: int, frontier_pages: int, offloading: Offloading = BY_LAYER
+    ) -> None:
         self.layout = layout
         self.pool_pages = pool_pages
         self.frontier_pages = frontier_pages
+        self._offloading = offloading
+        self._leaving: Callable[[], Array | None] = lambda: None  # the last layer of a chunk that may still be crossing
         self.pool: list[Array] = []
         self.frontier: list[Array] = []
         self.allocate()
 
     def allocate(self) -> None:
         """Starts from fresh arrays, as is needed after a program was interrupted with the old ones donated."""
+        # Programs that are still running hold the old arrays' memory. They may have failed, which is already known.
+        for array in (*self.pool, *self.frontier):
+            with contextlib.suppress(RuntimeError):
+                array.block_until_ready()
         self.close()
         allocate = movers.allocation_program(self.layout, self.pool_pages, self.frontier_pages)
         for _ in range(self.layout.layers):
@@ -55,23 +66,27 @@ class KVStore:
         release(self.pool)
         release(self.frontier)
 
-    def commit(self, bucket: int, frontier_rows: Sequence[int], pool_slots: Sequence[int]) -> None:
-        """Copies accepted tokens, at most `bucket` of them, from the frontier to the pool."""
-        moves = np.full((2, bucket), -1, np.int32)
-        moves[0, : len(frontier_rows)] = frontier_rows
-        moves[1, : len(pool_slots)] = pool_slots
-        commit = movers.commit_program(self.layout, self.pool_pages, self.frontier_pages, bucket)
-        self.pool = commit(self.pool, self.frontier, self.layout.devices.upload(moves))
-
     def copy_to_host(self, pages: Sequence[int], raw: bool = False) -> HostCopy:
-        """Issues the copies, and waits for nothing. A `raw` chunk is one that failed to pack."""
+        """Issues the copies, and waits only for room to do so. A `raw` chunk is one that failed to pack."""
         if raw:  # too rare to have a program
             pinned = self.layout.spec(self.layout.chunk_pages, host=True).sharding
             return HostCopy(tuple(jax.device_put(layer, pinned) for layer in self.read(pages)))
-        offload = movers.offload_program(self.layout, self.pool_pages)
+        size, behind = self._offloading
+        offload = movers.offload_program(self.layout, self.pool_pages, self._offloading)
         indices = self._upload(pages)
-        layers, flags = zip(*(offload(pool, indices) for pool in self.pool), strict=True)
-        return HostCopy(layers, flags if self.layout.packs else ())
+        if (leaving := self._leaving()) is not None:
+            jax.block_until_ready(leaving)
+        layers: list[Array] = []
+        flags = []
+        while len(layers) < len(self.pool):
+            first = min(len(layers), len(self.pool) - size)  # the last group may overlap the one before
+            group, flag = offload(self.pool[first : first + size], indices)
+            group = group[len(layers) - first :]
+            layers += jax.device_put(group, self.layout.host_spec().sharding) if behind else group
+            flags.append(flag)
+        if behind:
+            self._leaving = weakref.ref(layers[-1])
+        return HostCopy(tuple(layers), flags if self.layout.packs else ())
 
     def copy_from_host(self, chunk: HostChunk, pages: Sequence[int]) -> None:
         self._write(self._fetched(chunk), pages)

@@ -1,27 +1,27 @@
 """Attention as a fold over blocks of keys and values, and the grouped matmul of experts. Arrays in, arrays out."""
 
 from pallas_kernels.backends import choose_backend
-from pallas_kernels.contract import Backend, Source, Tiling, TreeMask
+from pallas_kernels.contract import MERGE_FIELDS, Backend, Heads, Source, Tiling, TreeMask
 from pallas_kernels.cpu_sums import CPU_SUM_OPTIONS, MOST_SUMS, joint_sums
 from pallas_kernels.groups import sort_into_tiles
-from pallas_kernels.state import SoftmaxState, empty_state, finish, merge
-from pallas_kernels.work_list import plan_work, tree_intervals, work_shape
+from pallas_kernels.state import SoftmaxState, state_shapes
+from pallas_kernels.work_list import Splits, tree_intervals, work_shape
 
 __all__ = [
     "CPU_SUM_OPTIONS",
+    "MERGE_FIELDS",
     "MOST_SUMS",
     "Backend",
+    "Heads",
     "SoftmaxState",
     "Source",
+    "Splits",
     "Tiling",
     "TreeMask",
     "choose_backend",
-    "empty_state",
-    "finish",
     "joint_sums",
-    "merge",
-    "plan_work",
     "sort_into_tiles",
+    "state_shapes",
     "tree_intervals",
     "work_shape",
 ]

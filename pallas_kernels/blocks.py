@@ -7,28 +7,49 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
-from pallas_kernels.contract import Source, Tiling
+from pallas_kernels import pallas_matmul, pallas_merge
+from pallas_kernels.contract import Heads, Source, Tiling
+from pallas_kernels.state import SoftmaxState
 
 SMALLEST_DOT = 16  # tensor cores take nothing narrower
-_FEWEST_HEADS = 4  # KV heads on a device, for which one request still fills it: 8 on two devices
+PREFILL_ROWS = 512  # from here on a pass is bound by arithmetic
 
 
-class Blocks(NamedTuple):
-    multiprocessors: int
+class Launch(NamedTuple):
     tile: int  # most queries of a thread block
     warps: int
     stages: int  # pages that are on their way into shared memory at once
 
 
+class Launches(NamedTuple):
+    decode: Launch
+    prefill: Launch
+    quantised: Launch  # over 4-bit copies. Its tile is `decode`'s, with which it shares a state
+
+
+class Architecture(NamedTuple):
+    multiprocessors: int  # of the largest card
+    usual: Launches  # for heads of up to 256 bytes, such as 128 values of 16 bits
+    wide: Launches  # for up to 512
+
+
+_WIDE = Launches(Launch(32, 8, 1), Launch(32, 8, 1), Launch(32, 8, 1))
+_SMALL_MEMORY = Launches(Launch(64, 4, 2), Launch(128, 8, 2), Launch(64, 8, 1))  # 99 KiB of it shared
+_LARGE_MEMORY = Launches(Launch(64, 4, 2), Launch(128, 8, 3), Launch(64, 8, 1))
+
 # By compute capability. scripts/compile_report.py shows what the compiler makes of a row.
-BLOCKS = {
-    80: Blocks(multiprocessors=108, tile=64, warps=4, stages=2),  # A100
-    89: Blocks(multiprocessors=128, tile=64, warps=4, stages=2),  # RTX 4090
-    90: Blocks(multiprocessors=132, tile=64, warps=4, stages=2),  # H100
+ARCHITECTURES = {
+    80: Architecture(108, _LARGE_MEMORY, _WIDE),  # A100
+    86: Architecture(84, _SMALL_MEMORY, _WIDE),  # RTX 3090, A10, A40
+    89: Architecture(128, _SMALL_MEMORY, _WIDE),  # RTX 4090
+    90: Architecture(132, _LARGE_MEMORY, _WIDE),  # H100
+    100: Architecture(148, _LARGE_MEMORY, _WIDE),  # B200
+    120: Architecture(170, _SMALL_MEMORY, _WIDE),  # RTX 5090
 }
 _DEFAULT = 89  # it asks for the least shared memory
-_INTERPRETED = BLOCKS[_DEFAULT]._replace(multiprocessors=8)  # lines run in turn: just enough to exercise the split
+_INTERPRETED_LINES = 4  # they run in turn: just enough to exercise the split
 
 
 @dataclass(frozen=True)
@@ -37,43 +58,59 @@ class BlockedBackend:
 
     interpret: bool = False
     capability: int | None = None  # such as 90; by default that of this machine's GPU
-
-    @property
-    def blocks(self) -> Blocks:
-        return _INTERPRETED if self.interpret else BLOCKS.get(self.architecture, BLOCKS[_DEFAULT])
+    tuned: Launches | None = None  # in place of the table's, for one model
 
     @property
     def architecture(self) -> int:
         return self.capability or _local_capability()
 
-    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
-        query_rows = min(rows, self.tile(rows, group) // group)
-        covering_lines = -(-self.blocks.multiprocessors // _FEWEST_HEADS)
-        # Two thread blocks fit a multiprocessor, so these run as whole waves.
-        parallel_lines = 2 * covering_lines
-        fewest_blocks = -(-(fewest_rows or rows // 2 + 1) // query_rows)
-        full_blocks = -(-rows // query_rows)
-        kv_splits = max(parallel_lines // full_blocks, -(-covering_lines // fewest_blocks))
-        return Tiling(query_rows, kv_splits, max(min(rows, full_blocks + segments - 1), parallel_lines))
+    def launches(self, head_dim: int, dtype: Any) -> Launches:
+        row = self._table_row
+        return self.tuned or (row.usual if head_dim * jnp.dtype(dtype).itemsize <= 256 else row.wide)
 
-    def tile(self, rows: int, group: int) -> int:
+    def launch(self, rows: int, heads: Heads, quantised: bool = False) -> Launch:
         """A group's queries are neighbouring rows of one tile, so one read of K and V serves them all."""
-        return 1 << (max(SMALLEST_DOT, group, min(rows * group, self.blocks.tile)) - 1).bit_length()
+        launches = self.launches(heads.head_dim, heads.dtype)
+        exact = launches.prefill if rows >= PREFILL_ROWS else launches.decode
+        queries = max(SMALLEST_DOT, heads.group, min(rows * heads.group, exact.tile))
+        return (launches.quantised if quantised else exact)._replace(tile=1 << (queries - 1).bit_length())
 
-    def launch_options(self, dtype: Any, sources: Sequence[Source]) -> dict[str, int]:
-        if dtype == jnp.float32 or any(source.scales is not None for source in sources):
-            # 4-bit copies are decoded in float32 too. Twice the bytes need twice the registers, and a second stage
-            # of them would spill, or overflow shared memory.
-            return {"num_warps": 2 * self.blocks.warps, "num_stages": 1}
-        return {"num_warps": self.blocks.warps, "num_stages": self.blocks.stages}
+    def tiling(self, rows: int, heads: Heads, segments: int) -> Tiling:
+        query_rows = min(rows, self.launch(rows, heads).tile // heads.group)
+        most_blocks = min(rows, -(-rows // query_rows) + segments - 1)
+        # Two thread blocks fit a multiprocessor, so a lone request's run as one whole wave.
+        parallel_lines = max(2, 2 * self._table_row.multiprocessors // heads.kv_heads)
+        if self.interpret:
+            parallel_lines = _INTERPRETED_LINES
+        lines = most_blocks + max(parallel_lines, 2 * segments)  # the spare ones even out long and short histories
+        return Tiling(query_rows, lines, 2 * rows + max(parallel_lines * query_rows, 2 * segments), parallel_lines)
 
+    def finish(
+        self, state: SoftmaxState, merges: Int[Array, "rows fields"], dtype: Any
+    ) -> Float[Array, "rows kv_heads group head_dim"]:
+        return pallas_merge.merge_splits(state, merges, dtype, len(merges) >= PREFILL_ROWS, self.interpret)
 
-def check_head_size(backend: str, head_dim: int) -> None:
-    if head_dim < SMALLEST_DOT or head_dim.bit_count() != 1:
-        raise ValueError(
-            f"The {backend} backend needs a head size that is a power of two from {SMALLEST_DOT} up, and this model's "
-            f"is {head_dim}. Use attention_backend=xla."
-        )
+    def grouped_matmul(
+        self, tiles: Float[Array, "tiles tile in"], weights: Float[Array, "groups out in"], groups: Int[Array, "tiles"]
+    ) -> Float[Array, "tiles tile out"]:
+        return pallas_matmul.grouped_matmul(tiles, weights, groups, self.interpret)
+
+    def _launch_for(self, name: str, queries: Array, sources: Sequence[Source]) -> Launch:
+        kv_heads, rows, group, head_dim = queries.shape
+        if head_dim < SMALLEST_DOT or head_dim.bit_count() != 1:
+            raise ValueError(
+                f"The {name} backend needs a head size that is a power of two from {SMALLEST_DOT} up, and this "
+                f"model's is {head_dim}. Use attention_backend=xla."
+            )
+        quantised = any(source.scales is not None for source in sources)
+        launch = self.launch(rows, Heads(kv_heads, group, head_dim, queries.dtype.name), quantised)
+        if queries.dtype == jnp.float32:  # its products use no tensor core, and need far more registers
+            return launch._replace(warps=8, stages=1)
+        return launch
+
+    @property
+    def _table_row(self) -> Architecture:
+        return ARCHITECTURES.get(self.architecture, ARCHITECTURES[_DEFAULT])
 
 
 @functools.cache

@@ -2,21 +2,28 @@
 
 A call folds some sources of keys and values into a softmax state, as a work list directs. Each line of the list is
 
-    KV split, first row, row count, then (first token, end token) for each source
+    first state row, first query row, row count, then (first token, end token) for each source
 
-and folds those tokens into those query rows of that split. No two lines of a call share both a split and a row, so
-they can run at once. A line with no rows is padding. Tokens outside a line's spans may hold anything, even NaN.
+and folds those tokens, for those query rows, into as many rows of the state. No two lines of a call share a state row,
+so they can run at once. A line with no rows is padding. Tokens outside a line's spans may hold anything, even NaN.
+
+Query rows with many keys have several lines, their KV splits. A table of merges then says, for each query row,
+
+    its first state row, the step to the next, and how many there are
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import chex
+import jax
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.state import SoftmaxState
 
-KV_SPLIT, FIRST_ROW, ROW_COUNT, SPANS = range(4)
+STATE_ROW, FIRST_ROW, ROW_COUNT, SPANS = range(4)
+MERGE_FIELDS = 3
 
 
 class TreeMask(NamedTuple):
@@ -30,7 +37,9 @@ class TreeMask(NamedTuple):
     leave: Int[Array, "tokens"]
 
 
-class Source(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Source:
     """Keys (0) and values (1) in pages, as the queries' dtype or as integers that hold its bits.
 
     With `scales`, the logical pages are 4-bit copies (see `quantised_kv`). Both tables then hold slots, each of
@@ -41,25 +50,42 @@ class Source(NamedTuple):
     page_table: Int[Array, "logical_pages"] | None = None  # without one, spans count the pages as they lie
     mask: TreeMask | None = None
     scales: Int[Array, "logical_pages"] | None = None
+    whole_pages: bool = field(default=False, metadata={"static": True})  # no span starts or ends inside a page
+
+
+class Heads(NamedTuple):
+    """Of a model's attention, on one device."""
+
+    kv_heads: int
+    group: int  # query heads for each KV head
+    head_dim: int
+    dtype: str
 
 
 class Tiling(NamedTuple):
     """How a backend wants its work cut."""
 
     query_rows: int  # most rows in a line
-    kv_splits: int  # most ways that the keys of one row are split
     lines: int  # length of the work list
+    state_rows: int
+    parallel_lines: int = 1  # that fill the device. With one, keys are never split, and a state row is a query row
 
 
 class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
-        """For `rows` query rows that belong to at most `segments` requests.
+    def tiling(self, rows: int, heads: Heads, segments: int) -> Tiling:
+        """For `rows` query rows that belong to at most `segments` requests."""
 
-        One request of `fewest_rows`, by default just over half of them, should still fill the device.
-        """
+    def first_fold(
+        self,
+        state_rows: int,
+        queries: Float[Array, "kv_heads rows group head_dim"],
+        sources: Sequence[Source],
+        work: Int[Array, "lines fields"],
+    ) -> SoftmaxState:
+        """Into a new state. Its rows that no line names may hold anything."""
 
     def fold(
         self,
@@ -69,6 +95,11 @@ class Backend(Protocol):
         work: Int[Array, "lines fields"],
     ) -> SoftmaxState: ...
 
+    def finish(
+        self, state: SoftmaxState, merges: Int[Array, "rows fields"], dtype: Any
+    ) -> Float[Array, "rows kv_heads group head_dim"]:
+        """The attention output. A row that saw no key gets zeros."""
+
     def grouped_matmul(
         self, tiles: Float[Array, "tiles tile in"], weights: Float[Array, "groups out in"], groups: Int[Array, "tiles"]
     ) -> Float[Array, "tiles tile out"]:
@@ -77,8 +108,8 @@ class Backend(Protocol):
 
 def check_fold_shapes(state: SoftmaxState, queries: Array, sources: Sequence[Source], work: Array) -> None:
     """A kernel indexes by arithmetic, so arrays that do not agree would be misread and not refused."""
-    heads, rows, group, head_dim = queries.shape
-    chex.assert_shape([state.maximum, state.total], (None, heads, rows, group))
-    chex.assert_shape(state.weighted, (len(state.maximum), heads, rows, group, head_dim))
+    heads, _, group, head_dim = queries.shape
+    chex.assert_shape([state.maximum, state.total], (heads, None, group))
+    chex.assert_shape(state.weighted, (*state.maximum.shape, head_dim))
     chex.assert_shape([source.pages for source in sources], (None, 2, heads, None, head_dim))
     chex.assert_shape(work, (None, SPANS + 2 * len(sources)))

@@ -13,69 +13,71 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import quantised_kv
-from pallas_kernels.blocks import BlockedBackend, check_head_size
-from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source, check_fold_shapes
-from pallas_kernels.pallas_matmul import exact_dot, grouped_matmul
-from pallas_kernels.state import SoftmaxState, absorb, score_scale
+from pallas_kernels.blocks import BlockedBackend
+from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, STATE_ROW, Source, check_fold_shapes
+from pallas_kernels.pallas_matmul import exact_dot
+from pallas_kernels.state import SoftmaxState, absorb, nothing_seen, score_scale, state_shapes
 
 Ref = Any
 Carry = tuple[Array, Array, Array]
+Queries = Float[Array, "kv_heads rows group head_dim"]
+Work = Int[Array, "lines fields"]
 
 
 @dataclass(frozen=True)
 class PallasBackend(BlockedBackend):
     name: str = "pallas"
 
-    def fold(
-        self,
-        state: SoftmaxState,
-        queries: Float[Array, "kv_heads rows group head_dim"],
-        sources: Sequence[Source],
-        work: Int[Array, "lines fields"],
+    def first_fold(self, state_rows: int, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
+        return self._call(state_shapes(state_rows, queries.shape), [], queries, sources, work)
+
+    def fold(self, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
+        return self._call(state, state, queries, sources, work)
+
+    def _call(
+        self, shapes: SoftmaxState, earlier: Sequence[Array], queries: Queries, sources: Sequence[Source], work: Work
     ) -> SoftmaxState:
         heads, rows, group, head_dim = queries.shape
-        check_head_size(self.name, head_dim)
-        check_fold_shapes(state, queries, sources, work)
-        flat = SoftmaxState(*(part.reshape(-1, heads, rows * group, *part.shape[4:]) for part in state))
+        launch = self._launch_for(self.name, queries, sources)
+        check_fold_shapes(shapes, queries, sources, work)
+        flat = [(heads, part.shape[1] * group, *part.shape[3:]) for part in shapes]
         folded = pl.pallas_call(
-            functools.partial(_kernel, group=group, tile=self.tile(rows, group)),
-            out_shape=[jax.ShapeDtypeStruct(part.shape, part.dtype) for part in flat],
+            functools.partial(_kernel, group=group, tile=launch.tile),
+            out_shape=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in flat],
             grid=(work.shape[0], heads),
-            input_output_aliases={0: 0, 1: 1, 2: 2},
-            compiler_params=plt.CompilerParams(**self.launch_options(queries.dtype, sources)),
+            input_output_aliases={index: index for index in range(len(earlier))},
+            compiler_params=plt.CompilerParams(num_warps=launch.warps, num_stages=launch.stages),
             interpret=self.interpret,
             name="fold_attention",
-        )(flat, queries.reshape(heads, rows * group, head_dim), list(sources), work)
-        return SoftmaxState(*(new.reshape(old.shape) for new, old in zip(folded, state, strict=True)))
-
-    def grouped_matmul(
-        self, tiles: Float[Array, "tiles tile in"], weights: Float[Array, "groups out in"], groups: Int[Array, "tiles"]
-    ) -> Float[Array, "tiles tile out"]:
-        return grouped_matmul(tiles, weights, groups, self.interpret)
+        )(list(map(jnp.reshape, earlier, flat)), queries.reshape(heads, rows * group, head_dim), list(sources), work)
+        return SoftmaxState(*(new.reshape(old.shape) for new, old in zip(folded, shapes, strict=True)))
 
 
 def _kernel(
-    state_in: Sequence[Ref], queries: Ref, sources: Sequence[Source], work: Ref, *state_out: Ref, group: int, tile: int
+    earlier: Sequence[Ref], queries: Ref, sources: Sequence[Source], work: Ref, *state: Ref, group: int, tile: int
 ) -> None:
-    line, head = pl.program_id(0), pl.program_id(1)
-    kv_split, first_row, row_count = (work[line, field] for field in (KV_SPLIT, FIRST_ROW, ROW_COUNT))
+    line = pl.program_id(0)
+    head = pl.program_id(1)
+    state_row, first_row, row_count = (work[line, field] for field in (STATE_ROW, FIRST_ROW, ROW_COUNT))
 
     @pl.when(row_count > 0)
     def _() -> None:
-        tile_rows = pl.ds(first_row * group, tile)
-        live = jnp.arange(tile) < row_count * group
+        members = jnp.arange(tile)
+        live = members < row_count * group
         masks = (live, live, live[:, None])
-        query_tile = plt.load(queries.at[head, tile_rows], mask=live[:, None], other=0.0)
-        row_of_query = first_row + jnp.minimum(lax.div(jnp.arange(tile), group), row_count - 1)
-        carry: Any = tuple(
-            plt.load(ref.at[kv_split, head, tile_rows], mask=mask, other=0.0)
-            for ref, mask in zip(state_in, masks, strict=True)
-        )
+        in_state = (head, pl.ds(state_row * group, tile))
+        query_tile = plt.load(queries.at[head, pl.ds(first_row * group, tile)], mask=live[:, None], other=0.0)
+        row_of_query = first_row + jnp.minimum(lax.div(members, group), row_count - 1)
+        carry: Any = nothing_seen(query_tile.shape)
+        if earlier:
+            parts = zip(earlier, masks, strict=True)
+            carry = tuple(plt.load(ref.at[in_state], mask=mask, other=0.0) for ref, mask in parts)
         for index, source in enumerate(sources):
-            first, end = work[line, SPANS + 2 * index], work[line, SPANS + 2 * index + 1]
+            first = work[line, SPANS + 2 * index]
+            end = work[line, SPANS + 2 * index + 1]
             carry = _fold_span(carry, query_tile, row_of_query, source, head, first, end)
-        for ref, value, mask in zip(state_out, carry, masks, strict=True):
-            plt.store(ref.at[kv_split, head, tile_rows], value, mask=mask)
+        for ref, value, mask in zip(state, carry, masks, strict=True):
+            plt.store(ref.at[in_state], value, mask=mask)
 
 
 def _fold_span(
@@ -90,26 +92,42 @@ def _fold_span(
     page_tokens, head_dim = source.pages.shape[-2:]
     order = None if source.mask is None else source.mask.order[row_of_query][:, None]
 
-    def fold_page(index: Array, carry: Carry) -> Carry:
+    def fold_page(index: Array, carry: Carry, masked: bool = False) -> Carry:
         maximum, total, weighted = carry
         tokens = index * page_tokens + jnp.arange(page_tokens)
-        in_span = (tokens >= first) & (tokens < end)
+        in_span = (tokens >= first) & (tokens < end) if masked else None
         keys, values = (_read(source, index, jnp.int32(half), head, in_span, queries.dtype) for half in (0, 1))
-        visible = in_span[None, :]
-        if source.mask is not None:
-            window = pl.ds(index * page_tokens, page_tokens)
-            visible &= (source.mask.enter[window][None, :] <= order) & (order < source.mask.leave[window][None, :])
-        scores = jnp.where(visible, exact_dot(queries, keys, trans_b=True) * score_scale(head_dim), -jnp.inf)
+        scores = exact_dot(queries, keys, trans_b=True) * score_scale(head_dim)
+        if in_span is not None:
+            visible = in_span[None, :]
+            if source.mask is not None:
+                window = pl.ds(index * page_tokens, page_tokens)
+                visible &= (source.mask.enter[window][None, :] <= order) & (order < source.mask.leave[window][None, :])
+            scores = jnp.where(visible, scores, -jnp.inf)
         maximum, total, weights, decay = absorb(maximum, total, scores)
         return maximum, total, decay * weighted + exact_dot(weights.astype(values.dtype), values)
 
     first_page = lax.div(first, page_tokens)
     end_page = jnp.where(end > first, lax.div(end + page_tokens - 1, page_tokens), first_page)
-    return lax.fori_loop(first_page, end_page, fold_page, carry)
+    if source.mask is not None:
+        return lax.fori_loop(first_page, end_page, functools.partial(fold_page, masked=True), carry)
+    if source.whole_pages:
+        return lax.fori_loop(first_page, end_page, fold_page, carry)
+
+    # Only a span's first and last page can be partial, and only those take a mask.
+    first_whole = jnp.minimum(lax.div(first + page_tokens - 1, page_tokens), end_page)
+    end_whole = jnp.maximum(lax.div(end, page_tokens), first_whole)
+    before = first_whole - first_page
+
+    def fold_edge(nth: Array, carry: Carry) -> Carry:
+        return fold_page(jnp.where(nth < before, first_page, end_whole), carry, masked=True)
+
+    carry = lax.fori_loop(first_whole, end_whole, fold_page, carry)
+    return lax.fori_loop(0, before + end_page - end_whole, fold_edge, carry)
 
 
 def _read(
-    source: Any, index: Array, half: Array, head: Array, in_span: Bool[Array, "page_tokens"], dtype: Any
+    source: Any, index: Array, half: Array, head: Array, in_span: Bool[Array, "page_tokens"] | None, dtype: Any
 ) -> Float[Array, "page_tokens head_dim"]:
     page_tokens = source.pages.shape[-2]
 
@@ -120,7 +138,9 @@ def _read(
         return source.pages[lax.div(place, page_tokens), half, head, pl.ds(lax.rem(place, page_tokens), count)]
 
     page = index if source.page_table is None else source.page_table[index]
-    if source.scales is None:
+    if source.scales is None and in_span is None:
+        return as_floats(source.pages[page, half, head])
+    if source.scales is None and in_span is not None:
         return as_floats(plt.load(source.pages.at[page, half, head], mask=in_span[:, None], other=0))
     # In float32, so that a value is rounded once: `step * code` spans the whole range, and can overflow a float16.
     low, step = (

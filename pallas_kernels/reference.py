@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from pallas_kernels.contract import Backend, Source, TreeMask
+from pallas_kernels.contract import Backend, Heads, Source, TreeMask
 from pallas_kernels.groups import sort_into_tiles
-from pallas_kernels.state import empty_state, finish
-from pallas_kernels.work_list import plan_work, tree_intervals
+from pallas_kernels.work_list import Splits, tree_intervals
 
 _EXACT_TOKENS = 4
 
@@ -53,7 +52,8 @@ class Problem:
 
         queries = draw(self.kv_heads, self.rows, self.group, self.head_dim, scale=self.query_scale)
         expected = np.zeros_like(queries)
-        tiling = backend.tiling(self.rows, self.group, len(self.requests))
+        heads = Heads(self.kv_heads, self.group, self.head_dim, jnp.dtype(self.dtype).name)
+        tiling = backend.tiling(self.rows, heads, len(self.requests))
         resident, frontier, chunks, owners, enter, leave, blocks, spans = (list[Any]() for _ in range(8))
         copies = _CoarsePool(self, rng)
         for owner, request in enumerate(self.requests):
@@ -94,18 +94,20 @@ class Problem:
             slots = [*chunks[first : first + 2], _pad(draw_kv(0), chunk_tokens)]
             readers = [*owners[first : first + 2], None]
             batch = [[(0, chunk_tokens * (reader == owner)) for reader in readers] for *_, owner in blocks]
-            calls.append(([Source(paged(slot)) for slot in slots], np.array(batch)))
+            calls.append(([Source(paged(slot), whole_pages=True) for slot in slots], np.array(batch)))
         if copies.codes:
             calls.append((copies.sources(), np.array([copies.spans[owner] for *_, owner in blocks])))
 
-        state, fold = (
-            jax.jit(empty_state, static_argnums=(0, 1))(tiling.kv_splits, queries.shape),
-            jax.jit(backend.fold),
-        )
-        for sources, call_spans in calls:
-            work = plan_work(np.array(blocks)[:, :2], call_spans, tiling, page)
-            state = fold(state, queries.astype(self.dtype), sources, work)
-        return np.asarray(jax.jit(finish)(state)), expected
+        keys = np.sum([np.diff(call_spans).sum((1, 2)) for _, call_spans in calls], 0)
+        splits = Splits(np.array(blocks)[:, :2], keys, tiling, page)
+        queries = queries.astype(self.dtype)
+        first_fold = jax.jit(backend.first_fold, static_argnums=0)
+        state = first_fold(tiling.state_rows, queries, on_device, splits.work(np.array(spans), first=True))
+        fold = jax.jit(backend.fold)
+        for sources, call_spans in calls[1:]:
+            state = fold(state, queries, sources, splits.work(call_spans))
+        output = jax.jit(backend.finish, static_argnums=2)(state, splits.merges(self.rows), jnp.float32)
+        return np.asarray(output).swapaxes(0, 1), expected
 
 
 class _CoarsePool:

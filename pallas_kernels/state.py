@@ -1,28 +1,35 @@
 """The partial result of attention, and the algebra that makes any order of folding exact."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
 class SoftmaxState(NamedTuple):
-    """The paper's (m, l, a) in float32. Each KV split holds the share of some of the keys.
+    """The paper's (m, l, a) in float32. A state row holds one query row's share of some of its keys.
 
     Scores are in base 2, since a GPU has `exp2` as one instruction.
     """
 
-    maximum: Float[Array, "kv_splits kv_heads rows group"]
-    total: Float[Array, "kv_splits kv_heads rows group"]
-    weighted: Float[Array, "kv_splits kv_heads rows group head_dim"]
+    maximum: Float[Array, "kv_heads state_rows group"]
+    total: Float[Array, "kv_heads state_rows group"]
+    weighted: Float[Array, "kv_heads state_rows group head_dim"]
 
 
-def empty_state(kv_splits: int, query_shape: tuple[int, ...]) -> SoftmaxState:
-    shape = (kv_splits, *query_shape)
-    return SoftmaxState(
-        jnp.full(shape[:-1], -jnp.inf, jnp.float32), jnp.zeros(shape[:-1], jnp.float32), jnp.zeros(shape, jnp.float32)
-    )
+def state_shapes(state_rows: int, query_shape: tuple[int, ...]) -> SoftmaxState:
+    kv_heads, _, group, head_dim = query_shape
+    sums: Any = jax.ShapeDtypeStruct((kv_heads, state_rows, group), jnp.float32)
+    vectors: Any = jax.ShapeDtypeStruct((*sums.shape, head_dim), jnp.float32)
+    return SoftmaxState(sums, sums, vectors)
+
+
+def nothing_seen(shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """The maximum, total and weighted sum of no keys. `shape` is that of the last."""
+    maximum = jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+    return maximum, jnp.zeros(shape[:-1], jnp.float32), jnp.zeros(shape, jnp.float32)
 
 
 def score_scale(head_dim: int) -> float:
@@ -44,17 +51,5 @@ def absorb(
     return new_maximum, decay * total + weights.sum(-1), weights, decay[..., None]
 
 
-def merge(state: SoftmaxState) -> SoftmaxState:
-    """Joins all KV splits into one."""
-    if state.maximum.shape[0] == 1:
-        return state
-    maximum = state.maximum.max(0, keepdims=True)
-    decay = jnp.exp2(state.maximum - reference_point(maximum))
-    total, weighted = decay * state.total, decay[..., None] * state.weighted
-    return SoftmaxState(maximum, total.sum(0, keepdims=True), weighted.sum(0, keepdims=True))
-
-
-def finish(state: SoftmaxState) -> Float[Array, "kv_heads rows group head_dim"]:
-    """The attention output. A row that saw no key gets zeros."""
-    _, total, weighted = merge(state)
-    return weighted[0] / jnp.where(total[0] == 0, 1.0, total[0])[..., None]
+def normalised(total: Float[Array, "*rows"], weighted: Float[Array, "*rows head_dim"]) -> Array:
+    return weighted / jnp.where(total == 0, 1.0, total)[..., None]

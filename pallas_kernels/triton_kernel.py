@@ -10,16 +10,16 @@ from pallas_kernels import contract, quantised_kv
 
 SOURCES = 4  # of one launch: a kernel has a fixed number of arguments
 
-_KV_SPLIT, _FIRST_ROW = tl.constexpr(contract.KV_SPLIT), tl.constexpr(contract.FIRST_ROW)
+_STATE_ROW, _FIRST_ROW = tl.constexpr(contract.STATE_ROW), tl.constexpr(contract.FIRST_ROW)
 _ROW_COUNT, _SPANS = tl.constexpr(contract.ROW_COUNT), tl.constexpr(contract.SPANS)
 _BITS, _CODE_MASK = tl.constexpr(quantised_kv.BITS), tl.constexpr((1 << quantised_kv.BITS) - 1)
 
 
 @triton.jit
 def fold_attention(
-    maxima,  # [kv_splits, heads, rows * group]; the state is updated in place
+    maxima,  # [heads, state_rows * group]; the state is updated in place
     totals,  # the same
-    sums,  # [kv_splits, heads, rows * group, head_dim]
+    sums,  # [heads, state_rows * group, head_dim]
     queries,  # [heads, rows * group, head_dim]
     work,  # [lines, fields]
     tables,  # the integer arrays of all sources, end to end
@@ -32,10 +32,13 @@ def fold_attention(
     sums_again,
     FORMS: tl.constexpr,  # for each source, where its page table, scales, order, enter and leave start, or -1
     PAGE_TOKENS: tl.constexpr,  # for each source
+    WHOLE_PAGES: tl.constexpr,  # for each source
+    NEW_STATE: tl.constexpr,  # then only the results are real, and they hold anything
     FIRST_SOURCE: tl.constexpr,
     FIELDS: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
+    STATE_ROWS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -47,12 +50,17 @@ def fold_attention(
         members, channels = tl.arange(0, TILE), tl.arange(0, HEAD_DIM)[None, :]
         live = members < row_count * GROUP
         in_queries = (head * ROWS + first_row) * GROUP + members
-        in_state = tl.load(line + _KV_SPLIT) * (HEADS * ROWS * GROUP) + in_queries
+        in_state = (head * STATE_ROWS + tl.load(line + _STATE_ROW)) * GROUP + members
         tile = tl.load(queries + in_queries[:, None] * HEAD_DIM + channels, mask=live[:, None], other=0)
         rows = first_row + tl.minimum(members // GROUP, row_count - 1)
-        maximum = tl.load(maxima + in_state, mask=live, other=0)
-        total = tl.load(totals + in_state, mask=live, other=0)
-        weighted = tl.load(sums + in_state[:, None] * HEAD_DIM + channels, mask=live[:, None], other=0)
+        if NEW_STATE:
+            maximum = tl.full((TILE,), float("-inf"), tl.float32)
+            total = tl.zeros((TILE,), tl.float32)
+            weighted = tl.zeros((TILE, HEAD_DIM), tl.float32)
+        else:
+            maximum = tl.load(maxima + in_state, mask=live, other=0)
+            total = tl.load(totals + in_state, mask=live, other=0)
+            weighted = tl.load(sums + in_state[:, None] * HEAD_DIM + channels, mask=live[:, None], other=0)
         pages = (pages_0, pages_1, pages_2, pages_3)
         for index in tl.static_range(len(PAGE_TOKENS)):
             span = line + _SPANS + 2 * (FIRST_SOURCE + index)
@@ -68,14 +76,16 @@ def fold_attention(
                 FORMS[5 * index + 2],
                 FORMS[5 * index + 3],
                 FORMS[5 * index + 4],
+                WHOLE_PAGES[index],
                 PAGE_TOKENS[index],
                 HEADS,
                 HEAD_DIM,
                 SCORE_SCALE,
             )
-        tl.store(maxima + in_state, maximum, mask=live)
-        tl.store(totals + in_state, total, mask=live)
-        tl.store(sums + in_state[:, None] * HEAD_DIM + channels, weighted, mask=live[:, None])
+        results = (maxima_again, totals_again, sums_again) if NEW_STATE else (maxima, totals, sums)
+        tl.store(results[0] + in_state, maximum, mask=live)
+        tl.store(results[1] + in_state, total, mask=live)
+        tl.store(results[2] + in_state[:, None] * HEAD_DIM + channels, weighted, mask=live[:, None])
 
 
 @triton.jit
@@ -91,6 +101,7 @@ def _fold_span(
     ORDER: tl.constexpr,
     ENTER: tl.constexpr,
     LEAVE: tl.constexpr,
+    WHOLE_PAGES: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -101,25 +112,34 @@ def _fold_span(
     if ORDER >= 0:
         order = tl.load(tables + ORDER + rows)[:, None]
     first_page = first // PAGE_TOKENS
-    for index in range(first_page, tl.where(end > first, (end + PAGE_TOKENS - 1) // PAGE_TOKENS, first_page)):
-        tokens = index * PAGE_TOKENS + tl.arange(0, PAGE_TOKENS)
-        in_span = (tokens >= first) & (tokens < end)
-        place = tl.load(tables + PAGE_TABLE + index) if PAGE_TABLE >= 0 else index
-        scales = tl.load(tables + SCALES + index) if SCALES >= 0 else None
-        keys = _read(pages, 0, place, scales, in_span, queries.dtype, PAGE_TOKENS, HEADS, HEAD_DIM)
-        visible = in_span[None, :]
-        if ORDER >= 0:
-            enter, leave = tl.load(tables + ENTER + tokens), tl.load(tables + LEAVE + tokens)
-            visible = visible & (enter[None, :] <= order) & (order < leave[None, :])
-        # "ieee" keeps float32 from being rounded to TF32, and changes nothing for 16 bits.
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCORE_SCALE
-        scores = tl.where(visible, scores, float("-inf"))
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
-        reference = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)  # as in `state.absorb`
-        weights, decay = tl.exp2(scores - reference[:, None]), tl.exp2(maximum - reference)
-        maximum, total = new_maximum, decay * total + tl.sum(weights, 1)
-        values = _read(pages, 1, place, scales, in_span, queries.dtype, PAGE_TOKENS, HEADS, HEAD_DIM)
-        weighted = tl.dot(weights.to(values.dtype), values, decay[:, None] * weighted, input_precision="ieee")
+    end_page = tl.where(end > first, (end + PAGE_TOKENS - 1) // PAGE_TOKENS, first_page)
+    # A tree masks every page. Otherwise only a span's first and last page can be partial, and only those take a mask.
+    first_whole = end_page if ORDER >= 0 else tl.minimum((first + PAGE_TOKENS - 1) // PAGE_TOKENS, end_page)
+    end_whole = end_page if ORDER >= 0 else tl.maximum(end // PAGE_TOKENS, first_whole)
+    before = first_whole - first_page
+    for MASKED in tl.static_range(1 if ORDER >= 0 else 0, 1 if WHOLE_PAGES else 2):
+        for nth in range(before + end_page - end_whole if MASKED else end_whole - first_whole):
+            index = tl.where(nth < before, first_page + nth, end_whole) if MASKED else first_whole + nth
+            tokens = index * PAGE_TOKENS + tl.arange(0, PAGE_TOKENS)
+            in_span = (tokens >= first) & (tokens < end)
+            to_read = in_span if MASKED else None
+            place = tl.load(tables + PAGE_TABLE + index) if PAGE_TABLE >= 0 else index
+            scales = tl.load(tables + SCALES + index) if SCALES >= 0 else None
+            keys = _read(pages, 0, place, scales, to_read, queries.dtype, PAGE_TOKENS, HEADS, HEAD_DIM)
+            # "ieee" keeps float32 from being rounded to TF32, and changes nothing for 16 bits.
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCORE_SCALE
+            if MASKED:
+                visible = in_span[None, :]
+                if ORDER >= 0:
+                    enter, leave = tl.load(tables + ENTER + tokens), tl.load(tables + LEAVE + tokens)
+                    visible = visible & (enter[None, :] <= order) & (order < leave[None, :])
+                scores = tl.where(visible, scores, float("-inf"))
+            new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+            reference = tl.where(new_maximum == float("-inf"), 0.0, new_maximum)  # as in `state.absorb`
+            weights, decay = tl.exp2(scores - reference[:, None]), tl.exp2(maximum - reference)
+            maximum, total = new_maximum, decay * total + tl.sum(weights, 1)
+            values = _read(pages, 1, place, scales, to_read, queries.dtype, PAGE_TOKENS, HEADS, HEAD_DIM)
+            weighted = tl.dot(weights.to(values.dtype), values, decay[:, None] * weighted, input_precision="ieee")
     return maximum, total, weighted
 
 
@@ -141,7 +161,8 @@ def _read(
     if scales is None:
         # A pool may hold more than 2**31 values.
         page = channels + tl.cast(place, tl.int64) * (2 * HALF_PAGE)
-        bits = tl.load(page + tl.arange(0, PAGE_TOKENS)[:, None] * HEAD_DIM, mask=in_span[:, None], other=0)
+        vectors = page + tl.arange(0, PAGE_TOKENS)[:, None] * HEAD_DIM
+        bits = tl.load(vectors) if in_span is None else tl.load(vectors, mask=in_span[:, None], other=0)
         kv = bits.to(DTYPE, bitcast=True)
     else:
         CODES: tl.constexpr = DTYPE.primitive_bitwidth // _BITS

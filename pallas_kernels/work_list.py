@@ -5,46 +5,100 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, SPANS, Tiling
+from pallas_kernels.contract import FIRST_ROW, MERGE_FIELDS, ROW_COUNT, SPANS, STATE_ROW, Tiling
+
+_FEWEST_PAGES = 2  # that are worth a KV split of their own
+_BALANCE = 1.7  # the most keys of a line against the mean. Cuts between pages add a little
 
 
 def work_shape(tiling: Tiling, sources: int) -> tuple[int, int]:
     return tiling.lines, SPANS + 2 * sources
 
 
-def plan_work(
-    blocks: Int[np.ndarray, "blocks 2"], spans: Int[np.ndarray, "blocks sources 2"], tiling: Tiling, page_tokens: int
-) -> Int[np.ndarray, "lines fields"]:
-    """Gives each query block (first row, row count) its spans (first token, end token) of the sources.
+class Splits:
+    """Each query block's lines and state rows, which it keeps through all the folds of a pass.
 
-    The fewer the blocks, the more splits share each one's pages, so that a single request fills a GPU.
+    The more keys a block has, the more lines share them. So a lone request fills a GPU, and so does one long history
+    among many short ones.
     """
-    work = np.zeros(work_shape(tiling, spans.shape[1]), np.int32)
-    reads = (spans[..., 1] > spans[..., 0]).any(1)
-    blocks, spans = blocks[reads], spans[reads]
-    if not len(blocks):
+
+    def __init__(
+        self, blocks: Int[np.ndarray, "blocks 2"], keys: Int[np.ndarray, "blocks"], tiling: Tiling, page_tokens: int
+    ) -> None:
+        """A block is its first row and row count. They lie end to end from row 0."""
+        self._blocks = blocks
+        self._tiling = tiling
+        self._page_tokens = page_tokens
+        rows = blocks[:, 1]
+        self._counts = _split_counts(rows, keys, tiling, page_tokens)
+        sizes = self._counts * rows
+        self._state_rows = sizes.cumsum() - sizes
+        self._block_of_line = np.repeat(np.arange(len(blocks)), self._counts)
+        self._split_of_line = _ranks(self._counts)
+
+    def work(self, spans: Int[np.ndarray, "blocks sources 2"], first: bool = False) -> Int[np.ndarray, "lines fields"]:
+        """Gives each block its spans (first token, end token). The `first` fold needs even the lines with no keys."""
+        owners = self._block_of_line
+        work = np.zeros(work_shape(self._tiling, spans.shape[1]), np.int32)
+        lines = work[: len(owners)]
+        lines[:, FIRST_ROW:SPANS] = self._blocks[owners]
+        lines[:, STATE_ROW] = self._state_rows[owners] + self._split_of_line * lines[:, ROW_COUNT]
+        if len(owners) > len(self._blocks):
+            spans = _share(spans[owners], self._split_of_line, self._counts[owners], self._page_tokens)
+        lines[:, SPANS:] = spans.reshape(len(owners), -1)
+        if not first:
+            lines[:, ROW_COUNT] *= (spans[..., 1] > spans[..., 0]).any(1)
         return work
-    kv_splits = min(tiling.kv_splits, tiling.lines // len(blocks))
-    lines = work[: len(blocks) * kv_splits].reshape(len(blocks), kv_splits, -1)
-    lines[..., KV_SPLIT] = np.arange(kv_splits)
-    lines[..., FIRST_ROW:SPANS] = blocks[:, None]
-    lines[..., SPANS:] = (_split(spans, kv_splits, page_tokens) if kv_splits > 1 else spans).reshape(
-        len(blocks), kv_splits, -1
-    )
-    return work
+
+    def merges(self, rows: int) -> Int[np.ndarray, "rows fields"]:
+        counts = self._blocks[:, 1]
+        merges = np.zeros((rows, MERGE_FIELDS), np.int32)
+        live = merges[: counts.sum()]
+        live[:] = np.repeat(np.column_stack([self._state_rows, counts, self._counts]), counts, axis=0)
+        live[:, 0] += _ranks(counts)
+        return merges
 
 
-def _split(
-    spans: Int[np.ndarray, "blocks sources 2"], kv_splits: int, page_tokens: int
-) -> Int[np.ndarray, "blocks kv_splits sources 2"]:
-    """Lays each block's spans end to end and cuts them, between pages, into equal runs."""
-    first, end = spans[:, None, :, 0], spans[:, None, :, 1]
+def _split_counts(
+    rows: Int[np.ndarray, "blocks"], keys: Int[np.ndarray, "blocks"], tiling: Tiling, page_tokens: int
+) -> Int[np.ndarray, "blocks"]:
+    """Enough to fill the device, and then more while a line is much longer than the mean and there is room."""
+    counts = np.ones(len(rows), np.int64)
+    if tiling.parallel_lines == 1:
+        return counts
+    total = keys.sum()
+    most = np.maximum(keys // (_FEWEST_PAGES * page_tokens), 1)
+    line_keys = max(total / tiling.parallel_lines, 1)
+    while True:
+        finer = np.clip(np.rint(keys / line_keys), 1, most).astype(np.int64)
+        if finer.sum() > tiling.lines or finer @ rows > tiling.state_rows:
+            return counts
+        counts = finer
+        if (keys / counts).max() * counts.sum() <= _BALANCE * total or line_keys <= _FEWEST_PAGES * page_tokens:
+            return counts
+        line_keys *= 0.8
+
+
+def _ranks(counts: Int[np.ndarray, "groups"]) -> Int[np.ndarray, "members"]:
+    """Each member's place in its group."""
+    ends = counts.cumsum()
+    return np.arange(ends[-1]) - np.repeat(ends - counts, counts)
+
+
+def _share(
+    spans: Int[np.ndarray, "lines sources 2"],
+    splits: Int[np.ndarray, "lines"],
+    counts: Int[np.ndarray, "lines"],
+    page_tokens: int,
+) -> Int[np.ndarray, "lines sources 2"]:
+    """Lays a block's spans end to end, cuts them between pages into equal runs, and gives each line its own."""
+    first = spans[..., :1]
+    end = spans[..., 1:]
     first_page = first // page_tokens
     pages = np.where(end > first, -(-end // page_tokens) - first_page, 0)
-    pages_before = pages.cumsum(-1) - pages
-    cuts = pages.sum(-1, keepdims=True) * np.arange(kv_splits + 1)[:, None] // kv_splits
-    edges = np.clip((first_page + cuts - pages_before) * page_tokens, first, end)
-    return np.stack([edges[:, :-1], edges[:, 1:]], -1)
+    pages_before = pages.cumsum(1) - pages
+    cuts = pages.sum(1, keepdims=True) * (splits[:, None, None] + (0, 1)) // counts[:, None, None]
+    return np.minimum(np.maximum((first_page + cuts - pages_before) * page_tokens, first), end)
 
 
 def tree_intervals(parents: Sequence[int]) -> tuple[list[int], list[int]]:

@@ -12,9 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import quantised_kv
-from pallas_kernels.contract import FIRST_ROW, KV_SPLIT, ROW_COUNT, SPANS, Source, Tiling, check_fold_shapes
+from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, Heads, Source, Tiling, check_fold_shapes
 from pallas_kernels.cpu_sums import MOST_SUMS, joint_sums
-from pallas_kernels.state import SoftmaxState, absorb, score_scale
+from pallas_kernels.state import SoftmaxState, absorb, normalised, nothing_seen, score_scale
 
 # A line costs as much as its tile, so the short lines of a batch get a small tile and a prefill a large one.
 # Each tile has the longest line that it serves, in as many parts as that takes.
@@ -32,8 +32,22 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 class XlaBackend:
     name: str = "xla"
 
-    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
-        return Tiling(min(rows, max(TILES)), 1, min(rows, -(-rows // max(TILES)) + segments - 1))
+    def tiling(self, rows: int, heads: Heads, segments: int) -> Tiling:
+        return Tiling(min(rows, max(TILES)), min(rows, -(-rows // max(TILES)) + segments - 1), state_rows=rows)
+
+    def first_fold(
+        self,
+        state_rows: int,
+        queries: Float[Array, "kv_heads rows group head_dim"],
+        sources: Sequence[Source],
+        work: Int[Array, "lines fields"],
+    ) -> SoftmaxState:
+        return self.fold(SoftmaxState(*nothing_seen(queries.shape)), queries, sources, work)
+
+    def finish(
+        self, state: SoftmaxState, merges: Int[Array, "rows fields"], dtype: Any
+    ) -> Float[Array, "rows kv_heads group head_dim"]:
+        return normalised(state.total, state.weighted).swapaxes(0, 1).astype(dtype)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)  # traced once for all programs of one shape
     def fold(
@@ -88,7 +102,7 @@ def _fold_line(
     query_tile = _slice(queries, (0, start), (heads, tile))
 
     def corner(part: Array) -> tuple[Any, ...]:
-        return (line[KV_SPLIT], 0, start) + (0,) * (part.ndim - 3)
+        return (0, start) + (0,) * (part.ndim - 2)
 
     def fold_step(step: Array, carry: SoftmaxState, source: Source, first: Array, end: Array) -> SoftmaxState:
         page_tokens, count = source.pages.shape[-2], _step_pages(source)
@@ -106,7 +120,7 @@ def _fold_line(
         weighted = _weighted(weights, values, decoded=source.scales is not None)
         return SoftmaxState(maximum, total, decay * carry.weighted + weighted)
 
-    before = after = SoftmaxState(*(_slice(part, (line[KV_SPLIT], 0, start), (1, heads, tile))[0] for part in state))
+    before = after = SoftmaxState(*(_slice(part, (0, start), (heads, tile)) for part in state))
     for index, source in enumerate(sources):
         first, end, page_tokens = line[SPANS + 2 * index], line[SPANS + 2 * index + 1], source.pages.shape[-2]
         tokens, step_tokens = end - first + lax.rem(first, page_tokens), _step_pages(source) * page_tokens
@@ -119,7 +133,7 @@ def _fold_line(
     )
     return SoftmaxState(
         *(
-            lax.dynamic_update_slice(part, new[None], corner(part), allow_negative_indices=False)
+            lax.dynamic_update_slice(part, new, corner(part), allow_negative_indices=False)
             for part, new in zip(state, kept, strict=True)
         )
     )

@@ -31,13 +31,13 @@ def few_buckets():
     return dataclasses.replace(CPU, **sizes, timed_buckets=(32,), head_buckets=(8,), commit_buckets=(32,))
 
 
-def small_gpu(transfer_chunks=2, buckets=(8, 32)):
+def small_gpu(transfer_chunks=2, buckets=(8, 32), transfer_bytes=0):
     """A GPU's programs, at sizes that fit the budgets above."""
     from specstream_jax.executor.program_set import GPU
 
     sizes = dict.fromkeys(("buckets", "streamed_buckets", "head_buckets", "commit_buckets"), buckets)
     others = {"quantised_buckets": (32, 64), "timed_buckets": buckets[:1], "sampler_rows": buckets[0]}
-    return dataclasses.replace(GPU, **sizes, **others, transfer_chunks=transfer_chunks)
+    return dataclasses.replace(GPU, **sizes, **others, transfer_chunks=transfer_chunks, transfer_bytes=transfer_bytes)
 
 
 def load(model, program_set=None, **options):

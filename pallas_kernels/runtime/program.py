@@ -18,7 +18,7 @@ _GPU_COPY_OPTIONS = {
     # Off by default before Hopper, and without it no copy overlaps a kernel.
     "xla_gpu_enable_latency_hiding_scheduler": True,
     # Lets every copy of a transfer batch start before the kernel does; the default is two.
-    "xla_gpu_experimental_parallel_async_compute_limit": 8,
+    "xla_gpu_experimental_parallel_async_compute_limit": 16,
     "fdo_profile": _ENDLESS_COPIES,
     "xla_gpu_pgle_accuracy_checker": "PGLE_STRICTNESS_LEVEL_OFF",  # or it warns of all that the profile leaves out
 }

@@ -36,7 +36,9 @@ class UnpaddedStack(LayerwiseStack):
     """Copies no blank where a step has nothing to copy, which in a baseline is nearly every step."""
 
     def _step(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
-        filled, self.attention = self._programs.step(len(copy.sources))(*copy, self.attention, buffer, work)
+        filled, self.attention = self._programs.step(len(copy.sources))(
+            *copy, self.attention, self._slots(buffer), work
+        )
         return filled
 
 
@@ -106,6 +108,8 @@ class RestoringPass(_ReorderedPass):
 class PaperStreaming(Streaming):
     """Reads history as a mode says. A restoring mode gets its `restore_slots` up front, so as not to pay for them."""
 
+    prefetches = False
+
     def __init__(self, mode: Mode, layout: KVLayout, restore_slots: int, link: Link | None = None) -> None:
         super().__init__(link)
         self._mode = mode
@@ -115,17 +119,17 @@ class PaperStreaming(Streaming):
             self._free_slots = [zeros(slot) for _ in range(restore_slots)]
             self.device_bytes = restore_bytes(layout, restore_slots)
 
-    def batches(self, histories: Sequence[History], slots: int) -> list[list[Chunk]]:
+    def batches(self, histories: Sequence[History], small: int, large: int) -> list[list[Chunk]]:
         if self._mode.cohorts:
-            return super().batches(histories, slots)
+            return super().batches(histories, small, small)
         batches = []
         for history in histories:
-            batches += super().batches([history], slots)
+            batches += super().batches([history], small, small)
         return batches
 
     def start(self, stack: Stack, layers: range, staging: Staging, transfers: Sequence[Transfer]) -> Pass:
         kind = WholeBatchStack if isinstance(stack, FusedStack) else UnpaddedStack
-        stack = kind(stack.shape, stack.weights, stack.store, stack.metadata, stack.tokens, stack.hidden)
+        stack = kind(stack.shape, stack.weights, stack.store, stack.inputs, stack.hidden)
         if self._mode.reading is Reading.PIPELINED:
             return StreamedPass(stack, layers, staging, transfers)
         if self._mode.reading is Reading.SERIAL:

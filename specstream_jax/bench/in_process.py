@@ -227,7 +227,7 @@ class InProcessBenchmark:
 
 
 def _with_papers_batches(program_set: ProgramSet) -> ProgramSet:
-    return dataclasses.replace(program_set, transfer_chunks=PAPER_BATCH_CHUNKS)
+    return dataclasses.replace(program_set, transfer_chunks=PAPER_BATCH_CHUNKS, transfer_bytes=0)
 
 
 def _open_models(settings: Settings, given: Options) -> Models:

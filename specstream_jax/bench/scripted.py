@@ -3,7 +3,6 @@
 import hashlib
 
 from specstream_jax.core.proposal import Node
-from specstream_jax.core.request import SampledToken
 from specstream_jax.executor.sampler import Children, Role, SamplingScript
 
 SELF_AGREEMENT = 0.98  # of a model on a 4-bit copy of its history with itself on the exact one
@@ -24,17 +23,12 @@ class AcceptanceScript(SamplingScript):
             Role.SELF_DRAFT: max(acceptance_rate, SELF_AGREEMENT),
         }
 
-    def sampled(self, role: Role, node: Node, token: SampledToken) -> SampledToken:
-        if token.token < 0:  # it reports logits that are not finite
-            return token
-        return token._replace(token=self._token(role, node))
-
     def ranked(self, node: Node, children: Children) -> Children:
         if not children:
             return {}
-        return {self._token(Role.DRAFT, node): self._fidelity[Role.DRAFT]}
+        return {self.token(Role.DRAFT, node): self._fidelity[Role.DRAFT]}
 
-    def _token(self, role: Role, node: Node) -> int:
+    def token(self, role: Role, node: Node) -> int:
         position = len(node.request.tokens) + len(node.path)
         digest = hashlib.blake2b(f"{node.request.params.seed} {position}".encode(), digest_size=8).digest()
         token, chance = divmod(int.from_bytes(digest), 2**32)

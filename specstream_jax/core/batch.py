@@ -27,6 +27,7 @@ class Entry(NamedTuple):
 class Batch(NamedTuple):
     entries: Sequence[Entry]
     width: int = 1
+    groups: int = 1  # of requests that take turns. While one is verified, another drafts
 
     @property
     def decoding(self) -> list[Entry]:
@@ -45,3 +46,4 @@ class RoundResult(NamedTuple):
     accepted: Sequence[Accepted]  # for each entry
     hidden: Float[Array, "max_tokens hidden"]  # after the last layer; never read back
     seconds: float | None  # from submission to the result. None if the time would include the compiler's
+    deferred: Sequence[int] = ()  # the values of the proposals' deferred tokens

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, UInt8
 
 from specstream_jax.core.sampling_params import SamplingParams
 
@@ -20,6 +20,7 @@ class LogitsEdit(NamedTuple):
     # Token id; its uses, 0 if unseen and else 1 more than its count in the output; and the bits of its bias.
     entries: Int[np.ndarray, "entries 3"] | None = None
     allowed: Bool[np.ndarray, "vocab"] | None = None
+    repeated: UInt8[np.ndarray, "bytes"] | None = None  # a bit for each token that is in the text and has no entry
 
 
 class LogitsProcessor(Protocol):
@@ -31,25 +32,34 @@ class LogitsProcessor(Protocol):
 
 
 class Penalties:
-    """The bias, and the counts that penalties need. A node counts its ancestors, as if they were committed."""
+    """The bias, and what penalties need to know of the text. A node counts its ancestors, as if they were committed.
+
+    A token has an entry if it is biased or counted. The others of a long text need only a bit each.
+    """
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], suppressed: Collection[int] = ()) -> None:
-        self._counts = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self._counts = bool(params.presence_penalty or params.frequency_penalty)
+        self._repeats = params.repetition_penalty != 1
         bias = {**(params.logit_bias or {}), **dict.fromkeys(suppressed, -np.inf)}
-        seen = set(prompt if params.repetition_penalty != 1 else ())
-        self._row_of = {token: row for row, token in enumerate(seen.union(bias))}
-        self._entries = np.array([(token, token in seen, 0) for token in self._row_of], np.int32).reshape(-1, 3)
-        self._entries[:, 2] = np.array([bias.get(token, 0) for token in self._row_of], np.float32).view(np.int32)
+        seen = set(prompt if self._repeats else ())
+        self._row_of = {token: row for row, token in enumerate(bias)}
+        self._entries = np.array([(token, token in seen, 0) for token in bias], np.int32).reshape(-1, 3)
+        self._entries[:, 2] = np.array(list(bias.values()), np.float32).view(np.int32)
+        marked = np.zeros(max(seen, default=0) + 1, bool)
+        marked[list(seen - bias.keys())] = True
+        self._bits = np.packbits(marked).tobytes()
         self._counted = len(prompt)
 
     def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
-        if not self._counts:
+        if not (self._counts or self._repeats):
             return LogitsEdit(self._entries)
         if len(tokens) > self._counted:
-            self._entries, new_rows = self._count(tokens[self._counted :])
+            self._entries, self._bits, new_rows = self._after(tokens[self._counted :])
             self._row_of = self._row_of | new_rows if new_rows else self._row_of
             self._counted = len(tokens)
-        return LogitsEdit(self._count(path)[0])
+        entries, bits, _ = self._after(path) if path else (self._entries, self._bits, None)
+        repeated = np.frombuffer(bits, np.uint8) if self._repeats else None
+        return LogitsEdit(entries if len(entries) else None, repeated=repeated)
 
     def fork(self) -> "Penalties":
         """For another choice of the same prompt. They share the tables, which are replaced and never changed."""
@@ -58,16 +68,27 @@ class Penalties:
     def fault(self, tokens: Sequence[int]) -> None:
         return None
 
-    def _count(self, output: Sequence[int]) -> tuple[np.ndarray, dict[int, int]]:
-        unseen = dict.fromkeys(token for token in output if token not in self._row_of)
-        new_rows = {token: row for row, token in enumerate(unseen, len(self._entries))}
-        entries = np.concatenate(
-            [self._entries, np.array([(token, 0, 0) for token in unseen], np.int32).reshape(-1, 3)]
-        )
-        for token in output:
+    def _after(self, output: Sequence[int]) -> tuple[np.ndarray, Any, dict[int, int]]:
+        """The entries and the bits with these tokens added, and the rows of the new entries."""
+        listed = [token for token in output if self._counts or token in self._row_of]
+        entries = self._entries
+        new_rows: dict[int, int] = {}
+        if listed:
+            unseen = dict.fromkeys(token for token in listed if token not in self._row_of)
+            new_rows = {token: row for row, token in enumerate(unseen, len(entries))}
+            entries = np.concatenate([entries, np.array([(token, 0, 0) for token in unseen], np.int32).reshape(-1, 3)])
+        for token in listed:
             row = new_rows[token] if token in new_rows else self._row_of[token]
             entries[row, 1] = max(entries[row, 1], 1) + 1
-        return entries, new_rows
+        if not self._repeats:
+            return entries, self._bits, new_rows
+        bits = bytearray(self._bits)
+        bits += bytes(max(0, max(output) // 8 + 1 - len(bits)))
+        for token in output:
+            bit = 128 >> token % 8
+            has_entry = self._counts or token in self._row_of
+            bits[token // 8] = bits[token // 8] & ~bit if has_entry else bits[token // 8] | bit
+        return entries, bits, new_rows
 
 
 def logits_processors_for(

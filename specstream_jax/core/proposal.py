@@ -1,11 +1,16 @@
 """A proposal is a tree, and one rule accepts from it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specstream_jax.core.request import Request
 
 NO_TOKEN = -1  # sampled where the logits hold NaN, or allow nothing
+
+
+def deferred(index: int) -> int:
+    """Stands for a token that is still on the device, at this index of those that were sampled."""
+    return -2 - index
 
 
 class Node(NamedTuple):
@@ -25,6 +30,7 @@ class Proposal(NamedTuple):
     tokens: Sequence[int]
     parents: Sequence[int]
     chances: Sequence[float] = ()  # of each node if its parent is accepted, where the target is to prune
+    sampled: Any = None  # the device's array in which its deferred tokens lie. A round's proposals share one
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Proposal":
@@ -39,6 +45,11 @@ class Proposal(NamedTuple):
         stem_parents = range(-1, len(stem) - 1)
         own_parents = (parent + len(stem) for parent in self.parents)
         return Proposal([*stem, *self.tokens], [*stem_parents, *own_parents])
+
+    def resolved(self, sampled: Sequence[int]) -> "Proposal":
+        """With its deferred tokens taken from the values of that array."""
+        tokens = [token if token >= NO_TOKEN else sampled[deferred(token)] for token in self.tokens]
+        return Proposal(tokens, self.parents, self.chances)
 
     def pruned(self, nodes: Sequence[int]) -> "Proposal":
         """The tree of these nodes, which are in order and include their ancestors."""
@@ -63,7 +74,7 @@ def accept(proposal: Proposal, sampled: Sequence[int]) -> list[int]:
     """
     path = [0]
     for node in range(1, len(proposal.tokens)):
-        if proposal.parents[node] == path[-1] and proposal.tokens[node] == sampled[path[-1]]:
+        if proposal.parents[node] == path[-1] and proposal.tokens[node] == sampled[path[-1]] != NO_TOKEN:
             path.append(node)
     return path
 

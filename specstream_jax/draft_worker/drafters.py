@@ -19,6 +19,8 @@ _POLL_SECONDS = 1e-3
 class SerialDrafter(Drafter):
     """Asks for each round's drafts and waits for them. Its subclasses also have the worker draft ahead."""
 
+    sits_out = False  # the worker learns of tokens as it is asked for drafts
+
     def __init__(self, link: DraftLink, stop_worker: Callable[[], None] | None = None) -> None:
         """`stop_worker` is given for a worker of our own, whose KV is on the target's devices."""
         self.link = link

@@ -58,7 +58,7 @@ class DraftModel:
             entries.append(Entry(request, context.history, context.pending[:-1]))
         self.executor.keep(entries)
 
-    def prefill(self, leave: Mapping[Request, int]) -> bool:
+    def prefill(self, leave: Mapping[Request, int], waits: bool = True) -> bool:
         """Runs one chunk of the requests' pending tokens, but for the last few of each. False if there is none."""
         behind = [request for request in leave if self.pending(request) > leave[request]]
         contexts = {request: self._contexts[request] for request in self._contexts.make_room(behind)}
@@ -80,7 +80,10 @@ class DraftModel:
                 room -= len(chunk)
         if not entries:
             return False
-        self.executor.submit(Batch(entries), [Proposal.chain(entry.known[-1:]) for entry in entries]).result()
+        pending = self.executor.submit(Batch(entries), [Proposal.chain(entry.known[-1:]) for entry in entries])
+        pending.issue()
+        if waits:
+            pending.result()
         for entry in entries:
             self.executor.cache.grow(entry.history, len(entry.known))
         return True

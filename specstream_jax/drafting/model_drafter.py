@@ -1,13 +1,15 @@
-"""A small model in the same process grows a tree of its likeliest continuations, a pass for each step."""
+"""A small model in the same process drafts a chain, or grows a tree of its likeliest continuations, a pass a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from specstream_jax.core.batch import Batch, Entry, RoundResult
 from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.drafting.calibration import Calibration
 from specstream_jax.drafting.candidates import Candidate, as_proposal
+from specstream_jax.drafting.chain_or_tree import ChainOrTree, Level
 from specstream_jax.drafting.draft_model import DraftModel
 from specstream_jax.drafting.drafter import Proposer
 from specstream_jax.drafting.suffix import SuffixDrafter
@@ -25,23 +27,34 @@ class _Growth:
     scored: dict[Candidate, dict[int, float]] = field(default_factory=dict)  # the model's claims, in frontier order
 
 
+class _Trial(NamedTuple):
+    """A round in which either shape could have been proposed."""
+
+    level: Level
+    chains: bool
+    draft_seconds: float | None
+
+
 class ModelDrafter(Proposer):
     """With `suffixes`, the tree starts as their chain, all of which the model then scores in one pass."""
 
     def __init__(
-        self, model: DraftModel, prompt_ratio: float, branching: bool, suffixes: SuffixDrafter | None = None
+        self, model: DraftModel, prompt_ratio: float, shape: str, suffixes: SuffixDrafter | None = None
     ) -> None:
-        self.branching = branching
+        """`shape` is the option `proposal_shape`."""
+        self.branching = shape != "chain"
+        self._runs_ahead = model.executor.shape.program_set.runs_ahead
+        self._always_chains = shape == "chain" and not suffixes
+        self._may_chain = shape != "tree" and self._runs_ahead
         self._model = model
         self._prompt_ratio = prompt_ratio
         self._suffixes = suffixes
-        self._calibration = Calibration()
         self._latest: dict[Request, _Growth] = {}
+        self._trial: _Trial | None = None
+        self.forget()
 
     def open(self, request: Request) -> None:
         self._model.open(request, self._prompt_ratio)
-        if self._suffixes:
-            self._suffixes.open(request)
 
     def close(self, request: Request) -> None:
         self._model.close(request)
@@ -49,38 +62,54 @@ class ModelDrafter(Proposer):
         if self._suffixes:
             self._suffixes.close(request)
 
+    def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
+        """A logits processor needs each token on the host, and so rules a chain on the device out."""
+        if max(widths, default=1) == 1 or any(request.logits_processors for request in requests):
+            return super().propose(requests, widths)
+        chains = self._always_chains
+        if self._may_chain and not chains and not self._copying(requests):
+            level = (max(widths), (len(requests) - 1).bit_length())
+            chains = self._choice.wants_chain(level)
+            mark = self._model.executor.clock.mark()
+            proposals = self._chains(requests, widths) if chains else super().propose(requests, widths)
+            self._trial = _Trial(level, chains, self._model.executor.clock.since(mark))
+            return proposals
+        return self._chains(requests, widths) if chains else super().propose(requests, widths)
+
     def propose_from(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
-        model = self._model
         growths = {start.request: self._seed(start, width) for start, width in zip(starts, widths, strict=True)}
         self._latest |= growths
         # The last node of a full tree is never scored, and so needs no row.
         waiting = {each: len(own.start.path) + own.width - 2 for each, own in growths.items() if own.width > 1}
-        while model.prefill({request: 1 for request in waiting if model.pending(request) > MOST_PENDING}):
-            pass
-        while entries := model.hold(waiting):
+        for entries in self._held(waiting):
             while self._step(entries, branching):
                 pass
-            for entry in entries:
-                del waiting[entry.request]
         proposals = []
         for growth in growths.values():
             proposals.append(as_proposal([growth.start.token], growth.root.best(growth.width, branching)))
         return proposals
 
     def observe(self, batch: Batch, result: RoundResult) -> None:
-        if self._suffixes:
-            self._suffixes.observe(batch, result)
+        self._model.executor.resolve(result.deferred)
+        trial = self._trial
+        self._trial = None
+        only_decoded = len(batch.decoding) == len(batch.entries)
+        if trial and only_decoded and trial.draft_seconds is not None and result.seconds is not None:
+            self._choice.record_seconds(trial.level, trial.chains, trial.draft_seconds + result.seconds)
         for entry in batch.entries:
             if growth := self._latest.pop(entry.request, None):
                 self._learn(growth)
+                if trial:
+                    self._compare(growth)
         running = [entry for entry in batch.entries if not entry.request.done]
         self._model.commit(entry.request for entry in running)
         # The draft prefills in step with the target, so that no decoding round has to wait for a whole prompt.
         leave = {entry.request: self._to_leave(entry) for entry in running if not entry.request.rounds}
-        while self._model.prefill(leave):
+        while self._model.prefill(leave, waits=not self._runs_ahead):
             pass
 
     def forget(self) -> None:
+        self._choice = ChainOrTree()
         self._calibration = Calibration()
         if self._suffixes:
             self._suffixes.forget()
@@ -93,10 +122,47 @@ class ModelDrafter(Proposer):
         if self._suffixes:
             self._suffixes.recover()
         self._latest.clear()
+        self._trial = None
         self._model.recover()
 
     def shut_down(self) -> None:
         self._model.shut_down()
+
+    def _chains(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
+        executor = self._model.executor
+        counts = {request: width - 1 for request, width in zip(requests, widths, strict=True) if width > 1}
+        drafts: dict[Request, list[int]] = {}
+        for entries in self._held({request: count - 1 for request, count in counts.items()}):
+            drafts |= executor.chain(entries, counts)
+        chains = (Proposal.chain(request.tokens[-1:] + drafts.get(request, [])) for request in requests)
+        return [chain._replace(sampled=executor.chained) for chain in chains]
+
+    def _held(self, max_drafts: Mapping[Request, int]) -> Iterator[list[Entry]]:
+        """Groups of the requests that have rows in the model's frontier, once it has caught up with them."""
+        model = self._model
+        waiting = dict(max_drafts)
+        while behind := {request: 1 for request in waiting if model.pending(request) > MOST_PENDING}:
+            if not model.prefill(behind, waits=not self._runs_ahead):
+                break
+        while entries := model.hold(waiting):
+            yield entries
+            for entry in entries:
+                del waiting[entry.request]
+
+    def _copying(self, requests: Sequence[Request]) -> bool:
+        """Whether most are in a long copy, which the model checks in one pass: fewer steps than any chain's."""
+        suffixes = self._suffixes
+        return suffixes is not None and 2 * sum(map(suffixes.is_sure, requests)) > len(requests)
+
+    def _compare(self, growth: _Growth) -> None:
+        """The model's own chain would have ended at the first token that was not its best."""
+        committed = tuple(growth.start.request.tokens[growth.base :])
+        by_chain = len(committed)
+        for node, claimed in growth.scored.items():
+            depth = len(node.path)
+            if depth < by_chain and committed[:depth] == node.path and committed[depth] != next(iter(claimed), None):
+                by_chain = depth + 1
+        self._choice.record_tree(len(committed), by_chain)
 
     def _to_leave(self, entry: Entry) -> int:
         """The prompt's last tokens wait for the first of the output, as they would after a hit in the prefix cache."""

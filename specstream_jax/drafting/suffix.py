@@ -1,98 +1,99 @@
 """Drafts by copying: what followed the longest earlier occurrence of the text's end is likely to follow again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from specstream_jax.core.batch import Batch, RoundResult
+import numpy as np
+
 from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
-from specstream_jax.drafting.candidates import Candidate, as_proposal
+from specstream_jax.drafting.candidates import Candidate
 from specstream_jax.drafting.drafter import Proposer
 
 LONGEST_MATCH = 16  # longer ones are taken to be as reliable as this
+LONGEST_SEARCH = 64  # a match grows longer only by going on
 LEAST_CHANCE = 0.1  # of a node that is worth its row
 _PRIOR_RELIABILITY = [max(length - 0.5, 0) / (length + 2) for length in range(LONGEST_MATCH + 1)]
+_CHARACTERS = 0x110000
 
 
-class SuffixAutomaton:
-    """Blumer et al., 1985. A state stands for the substrings that end at the same places. Each token costs O(1)."""
+class Match(NamedTuple):
+    length: int
+    end: int  # where the token that followed it lies
 
-    def __init__(self) -> None:
-        self.length = self._last = 0
-        self._next: list[dict[int, int]] = [{}]
-        self._link = [-1]
-        self._longest = [0]
-        self._first_end = [0]
+
+class Text:
+    """A request's tokens as a string, a character for each, so that `str.find` searches them and nothing is indexed.
+
+    A match that goes on needs no search, and any other one pass over the string.
+    """
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        codes = np.array(tokens, "<u4") % _CHARACTERS
+        self._string = codes.tobytes().decode("utf-32-le", "surrogatepass")
+        self.match = _search(self._string, self._string, len(tokens) - 1, LONGEST_SEARCH)
+
+    def __len__(self) -> int:
+        return len(self._string)
 
     def append(self, token: int) -> None:
-        following = self._next
-        link = self._link
-        longest = self._longest
-        self.length += 1
-        state = self._last
-        new = self._add_state({}, 0, self.length, self.length)
-        self._last = new
-        while state >= 0 and token not in following[state]:
-            following[state][token] = new
-            state = link[state]
-        if state < 0:
-            return
-        old = link[new] = following[state][token]
-        if longest[old] > longest[state] + 1:
-            clone = self._add_state(dict(following[old]), link[old], longest[state] + 1, self._first_end[old])
-            link[old] = link[new] = clone
-            while state >= 0 and following[state][token] == old:
-                following[state][token] = clone
-                state = link[state]
+        self._string += chr(token % _CHARACTERS)
+        self.match = self._extended(self.match, self._string, len(self._string) - 1)
 
-    def match(self, ahead: Sequence[int] = ()) -> tuple[int, int]:
-        """The length of the longest suffix of the text and `ahead` that also lies earlier in the text, and its end."""
-        state = max(self._link[self._last], 0)
-        length = self._longest[state]
+    def match_after(self, ahead: Sequence[int]) -> Match:
+        """The first occurrence in the text of the longest end of the text and `ahead`."""
+        match = self.match
+        whole = self._string[-LONGEST_SEARCH:]
         for token in ahead:
-            while state and token not in self._next[state]:
-                state = self._link[state]
-                length = self._longest[state]
-            if token in self._next[state]:
-                state = self._next[state][token]
-                length += 1
-        return length, self._first_end[state]
+            whole += chr(token % _CHARACTERS)
+            match = self._extended(match, whole, len(self._string))
+        return match
 
-    def _add_state(self, following: dict[int, int], link: int, longest: int, first_end: int) -> int:
-        self._next.append(following)
-        self._link.append(link)
-        self._longest.append(longest)
-        self._first_end.append(first_end)
-        return len(self._link) - 1
+    def _extended(self, match: Match, whole: str, limit: int) -> Match:
+        length, end = match
+        if length and end < limit and self._string[end] == whole[-1]:
+            return Match(length + 1, end + 1)
+        return _search(self._string, whole, limit, min(length + 1, LONGEST_SEARCH))
+
+
+def _search(text: str, whole: str, limit: int, longest: int) -> Match:
+    """The longest end of `whole` in `text[:limit]`. A longer one ends no sooner, so one pass finds it."""
+    length = 0
+    end = 0
+    while length < min(longest, len(whole)):
+        start = text.find(whole[-length - 1 :], max(end - length - 1, 0), limit)
+        if start < 0:
+            break
+        length += 1
+        end = start + length
+    return Match(length, end)
 
 
 class SuffixDrafter(Proposer):
     """Needs no model and no KV. It learns from the output how far a match of each length can be trusted."""
 
     def __init__(self) -> None:
-        self._texts: dict[Request, SuffixAutomaton] = {}
+        self._texts: dict[Request, Text] = {}
         self.forget()
 
-    def open(self, request: Request) -> None:
-        self._texts[request] = SuffixAutomaton()
-
     def close(self, request: Request) -> None:
-        del self._texts[request]
+        self._texts.pop(request, None)
 
     def propose_from(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
         proposals = []
         for start, width in zip(starts, widths, strict=True):
-            nodes = self.candidates(start, width).best(width, branching)
-            proposals.append(as_proposal([start.token], (node for node in nodes if nodes[node] >= LEAST_CHANCE)))
+            links = self._copy(start, width - 1, LEAST_CHANCE)
+            proposals.append(Proposal.chain([start.token, *(token for token, _ in links)]))
         return proposals
 
     def candidates(self, start: Node, width: int) -> Candidate:
         root = Candidate(())
-        root.add_chain(self._copy(start, width - 1))
+        root.add_chain(self._copy(start, width - 1, least_chance=0))
         return root
 
-    def observe(self, batch: Batch, result: RoundResult) -> None:
-        for entry in batch.entries:  # a long prompt is taken in chunk by chunk
-            self._index(entry.request, entry.history.length)
+    def is_sure(self, request: Request) -> bool:
+        """Whether the match is so long that a longer one would be trusted no more."""
+        return self._caught_up(request).match.length >= LONGEST_MATCH
 
     def forget(self) -> None:
         self._reliability = list(_PRIOR_RELIABILITY)
@@ -100,21 +101,35 @@ class SuffixDrafter(Proposer):
     def recover(self) -> None:
         self._texts.clear()
 
-    def _copy(self, start: Node, count: int) -> Iterator[tuple[int, float]]:
+    def _copy(self, start: Node, count: int, least_chance: float) -> list[tuple[int, float]]:
+        """Tokens, each with its chance if those before it are accepted."""
+        if not count:
+            return []
         tokens = start.request.tokens
+        text = self._caught_up(start.request)
+        length, end = text.match_after(start.path) if start.path else text.match
         ahead = list(start.path)
-        length, end = self._index(start.request, len(tokens)).match(ahead)
+        links = []
+        reach = 1.0
         for step in range(count if length else 0):
+            chance = self._reliability[min(length + step, LONGEST_MATCH)]
+            reach *= chance
+            if reach < least_chance:
+                break
             # A copy may run into itself, and then repeats.
             ahead.append(tokens[end + step] if end + step < len(tokens) else ahead[end + step - len(tokens)])
-            yield ahead[-1], self._reliability[min(length + step, LONGEST_MATCH)]
+            links.append((ahead[-1], chance))
+        return links
 
-    def _index(self, request: Request, count: int) -> SuffixAutomaton:
-        text = self._texts[request]
-        for token in request.tokens[text.length : count]:
-            if text.length >= request.prompt_length:
-                length, end = text.match()
-                level = min(length, LONGEST_MATCH)
-                self._reliability[level] += ((request.tokens[end] == token) - self._reliability[level]) / 32
+    def _caught_up(self, request: Request) -> Text:
+        """After many rounds with no drafts, it is quicker to start again than to learn from every token."""
+        tokens = request.tokens
+        text = self._texts.get(request)
+        if text is None or len(tokens) - len(text) > LONGEST_SEARCH:
+            text = self._texts[request] = Text(tokens)
+        for token in tokens[len(text) :]:
+            length, end = text.match
+            level = min(length, LONGEST_MATCH)
+            self._reliability[level] += ((tokens[end] == token) - self._reliability[level]) / 32
             text.append(token)
         return text

@@ -151,7 +151,7 @@ def _proposer(options: Options, plan: MemoryPlan, draft: Checkpoint | None, part
     weights = parts.weights(plan.draft.model, draft, "the draft")
     model = draft_model(options, plan.draft, weights, target.vocab_size, target.clock, parts.draft_hooks)
     suffixes = None if options.drafter == "model" else SuffixDrafter()
-    return ModelDrafter(model, options.draft_prompt_ratio, options.proposal_shape != "chain", suffixes)
+    return ModelDrafter(model, options.draft_prompt_ratio, options.proposal_shape, suffixes)
 
 
 def _announce(options: Options, plan: MemoryPlan) -> None:

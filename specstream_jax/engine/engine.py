@@ -1,6 +1,9 @@
 """The round: schedule, propose, verify, accept, commit, offload."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import compress
+from typing import NamedTuple
 
 from jax.profiler import TraceAnnotation
 
@@ -16,9 +19,19 @@ from specstream_jax.engine.runtime import explaining_memory
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.engine.stats import Counters
 from specstream_jax.engine.warm_up import WarmUp
-from specstream_jax.executor import Executor
+from specstream_jax.executor import Executor, Pending
 
 _NO_LOAD = Load(requests=0, context_tokens=0, transfer_seconds=0.0)
+
+
+class _Round(NamedTuple):
+    """One that has been issued."""
+
+    load: Load
+    batch: Batch
+    proposals: Sequence[Proposal]
+    draft_seconds: float | None
+    pending: Pending
 
 
 class Engine:
@@ -39,6 +52,8 @@ class Engine:
         self.warm_up = warm_up
         self.stepping = False
         self._drafting: dict[Request, History] = {}  # the requests that the drafter has open
+        self._ahead: _Round | None = None  # issued before the last round's result was read
+        self._damaged = False  # the device's state must be made anew before the next round
         self.reset_stats()
 
     @property
@@ -60,6 +75,8 @@ class Engine:
         self.scheduler.remove(request)
         if self._drafting.pop(request, None):
             self.drafter.close(request)
+        if not self.busy:
+            self._ahead = None
 
     def step(self) -> list[Request]:
         """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens."""
@@ -67,13 +84,14 @@ class Engine:
         running = []
         try:
             with explaining_memory():
+                self._recover()
                 self.warm_up.load_costs()
                 self.scheduler.admit(self.warm_up.can_offload)
                 running = list(self.scheduler.running)
                 batch = self._round()
         except BaseException as error:
             goes_on = isinstance(error, MemoryError) and self._shed_longest(error)
-            self._recover()
+            self._start_over()
             if not goes_on:
                 raise
             return [request for request in running if request.done]
@@ -84,6 +102,7 @@ class Engine:
         return [entry.request for entry in batch.entries]
 
     def close(self) -> None:
+        self._ahead = None
         self.warm_up.cancel()
         self.drafter.shut_down()
         self.executor.close()
@@ -97,40 +116,70 @@ class Engine:
         return self._counters.stats(self.drafter)
 
     def _round(self) -> Batch:
-        clock = self.executor.clock
-        with TraceAnnotation("schedule"):
-            load, batch = self._schedule()
-        if not batch.entries:
-            return batch
-        with TraceAnnotation("propose"):
-            mark = clock.mark()
-            proposals = self._propose(batch)
-            draft_seconds = clock.since(mark)
+        current = self._ahead or self._start()
+        self._ahead = None
+        if current is None:
+            return Batch([])
+        # One that was issued ahead may hold requests that have ended since.
+        live = [self.scheduler.history(entry.request) is entry.history for entry in current.batch.entries]
+        batch = current.batch._replace(entries=list(compress(current.batch.entries, live)))
+        self.scheduler.advance(batch)
+        if self._may_run_ahead(batch):
+            self._ahead = self._start(current.pending.issue().next_roots)
         with TraceAnnotation("verify" if batch.decoding else "prefill"):
-            pending = self.executor.submit(batch, proposals)
-            if batch.decoding:
-                self.drafter.while_verifying(pending)
-            result = pending.result()
+            result = current.pending.result()
+        result = result._replace(accepted=list(compress(result.accepted, live)))
         with TraceAnnotation("commit"):
             self._counters.note_memory(self.drafter)
             taken = self.scheduler.update(batch, result)
-            self.drafter.observe(batch, result)
-            self._counters.record(batch, proposals, taken)
+            self._observe(batch, result)
+            self._counters.record(batch, list(compress(current.proposals, live)), taken)
             self._counters.note_memory(self.drafter)
+        self._record_width(current, batch, result)
         with TraceAnnotation("offload"):
             self._release(batch)
             self.scheduler.rebalance()
             self._counters.note_memory(self.drafter)
-        self._record_width(load, batch, result, draft_seconds)
+            self._prefetch(batch)
         return batch
 
-    def _schedule(self) -> tuple[Load, Batch]:
+    def _start(self, roots: Mapping[Request, Proposal] | None = None) -> _Round | None:
+        """Issues a round, if one can run. With `roots`, which are still on the device, it can only be of width 1."""
+        clock = self.executor.clock
+        with TraceAnnotation("schedule"):
+            load, batch = self._schedule(ahead=roots is not None)
+        if not batch.entries:
+            return None
+        with TraceAnnotation("propose"):
+            mark = clock.mark()
+            proposals = self._propose(batch) if roots is None else _without_drafts(batch, roots)
+            draft_seconds = clock.since(mark)
+        with TraceAnnotation("verify" if batch.decoding else "prefill"):
+            pending = self.executor.submit(batch, proposals)
+            if batch.decoding and roots is None:
+                self.drafter.while_verifying(pending)
+            pending.issue()
+        return _Round(load, batch, proposals, draft_seconds, pending)
+
+    def _may_run_ahead(self, batch: Batch) -> bool:
+        """Without drafts, the lengths after a round are known. A logits processor would need the tokens too."""
+        if not (self.executor.shape.program_set.runs_ahead and self.drafter.sits_out):
+            return False
+        for entry in batch.entries:
+            if entry.max_drafts or (entry.request.logits_processors and entry.logits != "none"):
+                return False
+        return self.scheduler.may_run_ahead()
+
+    def _schedule(self, ahead: bool) -> tuple[Load, Batch]:
         if self.scheduler.prefill_is_next():
             load = _NO_LOAD
             batch = self.scheduler.schedule_prefill()
         elif decoding := self.scheduler.decoding():
             load = self._load(decoding)
             width = self.widths.choose(load)
+            if ahead and width > 1:
+                self.widths.put_back(width)
+                return _NO_LOAD, Batch([])
             groups = self.drafter.prepare(decoding, width, load.transfer_seconds)
             batch = self.scheduler.schedule_decode(width, groups)
         else:
@@ -156,27 +205,44 @@ class Engine:
 
     def _propose(self, batch: Batch) -> list[Proposal]:
         """For each entry. That of a prefill chunk is its last token alone."""
-        requests = [entry.request for entry in batch.decoding]
-        widths = [entry.max_tokens for entry in batch.decoding]
+        decoding = batch.decoding
+        requests = [entry.request for entry in decoding]
+        widths = [entry.max_tokens for entry in decoding]
         drafted = iter(self.drafter.propose(requests, widths) if requests else ())
         return [Proposal.chain(entry.known[-1:]) if entry.prefill else next(drafted) for entry in batch.entries]
+
+    def _observe(self, batch: Batch, result: RoundResult) -> None:
+        """Scheduling the round ahead may have preempted some of its requests."""
+        if self._ahead:
+            still_open = [self._drafting.get(entry.request) is entry.history for entry in batch.entries]
+            batch = batch._replace(entries=list(compress(batch.entries, still_open)))
+            result = result._replace(accepted=list(compress(result.accepted, still_open)))
+        self.drafter.observe(batch, result)
+
+    def _prefetch(self, batch: Batch) -> None:
+        """If this round held all that run, so will the next, unless a request arrives."""
+        histories = [entry.history for entry in batch.entries if not entry.request.done]
+        if not self._ahead and len(histories) == len(self.scheduler.running):
+            self.executor.prefetch(histories)
 
     def _release(self, batch: Batch) -> None:
         for entry in batch.entries:
             request = entry.request
-            prompt_tokens = len(request.tokens) - (entry.logits != "none" and not request.error)
-            if entry.prefill and prompt_tokens > self.scheduler.limits.prefill_chunk_tokens:
-                report_progress("Reading the prompt", entry.history.length, prompt_tokens, "token")
+            if entry.prefill:
+                prompt_tokens = len(request.tokens) - (entry.logits != "none" and not request.error)
+                if prompt_tokens > self.scheduler.limits.prefill_chunk_tokens:
+                    report_progress("Reading the prompt", entry.history.length, prompt_tokens, "token")
             if request.done:
                 self.remove(request)
 
-    def _record_width(self, load: Load, batch: Batch, result: RoundResult, draft_seconds: float | None) -> None:
+    def _record_width(self, issued: _Round, batch: Batch, result: RoundResult) -> None:
         offers = []
         for entry, accepted in zip(batch.entries, result.accepted, strict=True):
             if not entry.prefill:
                 offers.append((entry.max_tokens, accepted.path))
-        if offers and draft_seconds is not None and result.seconds is not None:
-            self.widths.record(batch.width, load, Measurement(draft_seconds, result.seconds, offers))
+        if offers and issued.draft_seconds is not None and result.seconds is not None:
+            verify_seconds = result.seconds * self.executor.decoding_share(batch)
+            self.widths.record(batch.width, issued.load, Measurement(issued.draft_seconds, verify_seconds, offers))
 
     def _shed_longest(self, error: MemoryError) -> bool:
         """Fails the request that needs the most memory, so that the others can go on. False if there is none."""
@@ -186,9 +252,20 @@ class Engine:
             longest.error = MemoryError(str(error))  # a new one, whose traceback holds no arrays
         return bool(unfinished)
 
-    def _recover(self) -> None:
+    def _start_over(self) -> None:
+        self._ahead = None
         self._drafting.clear()
         self.scheduler.requeue_all()
-        with explaining_memory():
+        self._damaged = True
+        with contextlib.suppress(MemoryError), explaining_memory():  # the next round tries again, and reports it
+            self._recover()
+
+    def _recover(self) -> None:
+        if self._damaged:
             self.executor.recover()
             self.drafter.recover()
+            self._damaged = False
+
+
+def _without_drafts(batch: Batch, roots: Mapping[Request, Proposal]) -> list[Proposal]:
+    return [roots.get(entry.request) or Proposal.chain(entry.known[-1:]) for entry in batch.entries]

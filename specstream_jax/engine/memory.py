@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from offload import PACKABLE, Tiering
+from offload import PACKABLE, KVLayout, Offloading, Tiering, staging_bytes
 from pallas_kernels import choose_backend
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
@@ -19,6 +19,9 @@ from specstream_jax.models import ShardedConfig, weight_bytes
 _FEWEST_TOKENS = 32  # that a round has room for, however small the budget
 _GPU_RESERVE = 512 << 20  # for the autotuner, library workspaces and fragmentation
 _CPU_POOL = 1 << 30
+_SPEED_SHARE = 1 / 16  # of the KV budget, that each buffer may take which only makes transfers faster
+_MOST_SLOTS = 16  # a fold's kernel has a loop for each
+_OFFLOAD_PROGRAMS = 4  # calls for one chunk. Fewer would take longer to compile
 
 
 class Room(NamedTuple):
@@ -156,24 +159,41 @@ def _plan(
     host_chunks = host_budget // chunk_bytes if may_offload else 0
     tiering = Tiering(options.tail_tokens, host_chunks, options.residency == "offload", options.prefix_cache)
 
-    shapes = [_without_pool(options, target, program_set, offloads=host_chunks > 0)]
-    shapes += (_without_pool(options, draft, program_set, offloads=False) for draft in models[1:])
+    shapes = [_without_pool(options, model, program_set) for model in models]
+    if host_chunks:
+        shapes[0] = _with_streaming(options, shapes[0], int(budget * _SPEED_SHARE))
     pages = _pool_pages(options, shapes, budget, limits, tiering, widths.self_drafts)
     shapes = [dataclasses.replace(shape, pool_pages=count) for shape, count in zip(shapes, pages, strict=True)]
     return MemoryPlan(shapes[0], shapes[1] if len(shapes) > 1 else None, tiering, limits, widths)
 
 
-def _without_pool(options: Options, model: ShardedConfig, program_set: ProgramSet, offloads: bool) -> ExecutorShape:
-    layout = model.kv_layout(options.chunk_tokens)
+def _without_pool(options: Options, model: ShardedConfig, program_set: ProgramSet) -> ExecutorShape:
     return ExecutorShape(
         model=model,
         backend=choose_backend(options.attention_backend, model.devices.platform, model.devices.capability),
-        layout=dataclasses.replace(layout, packs=offloads and _packs(options, model)),
+        layout=model.kv_layout(options.chunk_tokens),
         program_set=program_set,
         pool_pages=0,
-        staging_slots=program_set.transfer_chunks if offloads else 0,
+        staging_slots=0,
         max_requests=options.max_num_seqs,
     )
+
+
+def _with_streaming(options: Options, shape: ExecutorShape, spare_bytes: int) -> ExecutorShape:
+    program_set = shape.program_set
+    layout = dataclasses.replace(shape.layout, packs=_packs(options, shape.model))
+    offloading = Offloading()
+    if program_set.fused:
+        offloading = Offloading(-(-layout.layers // _OFFLOAD_PROGRAMS), behind=layout.offloaded_bytes <= spare_bytes)
+    slots = staging_slots(layout, program_set, spare_bytes)
+    return dataclasses.replace(shape, layout=layout, staging_slots=slots, offloading=offloading)
+
+
+def staging_slots(layout: KVLayout, program_set: ProgramSet, spare_bytes: int) -> int:
+    """The chunks of a large transfer batch. One that is barely larger than a small one is not worth its program."""
+    wanted = round(program_set.transfer_bytes * layout.layers / layout.offloaded_bytes)
+    slots = min(wanted, spare_bytes // staging_bytes(layout, 1), _MOST_SLOTS)
+    return slots if slots >= 2 * program_set.transfer_chunks else program_set.transfer_chunks
 
 
 def _packs(options: Options, model: ShardedConfig) -> bool:

@@ -5,6 +5,7 @@ import ctypes
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -76,11 +77,13 @@ def start_jax(options: Options) -> Devices:
 def explaining_memory(to_lower: str = "device_kv_bytes, host_kv_bytes or gpu_memory_utilization") -> Iterator[None]:
     try:
         yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        # JAX's quick way of calling a program raises a ValueError. A program whose input failed wraps that message.
+        found = re.search("(RESOURCE_EXHAUSTED|Out of memory allocating).*", str(error))
+        if not found:
             raise
         raise MemoryError(
-            f"Out of memory ({str(error).splitlines()[0]}). Stop other programs that use it, or lower {to_lower}."
+            f"Out of memory ({found[0]}). Stop other programs that use it, or lower {to_lower}."
         ) from None
 
 

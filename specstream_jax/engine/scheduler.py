@@ -2,11 +2,12 @@
 
 import itertools
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 from offload import History, KVCache, PrefixKeys
 from specstream_jax.core.batch import Batch, Entry, RoundResult
+from specstream_jax.core.proposal import NO_TOKEN
 from specstream_jax.core.request import Request
 from specstream_jax.engine import prefill
 from specstream_jax.engine.admission import LOOKAHEAD_ROUNDS, Limits, about_to_offload, fit_together
@@ -37,7 +38,8 @@ class Scheduler:
         self._keys: dict[Request, PrefixKeys] = {}
         self._held: set[Request] = set()  # they wait for programs that are being compiled
         self._turns = itertools.count(1)
-        self._prefilled_last = False
+        self._passed_over = False  # the last round decoded, and had no room for a prefill chunk
+        self._awaited: Collection[Request] = ()  # a round in flight is to give each of them one more token
         self._just_preempted = False
         self._can_offload = True
 
@@ -68,6 +70,7 @@ class Scheduler:
             else:
                 self.waiting.appendleft(request)
         self.running.clear()
+        self._awaited = ()
 
     def admit(self, can_offload: bool = True) -> None:
         """Until the engine `can_offload`, a request that would need to sits out, and the others pass it."""
@@ -89,19 +92,100 @@ class Scheduler:
         return self.running[request].history if request in self.running else None
 
     def decoding(self) -> dict[Request, History]:
-        return self._runnable(prefilling=False)
+        found = self._runnable(prefilling=False)
+        for request in self._awaited:
+            if len(request.tokens) + 1 == request.max_length:
+                found.pop(request, None)
+        return found
 
     def prefill_is_next(self) -> bool:
-        """Prefill chunks and decoding rounds take turns, but a call that is to repeat reads its prompts first."""
+        """A prefill chunk usually joins a decoding round. But a call that is to repeat reads its prompts first."""
         prefills = bool(self._runnable(prefilling=True))
-        if prefills and self._prefilled_last and self.decoding():
+        if prefills and self.decoding():
             # After a preemption only decoding can free memory, and another prefill would be preempted again.
-            prefills = not self._just_preempted and (self._repeats() or self._awaits_a_follower())
-        self._prefilled_last = prefills
-        self._just_preempted = False
+            urgent = self._passed_over or self._repeats() or self._awaits_a_follower()
+            prefills = urgent and not self._just_preempted
         return prefills
 
     def schedule_prefill(self) -> Batch:
+        self._passed_over = False
+        self._just_preempted = False
+        return Batch(self._entries({}, self._prefill_chunks(decoding_rows=0)))
+
+    def schedule_decode(self, width: int, groups: int = 1) -> Batch:
+        """The requests that have waited longest, with those that share their document. `groups` take turns."""
+        widths = {}
+        for request in self._next_to_decode(width, groups):
+            self.running[request].last_turn = next(self._turns)
+            widths[request] = min(width, request.max_length - len(request.tokens))
+        rows = sum(widths.values()) * self.limits.rows_per_node
+        # A second group drafts in the rows that this round leaves.
+        shares = groups == 1 and 2 * rows <= self.limits.max_tokens and not self._just_preempted
+        prefills = bool(self._runnable(prefilling=True))
+        self._passed_over = prefills and not shares
+        self._just_preempted = False
+        chunks = self._prefill_chunks(rows) if prefills and shares else {}
+        return Batch(self._entries(widths, chunks), width, groups)
+
+    def advance(self, batch: Batch) -> None:
+        """Takes in the known tokens of a round that has been issued. Its result is not needed for those."""
+        for entry in batch.entries:
+            self.cache.grow(entry.history, len(entry.known))
+        self._awaited = {entry.request for entry in batch.entries if entry.logits != "none"}
+
+    def may_run_ahead(self) -> bool:
+        """Whether another round may be scheduled before the result of one with no drafts is read."""
+        if self._awaited:  # to issue a streamed pass takes as long as to run it, and those tokens would wait
+            return not any(state.history.offloaded_chunks() for state in self.running.values())
+        if self._repeats():  # a repeat has no round in flight when its last prefill chunk is scheduled
+            return bool(prefill.cacheable_parts(self._runnable(prefilling=True), self.cache.layout.page_tokens))
+        return True
+
+    def update(self, batch: Batch, result: RoundResult) -> list[int]:
+        """Appends tokens, applies stops and takes in accepted drafts. Returns how many tokens each request took."""
+        self._awaited = ()
+        all_taken = []
+        for entry, accepted in zip(batch.entries, result.accepted, strict=True):
+            taken = entry.request.extend(accepted.tokens) if accepted.tokens else 0
+            if not entry.prefill:
+                entry.request.rounds += 1
+            if taken > 1:  # the last token that it took has no KV yet
+                self.cache.grow(entry.history, taken - 1)
+            all_taken.append(taken)
+        return all_taken
+
+    def rebalance(self) -> None:
+        """Offloads what is due or soon will be, or brings history back if no request is about to need the room."""
+        if not self._can_offload:
+            return
+        self.cache.chunks.settle()
+        pages_ahead = self._pages_ahead()
+        self.cache.placement.offload_ahead(pages_ahead)
+        waits_for_room = self.waiting and len(self.running) < self.limits.max_requests
+        if not waits_for_room and len(self.decoding()) == len(self.running):
+            # Room for every request to grow, or a chunk would come back only to leave again.
+            growth = self.cache.layout.pages_for(self.limits.max_width) + 1
+            self.cache.placement.load_back(max(pages_ahead, len(self.running) * growth))
+
+    def _next_to_decode(self, width: int, groups: int) -> list[Request]:
+        by_wait = sorted(self.decoding(), key=lambda request: self.running[request].last_turn)
+        room = max(1, self.limits.max_tokens // (width * self.limits.rows_per_node))
+        if groups == 1 and len(by_wait) <= room:
+            return by_wait
+        documents: dict[object, list[Request]] = {}
+        for request in by_wait:
+            documents.setdefault(self._document(request), []).append(request)
+        chosen: list[Request] = []
+        for readers in documents.values():
+            overflows = len(chosen) + len(readers) > room // groups
+            has_its_share = len(chosen) * groups >= len(by_wait)
+            if chosen and (overflows or has_its_share):
+                break
+            chosen += readers[:room]
+        return chosen
+
+    def _prefill_chunks(self, decoding_rows: int) -> prefill.Tokens:
+        """The tokens of each prompt that join so many rows, cut so that together they fill a bucket."""
         histories = self._runnable(prefilling=True)
         for request, history in histories.items():
             # Before every chunk, since another request may have computed the same prefix meanwhile.
@@ -118,66 +202,24 @@ class Scheduler:
                 self.cache.placement.normalise(self._pages_ahead())
         left = prefill.without_followers(left, histories, page_tokens)
         streamed = any(histories[request].offloaded_chunks() for request in left)
-        room = min(self.limits.prefill_chunk_tokens, sum(left.values()))
-        room = prefill.cut_to_bucket(room, self._program_set, streamed)
+        room = min(self.limits.prefill_chunk_tokens, self.limits.max_tokens - decoding_rows, sum(left.values()))
+        cut = prefill.cut_to_bucket(decoding_rows + room, self._program_set, streamed) - decoding_rows
+        return prefill.share_chunk(left, cut if cut > 0 else room)
 
+    def _entries(self, widths: dict[Request, int], chunks: prefill.Tokens) -> list[Entry]:
+        """For those that find room. The known token of an awaited request is left for its proposal to say."""
         entries = []
-        for request, history, tokens in self._reserve(prefill.share_chunk(left, room)):
+        for request, history, tokens in self._reserve(widths | chunks):
+            if request in widths:
+                known = [NO_TOKEN] if request in self._awaited else request.tokens[-1:]
+                entries.append(Entry(request, history, known, tokens - 1))
+                continue
             end = history.length + tokens
             last = end == len(request.tokens)
             self.running[request].prefilling = not last
             known = request.tokens[history.length : end]
             entries.append(Entry(request, history, known, logits="last" if last else "none", prefill=True))
-        return Batch(entries)
-
-    def schedule_decode(self, width: int, groups: int = 1) -> Batch:
-        """The requests that have waited longest, with those that share their document. `groups` take turns."""
-        by_wait = sorted(self.decoding(), key=lambda request: self.running[request].last_turn)
-        documents: dict[object, list[Request]] = {}
-        for request in by_wait:
-            documents.setdefault(self._document(request), []).append(request)
-        room = max(1, self.limits.max_tokens // (width * self.limits.rows_per_node))
-        chosen: list[Request] = []
-        for readers in documents.values():
-            overflows = len(chosen) + len(readers) > room // groups
-            has_its_share = len(chosen) * groups >= len(by_wait)
-            if chosen and (overflows or has_its_share):
-                break
-            chosen += readers[:room]
-
-        widths = {}
-        for request in chosen:
-            self.running[request].last_turn = next(self._turns)
-            widths[request] = min(width, request.max_length - len(request.tokens))
-        entries = []
-        for request, history, tokens in self._reserve(widths):
-            entries.append(Entry(request, history, request.tokens[-1:], max_drafts=tokens - 1))
-        return Batch(entries, width)
-
-    def update(self, batch: Batch, result: RoundResult) -> list[int]:
-        """Appends tokens, applies stops and grows the histories. Returns how many tokens each request took."""
-        all_taken = []
-        for entry, accepted in zip(batch.entries, result.accepted, strict=True):
-            taken = entry.request.extend(accepted.tokens) if accepted.tokens else 0
-            if not entry.prefill:
-                entry.request.rounds += 1
-            # The last token that it took has no KV yet.
-            self.cache.grow(entry.history, len(entry.known) + max(taken - 1, 0))
-            all_taken.append(taken)
-        return all_taken
-
-    def rebalance(self) -> None:
-        """Offloads what is due or soon will be, or brings history back if no request is about to need the room."""
-        if not self._can_offload:
-            return
-        self.cache.chunks.settle()
-        pages_ahead = self._pages_ahead()
-        self.cache.placement.offload_ahead(pages_ahead)
-        waits_for_room = self.waiting and len(self.running) < self.limits.max_requests
-        if not waits_for_room and len(self.decoding()) == len(self.running):
-            # Room for every request to grow, or a chunk would come back only to leave again.
-            growth = self.cache.layout.pages_for(self.limits.max_width) + 1
-            self.cache.placement.load_back(max(pages_ahead, len(self.running) * growth))
+        return entries
 
     def _runnable(self, prefilling: bool) -> dict[Request, History]:
         found = {}

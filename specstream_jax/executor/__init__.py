@@ -1,7 +1,8 @@
 """Runs a model's passes, and owns all of its device state."""
 
 from specstream_jax.executor.clock import Clock
-from specstream_jax.executor.executor import DraftExecutor, DraftStep, Executor, Hooks, KVView
+from specstream_jax.executor.draft_executor import DraftExecutor
+from specstream_jax.executor.executor import DraftStep, Executor, Hooks, KVView
 from specstream_jax.executor.pending import Pending
 from specstream_jax.executor.program_set import ProgramSet
 from specstream_jax.executor.shapes import ExecutorShape

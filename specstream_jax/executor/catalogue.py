@@ -2,11 +2,12 @@
 
 from offload import fetch_program, movers
 from pallas_kernels.runtime import Program
+from specstream_jax.executor.commit import commit_program
 from specstream_jax.executor.ends import embedding_program, head_program
 from specstream_jax.executor.fused import FusedPrograms, fused_programs
 from specstream_jax.executor.layerwise import LayerwisePrograms, layerwise_programs
 from specstream_jax.executor.pruning import branching_program
-from specstream_jax.executor.sampler import SamplerPrograms, sampler_programs
+from specstream_jax.executor.sampler_programs import SamplerPrograms, sampler_programs
 from specstream_jax.executor.shapes import ExecutorShape, PassShape
 from specstream_jax.executor.stream_forward import lower_buckets, split_layers
 
@@ -16,7 +17,7 @@ def resident_programs(shape: ExecutorShape, vocab_size: int) -> list[Program]:
     program_set = shape.program_set
     arrays = (shape.layout, shape.pool_pages, shape.frontier_pages)
     programs = _pass_programs(shape, streamed=False)
-    programs += (movers.commit_program(*arrays, size) for size in program_set.commit_buckets)
+    programs += (commit_program(shape, size) for size in program_set.commit_buckets)
     programs += (head_program(shape, rows, vocab_size) for rows in program_set.head_buckets)
     programs += _sampler(shape, vocab_size).for_target
     programs.append(movers.allocation_program(*arrays))
@@ -39,7 +40,7 @@ def streaming_programs(shape: ExecutorShape) -> list[Program]:
     """What offloaded history adds. The slowest to compile come first."""
     return [
         *_pass_programs(shape, streamed=True),
-        movers.offload_program(shape.layout, shape.pool_pages),
+        movers.offload_program(shape.layout, shape.pool_pages, shape.offloading),
         fetch_program(shape.layout, 1),
         embedding_program(shape),
         *moving_programs(shape),
@@ -79,5 +80,4 @@ def _of_bucket(bucket: PassShape, streams: bool = False) -> FusedPrograms | Laye
 
 
 def _sampler(shape: ExecutorShape, vocab_size: int) -> SamplerPrograms:
-    program_set = shape.program_set
-    return sampler_programs(shape.model.devices, vocab_size, program_set.sampler_rows, program_set.search_bits)
+    return sampler_programs(shape.model.devices, vocab_size, shape.program_set)

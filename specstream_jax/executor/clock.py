@@ -9,7 +9,8 @@ _TICKS = 2**30  # in a second
 
 
 class Mark(NamedTuple):
-    seconds: float
+    wall: float
+    charged: float
     compiled: int
 
 
@@ -23,6 +24,7 @@ class Clock:
     def __init__(self) -> None:
         self.follows_table = True
         self._charged = 0.0
+        self._last_result = 0.0
 
     def restart(self) -> None:
         self._charged = 0.0
@@ -32,11 +34,17 @@ class Clock:
         self._charged += round(seconds * _TICKS) / _TICKS
 
     def mark(self) -> Mark:
-        return Mark(self._charged if self.follows_table else time.perf_counter(), Program.compiled)
+        return Mark(time.perf_counter(), self._charged, Program.compiled)
 
     def since(self, mark: Mark) -> float | None:
         """None if the time would include the compiler's."""
         now = self.mark()
-        if now.compiled != mark.compiled and not self.follows_table:
-            return None
-        return now.seconds - mark.seconds
+        if self.follows_table:
+            return now.charged - mark.charged
+        return now.wall - mark.wall if now.compiled == mark.compiled else None
+
+    def round_seconds(self, submitted: Mark, issued: Mark) -> float | None:
+        """Of a round whose result has just been read. It may have been queued behind another, and another behind it."""
+        began = submitted._replace(wall=max(submitted.wall, self._last_result))
+        self._last_result = time.perf_counter()
+        return issued.charged - submitted.charged if self.follows_table else self.since(began)

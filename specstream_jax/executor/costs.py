@@ -40,19 +40,22 @@ class BucketCost:
 @dataclass
 class PassCosts:
     buckets: list[BucketCost]
+    wait_seconds: float  # the part of each that is saved when the host does not wait for a pass
 
     @classmethod
     def parse(cls, stored: Any) -> "PassCosts":
         checks.integer("buckets", len(stored["buckets"]), 1)
-        return cls([BucketCost.parse(each) for each in stored["buckets"]])
+        buckets = [BucketCost.parse(each) for each in stored["buckets"]]
+        return cls(buckets, checks.number("wait_seconds", stored["wait_seconds"], 0))
 
     def seconds(self, num_tokens: int, requests: Sequence[tuple[int, int]]) -> float:
         """Of a pass of this bucket. Each request is given as its new tokens and the length of its history."""
         total = self._at(num_tokens, [each.seconds for each in self.buckets])
-        rates = [each.seconds_per_context_token for each in self.buckets]
+        contexts: dict[int, int] = {}
         for tokens, context in requests:
-            total += context * self._at(tokens, rates)
-        return total
+            contexts[tokens] = contexts.get(tokens, 0) + context
+        rates = [each.seconds_per_context_token for each in self.buckets]
+        return total + sum(context * self._at(tokens, rates) for tokens, context in contexts.items())
 
     def _at(self, tokens: int, values: list[float]) -> float:
         """Past the largest bucket that was timed, arithmetic is the limit."""
@@ -116,5 +119,5 @@ def _fingerprint(shape: ExecutorShape) -> str:
     """Without the pool's size, which follows the memory that happens to be free."""
     model = shape.model
     machine = (model.devices.mesh.devices[0].device_kind, model.devices.count, platform.machine(), os.cpu_count())
-    programs = (shape.backend.name, shape.program_set, shape.layout.chunk_tokens, shape.layout.packs)
+    programs = (shape.backend, shape.program_set, shape.layout.chunk_tokens, shape.layout.packs)
     return hashlib.sha256(repr((machine, model.config, model.dtype, programs)).encode()).hexdigest()[:16]

@@ -8,17 +8,19 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import CPU_SUM_OPTIONS
 from pallas_kernels.runtime import Program, Spec
 from specstream_jax.executor.halves import HiddenBuffer, Layer
+from specstream_jax.executor.sampler_programs import Tokens, looked_up, sampled_spec
 from specstream_jax.executor.shapes import ExecutorShape
 from specstream_jax.models import Vocabulary, shared_specs
 
 
 @functools.cache
 def embedding_program(shape: ExecutorShape) -> Program:
-    def embed(shared: Layer, tokens: Int[Array, "max_tokens"]) -> HiddenBuffer:
-        return Vocabulary(shape.model, shared).embed(tokens)
+    def embed(shared: Layer, tokens: Int[Array, "max_tokens"], sampled: Tokens) -> HiddenBuffer:
+        return Vocabulary(shape.model, shared).embed(looked_up(tokens, sampled))
 
     devices = shape.model.devices
-    arguments = (shared_specs(shape.model), devices.spec((shape.max_tokens,), jnp.int32))
+    tokens = devices.spec((shape.max_tokens,), jnp.int32)
+    arguments = (shared_specs(shape.model), tokens, sampled_spec(devices, shape.program_set))
     return Program("embedding", devices, embed, arguments, _hidden_spec(shape))
 
 

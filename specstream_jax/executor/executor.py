@@ -14,22 +14,25 @@ from jaxtyping import Array
 
 from offload import Chunk, ChunkStore, History, KVCache, KVStore, Staging, Tiering, fetch
 from specstream_jax.core.batch import Accepted, Batch, Entry, RoundResult
-from specstream_jax.core.proposal import Node, Proposal, accept
-from specstream_jax.core.request import Request, SampledToken
+from specstream_jax.core.proposal import NO_TOKEN, Node, Proposal, accept, deferred
+from specstream_jax.core.request import Request
 from specstream_jax.executor.clock import Clock, Mark
+from specstream_jax.executor.commit import Moves, commit
 from specstream_jax.executor.ends import head_program
 from specstream_jax.executor.forward import Forward, Rows, Started
 from specstream_jax.executor.frontier import Frontier
 from specstream_jax.executor.halves import HiddenBuffer
 from specstream_jax.executor.passes import Pass
-from specstream_jax.executor.pending import Pending
+from specstream_jax.executor.pending import Issued, Pending
 from specstream_jax.executor.program_set import cover
-from specstream_jax.executor.sampler import Children, Role, Sampler, SamplingScript, Tile
+from specstream_jax.executor.sampler import Children, Role, Sampled, Sampler, SamplingScript, Tile
 from specstream_jax.executor.shapes import ExecutorShape
 from specstream_jax.executor.stream_forward import StreamForward
 from specstream_jax.executor.streaming import Streaming
 from specstream_jax.executor.timing import Timing
 from specstream_jax.models import Weights
+
+_ROOT = range(-1, 0)  # the parents of a proposal with no drafts
 
 
 class KVView(enum.Enum):
@@ -79,7 +82,7 @@ class Executor:
         self.clock = clock or Clock()
         self.vocab_size = vocab_size or shape.model.config.vocab_size
         self.streaming = hooks.streaming or Streaming()
-        self._store = KVStore(shape.layout, shape.pool_pages, shape.frontier_pages)
+        self._store = KVStore(shape.layout, shape.pool_pages, shape.frontier_pages, shape.offloading)
         self._staging = Staging(shape.layout, shape.staging_slots, self.streaming.link)
         self.cache = KVCache(self._store, tiering, hooks.chunk_store)
         parts = (shape, weights, self._store, self._staging, self.streaming)
@@ -87,21 +90,27 @@ class Executor:
         self._sampler = Sampler(shape.model.devices, self.vocab_size, shape.program_set, hooks.script)
         self._timing = Timing(shape, self._staging, self.clock, costs_folder)
         self._frontier = Frontier(shape.max_requests)
-        self._submitted: Pass | None = None  # until its result is read
+        self._submitted: Pass | None = None  # until its commit is issued
         self._submitted_rows = 0
 
     def submit(self, batch: Batch, proposals: Sequence[Proposal]) -> Pending:
         """Plans the pass that verifies a proposal for each entry, whose root is the entry's last known token."""
         mark = self.clock.mark()
         self._frontier.clear()
-        started = self._forward.start(batch.entries, proposals)
+        deferred_from = next((each.sampled for each in proposals if each.sampled is not None), None)
+        started = self._forward.start(batch, proposals, self._or_blank(deferred_from))
         requests = []
         for entry, proposal in zip(batch.entries, proposals, strict=True):
             requests.append((len(entry.known) - 1 + len(proposal.tokens), entry.history))
         self._submitted = started.target
         self._submitted_rows = sum(tokens for tokens, _ in requests)
         self._timing.charge(started.target.stack.shape.num_tokens, requests, streams=True)
-        return Pending(started.target, functools.partial(self._conclude, batch, started, mark))
+        return Pending(started.target, functools.partial(self._issue, batch, started, deferred_from, mark))
+
+    def prefetch(self, histories: Sequence[History]) -> None:
+        """Starts the first transfer of a round over these, so that it crosses while the host plans that round."""
+        if self.shape.program_set.runs_ahead and self.cache.chunks.host_bytes:
+            self._forward.prefetch(histories)
 
     def hold(self, entries: Sequence[Entry]) -> list[Entry]:
         """Sets rows of the frontier aside for drafting, beside those of a round that is pending.
@@ -118,7 +127,7 @@ class Executor:
         role = Role.SELF_DRAFT if view is KVView.QUANTISED else Role.DRAFT
         sampled = []
         for part in self._draft_passes(steps, view):
-            sampled += self._sampler.sample(*self._draft_logits(part, view), role)
+            sampled += self._sampler.sample(*self._draft_logits(part, view), role).read()[0]
         tokens = (each.token for each in sampled)
         return [list(itertools.islice(tokens, step.wanted)) for step in steps]
 
@@ -147,11 +156,16 @@ class Executor:
     def load_costs(self) -> None:
         """Reads the cost table, or measures it on the first start. No round may be pending."""
 
-        def verify(entry: Entry, proposal: Proposal) -> None:
+        def verify(entry: Entry, proposal: Proposal) -> Array:
             self._frontier.clear()
-            self._sample([entry], self._forward.start([entry], [proposal]))
+            started = self._forward.start(Batch([entry]), [proposal], self._or_blank(None))
+            return self._sample([entry], started)[-1].tokens
 
         self._timing.load(verify)
+
+    def decoding_share(self, batch: Batch) -> float:
+        """Of the time of a round that may also hold prefill chunks."""
+        return self._timing.decoding_share(batch)
 
     def transfer_seconds(self, chunks: Collection[Chunk]) -> float:
         return self._timing.transfer_seconds(chunks)
@@ -189,50 +203,78 @@ class Executor:
         self._submitted = None
         self._submitted_rows = 0
 
-    def _conclude(self, batch: Batch, started: Started, mark: Mark) -> RoundResult:
+    def _issue(self, batch: Batch, started: Started, deferred_from: Array | None, mark: Mark) -> Issued:
         hidden, all_rows, sampled = self._sample(batch.entries, started)
-        seconds = self.clock.since(mark)
-        accepted = []
-        frontier_rows: list[int] = []
-        pool_slots: list[int] = []
-        with TraceAnnotation("accept"):
-            for entry, rows, own in zip(batch.entries, all_rows, sampled, strict=True):
-                path = accept(rows.proposal, [each.token for each in own])
-                tokens = [own[node] for node in path] if own else []
-                accepted.append(Accepted(path, tokens, rows.stream_rows(path[-1])))
-                frontier_rows += rows.stem
-                frontier_rows += (rows.starts[node] for node in path)
-                pool_slots += self.cache.next_slots(entry.history, len(rows.stem) + len(path))
-        self._commit(frontier_rows, pool_slots)
+        moves = Moves()
+        next_roots = {}
+        first_node = 0
+        for entry, rows in zip(batch.entries, all_rows, strict=True):
+            nodes = len(rows.proposal.tokens)
+            slots = self.cache.next_slots(entry.history, len(rows.stem) + nodes)
+            if nodes > 1:
+                moves.add_known(rows.stem, slots[: len(rows.stem)])
+                moves.add_tree(rows.proposal, rows.nodes, slots[len(rows.stem) :], first_node)
+            else:
+                moves.add_known([*rows.stem, rows.starts[0]], slots)
+            if entry.logits != "none":
+                if nodes == 1 and self.shape.program_set.runs_ahead:
+                    next_roots[entry.request] = Proposal([deferred(first_node)], _ROOT, (), sampled.tokens)
+                first_node += nodes
+        commit(self.shape, self._store, moves, sampled.tokens, self._or_blank(deferred_from))
         self._submitted = None
         self._submitted_rows = 0
-        return RoundResult(accepted, hidden, seconds)
+        # A round with nothing to sample still ends with its pass, so that progress is true and the next is timed alone.
+        beside = deferred_from, None if sampled.nodes else started.target.stack.markers[-1]
+        marks = mark, self.clock.mark()
+        return Issued(next_roots, functools.partial(self._read, batch, all_rows, hidden, sampled, beside, marks))
 
-    def _sample(
-        self, entries: Sequence[Entry], started: Started
-    ) -> tuple[HiddenBuffer, list[Rows], list[list[SampledToken]]]:
-        """Ends a pass. Gives each entry's rows, and the token sampled at each of its nodes."""
+    def _read(
+        self,
+        batch: Batch,
+        all_rows: Sequence[Rows],
+        hidden: HiddenBuffer,
+        sampled: Sampled,
+        beside: tuple[Array | None, Array | None],
+        marks: tuple[Mark, Mark],
+    ) -> RoundResult:
+        tokens, (deferred_array, _) = sampled.read(beside)
+        seconds = self.clock.round_seconds(*marks)
+        values = () if deferred_array is None else deferred_array.tolist()
+        accepted = []
+        end = 0
+        with TraceAnnotation("accept"):
+            for entry, rows in zip(batch.entries, all_rows, strict=True):
+                proposal = rows.proposal
+                own = tokens[end : end + len(proposal.tokens)] if entry.logits != "none" else []
+                end += len(own)
+                path = [0]
+                if len(own) > 1:  # the device has come to the same path, and committed it
+                    path = accept(proposal.resolved(values) if values else proposal, [each.token for each in own])
+                    own = [own[node] for node in path]
+                accepted.append(Accepted(path, own, rows.stream_rows(path[-1])))
+        return RoundResult(accepted, hidden, seconds, values)
+
+    def _sample(self, entries: Sequence[Entry], started: Started) -> tuple[HiddenBuffer, list[Rows], Sampled]:
+        """Ends a pass. Gives each entry's rows, and the token sampled at each node of all."""
         hidden = started.target.finish()
         all_rows = started.rows()
         chosen: list[int] = []
         nodes: list[Node] = []
-        counts = []
         for entry, rows in zip(entries, all_rows, strict=True):
-            paths = rows.proposal.paths() if entry.logits != "none" else []
-            chosen += rows.nodes[: len(paths)]
-            nodes += (Node(entry.request, path) for path in paths)
-            counts.append(len(paths))
+            if entry.logits == "none":
+                continue
+            chosen += rows.nodes
+            root = rows.proposal.tokens[0]
+            if root < NO_TOKEN:  # the request has yet to take this token, and it has no drafts
+                nodes.append(Node(entry.request, (root,)))
+            else:
+                nodes += [Node(entry.request, path) for path in rows.proposal.paths()]
         if not nodes:
-            # A round always ends with its pass, so that progress is true and the next round is timed alone.
-            jax.block_until_ready(hidden)
-            return hidden, all_rows, [[] for _ in entries]
-        sampled = iter(self._sampler.sample(self._logits(hidden, chosen), nodes, Role.TARGET))
-        return hidden, all_rows, [list(itertools.islice(sampled, count)) for count in counts]
+            return hidden, all_rows, self._sampler.nothing
+        return hidden, all_rows, self._sampler.sample(self._logits(hidden, chosen), nodes, Role.TARGET)
 
-    def _commit(self, frontier_rows: Sequence[int], pool_slots: Sequence[int]) -> None:
-        buckets = self.shape.program_set.commit_buckets
-        for (bucket, rows), (_, slots) in zip(cover(frontier_rows, buckets), cover(pool_slots, buckets), strict=True):
-            self._store.commit(bucket, rows, slots)
+    def _or_blank(self, sampled: Array | None) -> Array:
+        return self._sampler.nothing.tokens if sampled is None else sampled
 
     def _draft_passes(self, steps: Sequence[DraftStep], view: KVView) -> Iterator[Sequence[DraftStep]]:
         """The steps, in as few passes as the view's largest bucket allows."""
@@ -250,7 +292,11 @@ class Executor:
             used += tokens
         yield part
 
-    def _draft_logits(self, steps: Sequence[DraftStep], view: KVView) -> tuple[Iterator[Tile], list[Node]]:
+    def _draft_logits(
+        self, steps: Sequence[DraftStep], view: KVView, chained: Sampled | None = None
+    ) -> tuple[Iterator[Tile], list[Node]]:
+        """If it is `chained` to earlier steps, its deferred tokens lie there, and the host will not wait for it."""
+        sampled = (chained or self._sampler.nothing).tokens
         segments = []
         chosen: list[int] = []
         nodes: list[Node] = []
@@ -262,12 +308,14 @@ class Executor:
             chosen += range(end - step.wanted, end)
             nodes += (Node(request, path) for path in step.proposal.paths()[-step.wanted :])
         if view is KVView.QUANTISED:
-            target = self._forward.quantised(segments, beside=self._submitted)
+            target = self._forward.quantised(segments, sampled, beside=self._submitted)
         else:
-            target = self._forward.exact(segments)
+            target = self._forward.exact(segments, sampled)
         if self._submitted is None:
             requests = [(segment.num_tokens, segment.history) for segment in segments]
-            self._timing.charge(target.stack.shape.num_tokens, requests, streams=view is KVView.EXACT)
+            self._timing.charge(
+                target.stack.shape.num_tokens, requests, streams=view is KVView.EXACT, waits=not chained
+            )
         return self._logits(target.finish(), chosen), nodes
 
     def _logits(self, hidden: HiddenBuffer, rows: Sequence[int]) -> Iterator[Tile]:
@@ -284,27 +332,6 @@ class Executor:
         for layer in range(self.shape.layout.layers):
             staging.swap(fetch(self.shape.layout, staging.issue([chunk], layer)))
             yield staging.current[0]
-
-
-class DraftExecutor(Executor):
-    """For a draft model, which keeps the KV of its own drafts once the target has accepted them."""
-
-    def holds(self, request: Request) -> bool:
-        return request in self._frontier
-
-    def keep(self, entries: Sequence[Entry]) -> None:
-        """Commits as many of each entry's known tokens as the frontier has KV for, into reserved room."""
-        frontier_rows: list[int] = []
-        pool_slots: list[int] = []
-        counts = []
-        for entry in entries:
-            rows = self._frontier.take(entry.request, entry.history, entry.known)
-            frontier_rows += rows
-            pool_slots += self.cache.next_slots(entry.history, len(rows))
-            counts.append(len(rows))
-        self._commit(frontier_rows, pool_slots)
-        for entry, count in zip(entries, counts, strict=True):
-            self.cache.grow(entry.history, count)
 
 
 def _whole_tree(step: DraftStep) -> Proposal:

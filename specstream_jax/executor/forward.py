@@ -3,26 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from offload import KVStore, Staging
-from specstream_jax.core.batch import Entry
+from offload import History, KVStore, Staging
+from specstream_jax.core.batch import Batch, Entry
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.executor.fused import FusedStack
 from specstream_jax.executor.halves import HiddenBuffer
 from specstream_jax.executor.layerwise import LayerwiseStack
-from specstream_jax.executor.metadata import (
-    Segment,
-    build_metadata,
-    build_quantised,
-    build_transfer_work,
-    count_tokens,
-    lay_out,
-)
+from specstream_jax.executor.metadata import PassPlan, Segment, count_tokens, lay_out
 from specstream_jax.executor.passes import Pass, QuantisedPass, ResidentPass, Transfer
 from specstream_jax.executor.shapes import ExecutorShape, PassShape
-from specstream_jax.executor.stack import Stack
+from specstream_jax.executor.stack import Inputs, Stack
 from specstream_jax.executor.streaming import Streaming
 from specstream_jax.models import Weights
 
@@ -48,16 +40,16 @@ class Started(NamedTuple):
 
 
 class Uploaded(NamedTuple):
-    """What directs a pass, on the device."""
-
     shape: PassShape
-    metadata: Array
-    tokens: Int[Array, "max_tokens"]
+    inputs: Inputs
     transfers: Sequence[Transfer]
 
 
 class Forward:
-    """One row for each token, through all layers. The KV of all is left in the frontier."""
+    """One row for each token, through all layers. The KV of all is left in the frontier.
+
+    `sampled` is always the array in which the deferred tokens lie.
+    """
 
     def __init__(
         self, shape: ExecutorShape, weights: Weights, store: KVStore, staging: Staging, streaming: Streaming
@@ -70,33 +62,36 @@ class Forward:
         self._stack_type = FusedStack if shape.program_set.fused else LayerwiseStack
         self._layers = range(shape.layout.layers)
 
-    def start(self, entries: Sequence[Entry], proposals: Sequence[Proposal]) -> Started:
-        segments = whole_segments(entries, proposals)
+    def start(self, batch: Batch, proposals: Sequence[Proposal], sampled: Array) -> Started:
+        segments = whole_segments(batch.entries, proposals)
         rows = []
-        for entry, proposal, segment in zip(entries, proposals, segments, strict=True):
+        for entry, proposal, segment in zip(batch.entries, proposals, segments, strict=True):
             root = segment.first_row + len(entry.known) - 1
             rows.append(Rows(range(segment.first_row, root), proposal, range(root, root + len(proposal.tokens) + 1)))
-        return Started(self.exact(segments), lambda: rows)
+        return Started(self.exact(segments, sampled, carried=batch.groups > 1), lambda: rows)
 
-    def exact(self, segments: Sequence[Segment]) -> Pass:
+    def exact(self, segments: Sequence[Segment], sampled: Array, carried: bool = False) -> Pass:
         shape = self._shape.exact_pass(count_tokens(segments), is_streamed(segments))
-        return self.over(self._layers, self.upload(segments, shape), self._weights)
+        return self.over(self._layers, self.upload(segments, shape, sampled, carried), self._weights)
 
-    def quantised(self, segments: Sequence[Segment], beside: Pass | None) -> Pass:
+    def quantised(self, segments: Sequence[Segment], sampled: Array, beside: Pass | None) -> Pass:
         """Over the 4-bit copies. Its KV is not exact, and must never be committed."""
         shape = self._shape.quantised_pass(count_tokens(segments))
-        metadata = build_metadata(segments, shape)
-        arrays = (metadata, self._padded_tokens(metadata, shape), build_quantised(segments, shape))
-        metadata, tokens, quantised = self._shape.model.devices.upload(arrays)
-        stack = self._stack_type(shape, self._weights, self._store, metadata, tokens)
+        plan = PassPlan(segments, shape, quantised=True)
+        flat = plan.metadata()
+        metadata, quantised = self._shape.model.devices.upload((flat, plan.quantised_metadata()))
+        stack = self._stack_type(shape, self._weights, self._store, Inputs(metadata, flat[: shape.num_tokens], sampled))
         return QuantisedPass(stack, self._layers, quantised, beside)
 
-    def upload(self, segments: Sequence[Segment], shape: PassShape) -> Uploaded:
-        batches = self._streaming.batches([segment.history for segment in segments], self._shape.staging_slots)
-        metadata = build_metadata(segments, shape)
-        arrays = (metadata, self._padded_tokens(metadata, shape), build_transfer_work(segments, batches, shape))
-        metadata, tokens, works = self._shape.model.devices.upload(arrays)
-        return Uploaded(shape, metadata, tokens, list(map(Transfer, batches, works)))
+    def upload(self, segments: Sequence[Segment], shape: PassShape, sampled: Array, carried: bool = False) -> Uploaded:
+        """If the transfers are to be `carried` by another pass's layers, all are small."""
+        large = shape.small_batch if carried else shape.large_batch
+        batches = self._streaming.batches([segment.history for segment in segments], shape.small_batch, large)
+        plan = PassPlan(segments, shape)
+        flat = plan.metadata()
+        metadata, works = self._shape.model.devices.upload((flat, plan.transfer_work(batches)))
+        inputs = Inputs(metadata, flat[: shape.num_tokens], sampled)  # the tokens come first in it
+        return Uploaded(shape, inputs, list(map(Transfer, batches, works)))
 
     def over(
         self,
@@ -107,20 +102,21 @@ class Forward:
         streams: bool = False,
     ) -> Pass:
         """A pass through some layers. It consumes `hidden`, or else starts from the tokens."""
-        shape, metadata, tokens, transfers = uploaded
-        stack: Stack = self._stack_type(shape, weights, self._store, metadata, tokens, hidden, streams)
+        shape, inputs, transfers = uploaded
+        stack: Stack = self._stack_type(shape, weights, self._store, inputs, hidden, streams)
         if transfers:
             return self._streaming.start(stack, layers, self._staging, transfers)
         return ResidentPass(stack, layers)
 
+    def prefetch(self, histories: Sequence[History]) -> None:
+        """The first transfer batch of a pass over these."""
+        small = self._shape.exact_pass(1, streamed=True).small_batch
+        if self._streaming.prefetches and (batches := self._streaming.batches(histories, small, small)):
+            self._staging.prefetch(batches[0])
+
     def close(self) -> None:
         self._weights.shared.clear()
         self._weights.layers.clear()
-
-    def _padded_tokens(self, metadata: np.ndarray, shape: PassShape) -> Int[np.ndarray, "max_tokens"]:
-        tokens = np.zeros(self._shape.max_tokens, np.int32)
-        tokens[: shape.num_tokens] = metadata[: shape.num_tokens]  # they come first in it
-        return tokens
 
 
 def whole_segments(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list[Segment]:

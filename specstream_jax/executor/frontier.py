@@ -79,6 +79,11 @@ class Frontier:
         region.tree = tree
         return Segment(region.history, tree, region.rows.start, computed)
 
+    def resolve(self, sampled: Sequence[int]) -> None:
+        """Gives the deferred tokens their values."""
+        for region in self._regions.values():
+            region.tree = region.tree.resolved(sampled)
+
     def take(self, request: Request, history: History, tokens: Sequence[int]) -> list[int]:
         """The rows that hold the KV of the first of these tokens, which the caller is to commit to the history."""
         region = self._regions.pop(request)

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from offload import Buffer, Copy
 from pallas_kernels.runtime import Program
 from specstream_jax.executor.halves import Attention, Halves, Hidden, HiddenBuffer, Layer
+from specstream_jax.executor.sampler_programs import looked_up
 from specstream_jax.executor.shapes import PassShape
 from specstream_jax.executor.stack import Stack
 from specstream_jax.models import Vocabulary
@@ -27,9 +28,11 @@ class FusedPrograms(Halves):
     @property
     def turn_sizes(self) -> list[int]:
         """The chunks that a turn can copy. In a prefill, one chunk is too little to be worth a program."""
-        executor = self.shape.executor
-        decodes = self.shape.num_tokens == executor.program_set.streamed_buckets[0]
-        return sorted({executor.staging_slots, 1} if decodes else {executor.staging_slots})
+        return sorted({self.shape.small_batch, 1} if self.shape.waits_for_the_link else {self.shape.small_batch})
+
+    @property
+    def step_sizes(self) -> list[int]:
+        return sorted({self.shape.small_batch, self.shape.large_batch})
 
     @property
     def carries(self) -> bool:
@@ -37,15 +40,18 @@ class FusedPrograms(Halves):
         return self.shape.num_tokens == self.shape.executor.program_set.quantised_buckets[-1]
 
     def resident(self, count: int, embeds: bool) -> Program:
-        """`count` whole layers. It starts from the shared weights if it `embeds`, and else from hidden states."""
+        """`count` whole layers. It starts from the tokens if it `embeds`, and else from hidden states."""
 
         @jax.jit  # traced once, however many layers there are
         def whole(layer: Layer, hidden: Hidden, frontier: Array, pool: Array, flat: Array) -> tuple[Hidden, Array]:
             attention, frontier = self._first_half(layer, hidden, frontier, pool, flat)
             return self._second_half(layer, hidden, attention), frontier
 
+        def embed(flat: Array, shared: Layer, sampled: Array) -> Hidden:
+            return Vocabulary(self._model, shared).embed(looked_up(self._metadata(flat).tokens, sampled))
+
         def resident(layers: list[Layer], start: Any, frontiers: list[Array], pools: list[Array], flat: Array) -> Any:
-            hidden = Vocabulary(self._model, start).embed(self._metadata(flat).tokens) if embeds else self._rows(start)
+            hidden = embed(flat, *start) if embeds else self._rows(start)
             written = []
             for layer, frontier, pool in zip(layers, frontiers, pools, strict=True):
                 hidden, frontier = whole(layer, hidden, frontier, pool, flat)
@@ -55,7 +61,7 @@ class FusedPrograms(Halves):
 
         specs = self._specs
         frontiers = [specs.frontier] * count
-        start = specs.shared if embeds else specs.hidden
+        start = (specs.shared, specs.sampled) if embeds else specs.hidden
         arguments = ([specs.layer] * count, start, frontiers, [specs.pool] * count, specs.metadata)
         name = f"{count} resident layers" + ("" if embeds else " from hidden states")
         return self._program(name, resident, arguments, (specs.hidden, frontiers, specs.marker), donate=(2,))
@@ -129,13 +135,13 @@ class FusedPrograms(Halves):
         return [self.resident(len(layers), embeds=layers.start == 0)]
 
     def for_streaming(self) -> list[Program]:
-        steps = [self.step(0), self.step(self.shape.executor.staging_slots)]
+        steps = map(self.step, [0, *self.step_sizes])
         return [self.begin(), *steps, *map(self.turn, self.turn_sizes), self.finish()]
 
     def for_self_drafting(self) -> list[Program]:
         executor = self.shape.executor
         if self.carries and executor.max_requests > 1:
-            return [self.quantised(), self.quantised(executor.staging_slots)]
+            return [self.quantised(), self.quantised(self.shape.small_batch)]
         return [self.quantised()]
 
     @property
@@ -163,7 +169,7 @@ class FusedStack(Stack):
         store = self.store
         part = slice(layers.start, layers.stop)
         embeds = self.hidden is None
-        start = self.weights.shared if embeds else self.hidden
+        start = (self.weights.shared, self.inputs.sampled) if embeds else self.hidden
         self.hidden, store.frontier[part], marker = self._programs.resident(len(layers), embeds)(
             self.weights.layers[part], start, store.frontier[part], store.pool[part], self.metadata
         )
@@ -177,12 +183,14 @@ class FusedStack(Stack):
         )
 
     def fold(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
-        inside, rest = self._split(copy, [self.shape.executor.staging_slots])
-        filled, self.attention = self._programs.step(len(inside.sources))(*inside, self.attention, buffer, work)
+        inside, rest = self._split(copy, self._programs.step_sizes)
+        filled, self.attention = self._programs.step(len(inside.sources))(
+            *inside, self.attention, self._slots(buffer), work
+        )
         return filled + self.fetch(rest)
 
     def finish(self, layer: int, buffer: Buffer, work: Array) -> None:
-        ending = (self.weights.layers[layer], buffer, work)
+        ending = (self.weights.layers[layer], self._slots(buffer), work)
         self.hidden, self.attention, marker = self._programs.finish()(self.hidden, self.attention, ending)
         self.markers.append(marker)
 
@@ -192,7 +200,7 @@ class FusedStack(Stack):
             return super().turn(layer, buffer, work, copy)
         store = self.store
         following = layer + 1
-        ending = (self.weights.layers[layer], buffer, work)
+        ending = (self.weights.layers[layer], self._slots(buffer), work)
         beginning = (self.weights.layers[following], store.pool[following], self.metadata)
         turn = self._programs.turn(len(inside.sources))
         filled, self.hidden, store.frontier[following], self.attention, marker = turn(
@@ -203,7 +211,7 @@ class FusedStack(Stack):
 
     def quantised(self, layer: int, metadata: Array, copy: Copy) -> Buffer:
         store = self.store
-        inside, rest = self._split(copy, [self.shape.executor.staging_slots] if self._programs.carries else [])
+        inside, rest = self._split(copy, [self.shape.small_batch] if self._programs.carries else [])
         inputs = (self.weights.layers[layer], store.pool[layer], self.metadata, metadata)
         filled, self.hidden, store.frontier[layer] = self._programs.quantised(len(inside.sources))(
             *inside, self.embedded(), store.frontier[layer], inputs

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from offload import Buffer, write_tokens
-from pallas_kernels import CPU_SUM_OPTIONS, SoftmaxState, Source, TreeMask, empty_state, finish, work_shape
+from pallas_kernels import CPU_SUM_OPTIONS, MERGE_FIELDS, SoftmaxState, Source, TreeMask, state_shapes, work_shape
 from pallas_kernels.runtime import Program
 from specstream_jax.executor.metadata import (
     AttentionMetadata,
@@ -18,6 +18,7 @@ from specstream_jax.executor.metadata import (
     unpack_metadata,
     unpack_quantised,
 )
+from specstream_jax.executor.sampler_programs import sampled_spec
 from specstream_jax.executor.shapes import PassShape
 from specstream_jax.models import DecoderLayer, layer_specs, shared_specs, stream_specs
 
@@ -32,6 +33,7 @@ class Attention(NamedTuple):
 
     queries: Float[Array, "kv_heads num_tokens group head_dim"]
     state: SoftmaxState
+    merges: Int[Array, "num_tokens fields"]
 
 
 class Specs:
@@ -43,14 +45,16 @@ class Specs:
         layout = executor.layout
         spec = model.devices.spec
         queries = (model.kv_heads, shape.num_tokens, model.group, model.config.head_dim)
-        sums = spec((shape.tiling.kv_splits, *queries[:-1]), jnp.float32, split=1)
-        vectors = spec((shape.tiling.kv_splits, *queries), jnp.float32, split=1)
-        self.attention = Attention(spec(queries, model.dtype, split=0), SoftmaxState(sums, sums, vectors))  # type: ignore[arg-type]
+        parts = state_shapes(shape.tiling.state_rows, queries)
+        state = jax.tree.map(lambda part: spec(part.shape, part.dtype, split=0), parts)
+        merges = spec((shape.num_tokens, MERGE_FIELDS), jnp.int32)
+        self.attention = Attention(spec(queries, model.dtype, split=0), state, merges)  # type: ignore[arg-type]
+        self.sampled = sampled_spec(model.devices, executor.program_set)
         self.hidden = spec((executor.max_tokens, model.config.hidden_size), jnp.float32)
         self.marker = spec((), jnp.float32)
         self.metadata = spec((flat_size(metadata_shapes(shape)),), jnp.int32)
         self.quantised_metadata = spec((flat_size(quantised_shapes(shape)),), jnp.int32)
-        self.work = spec(work_shape(shape.tiling, executor.staging_slots), jnp.int32)
+        self.work = spec(work_shape(shape.tiling, shape.large_batch), jnp.int32)
         self.shared = shared_specs(model)
         self.layer = layer_specs(model)
         if streams:
@@ -60,7 +64,7 @@ class Specs:
         self.frontier = layout.spec(executor.frontier_pages)
         self.source = layout.host_spec()
         self.slot = layout.spec(layout.chunk_pages)
-        self.buffer = [self.slot] * executor.staging_slots
+        self.buffer = [self.slot] * shape.large_batch
 
 
 class Halves:
@@ -117,29 +121,24 @@ class Halves:
         metadata = self._metadata(flat)
         queries, kv = self._decoder(layer).before_attention(hidden, metadata.positions)
         frontier = write_tokens(frontier, metadata.slot_mapping, kv)
-        state = empty_state(self.shape.tiling.kv_splits, queries.shape)
-        if self._model.devices.platform == "gpu":
-            # Tied to this layer, or one kernel fills the states of all layers at the start, which takes gigabytes.
-            queries, zero = jax.lax.optimization_barrier((queries, jnp.float32(0)))
-            state = SoftmaxState(*(part + zero for part in state))
-        return self._fold_resident(Attention(queries, state), frontier, pool, metadata), frontier
+        return self._fold_resident(queries, frontier, pool, metadata), frontier
 
     def _second_half(self, layer: Layer, hidden: Hidden, attention: Attention) -> Hidden:
-        return self._decoder(layer).after_attention(hidden, finish(attention.state))
+        attended = self._backend.finish(attention.state, attention.merges, self._model.dtype)
+        return self._decoder(layer).after_attention(hidden, attended.swapaxes(0, 1))
 
-    def _fold_resident(
-        self, attention: Attention, frontier: Array, pool: Array, metadata: AttentionMetadata
-    ) -> Attention:
+    def _fold_resident(self, queries: Array, frontier: Array, pool: Array, metadata: AttentionMetadata) -> Attention:
         mask = TreeMask(metadata.order, metadata.enter, metadata.leave)
-        return self._fold(attention, [Source(pool, metadata.page_table), Source(frontier, mask=mask)], metadata.work)
+        sources = [Source(pool, metadata.page_table), Source(frontier, mask=mask)]
+        state = self._backend.first_fold(self.shape.tiling.state_rows, queries, sources, metadata.work)
+        return Attention(queries, state, metadata.merges)
 
     def _fold_staged(self, attention: Attention, buffer: Buffer, work: Array) -> Attention:
-        return self._fold(attention, [Source(slot) for slot in buffer], work)
+        return self._fold(attention, [Source(slot, whole_pages=True) for slot in buffer], work)
 
     def _fold_quantised(self, attention: Attention, pool: Array, flat: Array) -> Attention:
         codes, scales, work = unpack_quantised(flat, self.shape)
         return self._fold(attention, [Source(pool, codes, scales=scales), Source(pool)], work)
 
     def _fold(self, attention: Attention, sources: list[Source], work: Array) -> Attention:
-        queries, state = attention
-        return Attention(queries, self._backend.fold(state, queries, sources, work))
+        return attention._replace(state=self._backend.fold(attention.state, attention.queries, sources, work))

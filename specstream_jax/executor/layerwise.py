@@ -11,7 +11,6 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from offload import NO_COPY, Buffer, Copy, write_tokens
-from pallas_kernels import empty_state
 from pallas_kernels.runtime import Devices, Program, zeros
 from specstream_jax.executor.halves import Attention, Halves, HiddenBuffer, Layer
 from specstream_jax.executor.shapes import PassShape
@@ -50,8 +49,7 @@ class LayerwisePrograms(Halves):
             # These are masked and not branched around, because XLA copies an array that a branch writes.
             frontier = write_tokens(frontier, jnp.where(begins, metadata.slot_mapping, -1), kv)
             metadata = metadata._replace(work=jnp.where(begins, metadata.work, 0))
-            state = empty_state(self.shape.tiling.kv_splits, queries.shape)
-            attention = self._fold_resident(Attention(queries, state), frontier, pool, metadata)
+            attention = self._fold_resident(queries, frontier, pool, metadata)
             return self._with_rows(buffer, hidden), frontier, attention, hidden[0, 0]
 
         specs = self._specs
@@ -70,14 +68,14 @@ class LayerwisePrograms(Halves):
         return jax.tree.map(zeros, self._specs.attention)
 
     def blank_copy(self) -> Copy:
-        sources, slots = self._copy_specs(self.shape.executor.staging_slots)
+        sources, slots = self._copy_specs(self.shape.large_batch)
         return Copy(list(map(zeros, sources)), list(map(zeros, slots)))
 
     def for_resident(self, layers: range) -> list[Program]:
         return [self.turn()]
 
     def for_streaming(self) -> list[Program]:
-        return [self.turn(), self.step(self.shape.executor.staging_slots)]
+        return [self.turn(), self.step(self.shape.large_batch)]
 
     def for_self_drafting(self) -> list[Program]:
         return [self.turn(), self.quantised()]
@@ -105,7 +103,7 @@ class LayerwiseStack(Stack):
         self._turn(layer, ends=False, begins=True)
 
     def fold(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
-        inside, rest = self._split(copy, [self.shape.executor.staging_slots])
+        inside, rest = self._split(copy, [self.shape.large_batch])
         return self._step(buffer, work, inside) + self.fetch(rest)
 
     def finish(self, layer: int, buffer: Buffer, work: Array) -> None:
@@ -126,12 +124,12 @@ class LayerwiseStack(Stack):
 
     def _step(self, buffer: Buffer, work: Array, copy: Copy) -> Buffer:
         """With nothing to copy it copies a blank, which is rare, and cheaper than another program for each bucket."""
-        step = self._programs.step(self.shape.executor.staging_slots)
+        step = self._programs.step(self.shape.large_batch)
         if copy.sources:
-            filled, self.attention = step(*copy, self.attention, buffer, work)
+            filled, self.attention = step(*copy, self.attention, self._slots(buffer), work)
             return filled
         blank = self._blank or self._programs.blank_copy()
-        slots, self.attention = step(*blank, self.attention, buffer, work)
+        slots, self.attention = step(*blank, self.attention, self._slots(buffer), work)
         self._blank = blank._replace(slots=slots)
         return []
 

@@ -111,7 +111,8 @@ class StreamedPass(Pass):
         staging = self.staging
         first = self.transfers[0]
         last = self.transfers[-1]
-        staging.swap(stack.fetch(staging.issue(first.chunks, self.layers[0])))
+        if not staging.take_prefetched(first.chunks, self.layers[0]):
+            staging.swap(stack.fetch(staging.issue(first.chunks, self.layers[0])))
         stack.begin(self.layers[0])
         for layer in self.layers:
             for current, ahead in zip(self.transfers, self.transfers[1:], strict=False):
@@ -135,4 +136,4 @@ class StreamedPass(Pass):
             self.staging.swap(self.stack.fold(buffer, current.work, copy))
 
     def _is_full(self, transfer: Transfer) -> bool:
-        return len(transfer.chunks) == self.staging.slots
+        return len(transfer.chunks) == self.stack.shape.small_batch

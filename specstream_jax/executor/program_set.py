@@ -24,8 +24,11 @@ class ProgramSet:
     commit_buckets: Buckets
     sampler_rows: int
     search_bits: int  # that one step of the search for top-k's or top-p's threshold settles
-    transfer_chunks: int  # in a full transfer batch
+    free_branches: bool  # a program may branch or loop by its data. On a GPU the host would wait for each
+    transfer_chunks: int  # in a small transfer batch
+    transfer_bytes: int  # in a large one, as memory allows. The link idles a little after every batch
     fused: bool  # all layers in one program, and copies inside the programs that they overlap
+    runs_ahead: bool  # the device would idle while the host plans, so work is issued before its inputs are read
     pass_cost_tokens: int  # a prefill chunk is cut in two rather than padded by more than this
     streamed_pass_cost_tokens: int  # the same where the second pass would stream the history again
 
@@ -60,8 +63,11 @@ CPU = ProgramSet(
     commit_buckets=(8, 64),
     sampler_rows=2,
     search_bits=1,
+    free_branches=True,
     transfer_chunks=1,
+    transfer_bytes=0,
     fused=False,
+    runs_ahead=False,
     pass_cost_tokens=24,
     streamed_pass_cost_tokens=48,
 )
@@ -69,7 +75,7 @@ CPU = ProgramSet(
 # Up to 128 rows, a GPU's matmul waits for its weights, and a streamed pass always waits for the link. Every prefill
 # chunk streams the offloaded history again, so the largest must be long enough to hide that.
 GPU = ProgramSet(
-    buckets=(16, 128, 256, 512, 1024, 2048),
+    buckets=(16, 128, 256, 512, 2048),
     streamed_buckets=(256, 2048),
     quantised_buckets=(16, 128),
     timed_buckets=(16, 128, 256),
@@ -77,14 +83,17 @@ GPU = ProgramSet(
     commit_buckets=(256, 2048),
     sampler_rows=32,
     search_bits=4,
+    free_branches=False,
     transfer_chunks=4,
+    transfer_bytes=100_000_000,
     fused=True,
+    runs_ahead=True,
     pass_cost_tokens=128,
     streamed_pass_cost_tokens=2048,
 )
 
 # Operations for each byte of memory traffic, by compute capability: in 16 bits on tensor cores, and in float32.
-_INTENSITY = {80: (153, 10), 86: (76, 38), 89: (164, 82), 90: (295, 20)}
+_INTENSITY = {80: (153, 10), 86: (76, 38), 89: (164, 82), 90: (295, 20), 100: (281, 10), 120: (117, 58)}
 _USUAL_CAPABILITY = 90
 
 

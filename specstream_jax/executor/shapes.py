@@ -1,9 +1,10 @@
 """The few shapes for which programs exist. Everything else about a round is data."""
 
+import functools
 from dataclasses import dataclass
 
-from offload import KVLayout, staging_bytes
-from pallas_kernels import Backend, Tiling
+from offload import BY_LAYER, KVLayout, Offloading, staging_bytes
+from pallas_kernels import Backend, Heads, Tiling
 from specstream_jax.executor.program_set import Buckets, ProgramSet, bucket_for
 from specstream_jax.models import ShardedConfig
 
@@ -19,6 +20,7 @@ class ExecutorShape:
     pool_pages: int
     staging_slots: int  # zero where nothing is ever offloaded
     max_requests: int  # in one pass
+    offloading: Offloading = BY_LAYER
 
     @property
     def max_tokens(self) -> int:
@@ -31,8 +33,9 @@ class ExecutorShape:
 
     @property
     def fixed_kv_bytes(self) -> int:
-        """What is on each device however few pages are in use: the frontier and staging."""
-        return self.frontier_pages * self.layout.page_bytes + staging_bytes(self.layout, self.staging_slots)
+        """What is on each device however few pages are in use: the frontier, staging, and a leaving chunk."""
+        leaving = self.layout.offloaded_bytes if self.offloading.behind else 0
+        return self.frontier_pages * self.layout.page_bytes + staging_bytes(self.layout, self.staging_slots) + leaving
 
     @property
     def kv_bytes(self) -> int:
@@ -42,18 +45,30 @@ class ExecutorShape:
         return self.program_set.streamed_buckets if streamed else self.program_set.buckets
 
     def exact_pass(self, tokens: int, streamed: bool = False) -> "PassShape":
-        return self._pass(tokens, self.exact_buckets(streamed))
+        return self._passes[bucket_for(tokens, self.exact_buckets(streamed))]
 
     def quantised_pass(self, tokens: int) -> "PassShape":
-        return self._pass(tokens, self.program_set.quantised_buckets)
+        return self._passes[bucket_for(tokens, self.program_set.quantised_buckets)]
 
-    def _pass(self, tokens: int, buckets: Buckets) -> "PassShape":
-        num_tokens = bucket_for(tokens, buckets)
-        previous = max((size for size in buckets if size < num_tokens), default=0)
-        # Keys are split for the smallest request that the bucket gets, as far as the softmax state stays small.
-        fewest = max(previous, num_tokens // 8) + 1
-        tiling = self.backend.tiling(num_tokens, self.model.group, min(num_tokens, self.max_requests), fewest)
-        return PassShape(self, num_tokens, tiling)
+    @property
+    def heads(self) -> Heads:
+        model = self.model
+        return Heads(model.kv_heads, model.group, model.config.head_dim, model.dtype)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Every round looks its programs up by this."""
+        return hash((self.model, self.backend, self.layout, self.program_set, self.pool_pages, self.staging_slots))
+
+    @functools.cached_property
+    def _passes(self) -> dict[int, "PassShape"]:
+        program_set = self.program_set
+        sizes = {*program_set.buckets, *program_set.streamed_buckets, *program_set.quantised_buckets}
+        tilings = {size: self.backend.tiling(size, self.heads, min(size, self.max_requests)) for size in sizes}
+        return {size: PassShape(self, size, tiling) for size, tiling in tilings.items()}
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,20 @@ class PassShape:
     executor: ExecutorShape
     num_tokens: int  # padding included
     tiling: Tiling
+
+    @property
+    def small_batch(self) -> int:
+        """The chunks of a transfer batch that other work than a fold carries."""
+        return min(self.executor.program_set.transfer_chunks, self.executor.staging_slots)
+
+    @property
+    def large_batch(self) -> int:
+        """Only the smallest streamed bucket has a larger one. The others compute for long enough to hide any gap."""
+        return self.executor.staging_slots if self.waits_for_the_link else self.small_batch
+
+    @property
+    def waits_for_the_link(self) -> bool:
+        return self.num_tokens == self.executor.program_set.streamed_buckets[0]
 
     def table_pages(self, pages_in_one: int = 1) -> int:
         """Requests may share pages, so together they can list more of them than the pool has."""

@@ -3,8 +3,9 @@
 import abc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from jaxtyping import Array, Int
 
 from offload import NO_COPY, Buffer, Copy, KVStore, fetch
@@ -14,6 +15,14 @@ from specstream_jax.executor.shapes import PassShape
 from specstream_jax.models import Weights
 
 
+class Inputs(NamedTuple):
+    """What directs a pass."""
+
+    metadata: Array
+    tokens: Int[np.ndarray, "num_tokens"]  # as in `metadata`, for a program that serves every bucket
+    sampled: Int[Array, "capacity"]  # where the deferred ones among them lie
+
+
 @dataclass
 class Stack(abc.ABC):
     """Each step issues programs, and none waits for the device. Those that take a copy return its filled slots."""
@@ -21,8 +30,7 @@ class Stack(abc.ABC):
     shape: PassShape
     weights: Weights
     store: KVStore
-    metadata: Array
-    tokens: Int[Array, "max_tokens"]
+    inputs: Inputs
     hidden: HiddenBuffer | None = None  # without one, the pass starts from the tokens. The programs consume it
     streams: bool = False  # whether the layers come with speculative streams
     markers: list[Any] = field(default_factory=list, init=False)  # each is ready once the device has ended a stage
@@ -62,8 +70,20 @@ class Stack(abc.ABC):
 
     def embedded(self) -> HiddenBuffer:
         if self.hidden is None:
-            self.hidden = embedding_program(self.shape.executor)(self.weights.shared, self.tokens)
+            executor = self.shape.executor
+            tokens = np.zeros(executor.max_tokens, np.int32)
+            tokens[: self.shape.num_tokens] = self.inputs.tokens
+            uploaded = executor.model.devices.upload(tokens)
+            self.hidden = embedding_program(executor)(self.weights.shared, uploaded, self.inputs.sampled)
         return self.hidden
+
+    @property
+    def metadata(self) -> Array:
+        return self.inputs.metadata
+
+    def _slots(self, buffer: Buffer) -> Buffer:
+        """Those that this bucket's folds read."""
+        return buffer[: self.shape.large_batch]
 
     def _split(self, copy: Copy, sizes: list[int]) -> tuple[Copy, Copy]:
         """The first chunks, as many as a program of one of these sizes can copy, and the rest."""

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from offload import KVStore, Staging
-from specstream_jax.core.batch import Entry
+from specstream_jax.core.batch import Batch, Entry
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.executor.forward import Forward, Rows, Started, Uploaded, is_streamed, whole_segments
 from specstream_jax.executor.metadata import Segment, count_tokens, lay_out
@@ -52,7 +52,8 @@ class StreamForward(Forward):
         self._streams = streams
         self._lower, self._upper = split_layers(shape.model)
 
-    def start(self, entries: Sequence[Entry], proposals: Sequence[Proposal]) -> Started:
+    def start(self, batch: Batch, proposals: Sequence[Proposal], sampled: Array) -> Started:
+        entries = batch.entries
         segments = whole_segments(entries, proposals)
         streamed = is_streamed(segments)
         buckets = self._shape.exact_buckets(streamed)
@@ -65,7 +66,7 @@ class StreamForward(Forward):
         fewest = lower_buckets(upper.num_tokens, buckets)[0]
         lower = self._shape.exact_pass(max(count_tokens(segments), fewest), streamed)
         guide = Guide.of([segment.tree for segment in segments], counts, lower.num_tokens, upper.num_tokens)
-        target, kept = self._issue(self.upload(segments, lower), self.upload(wide, upper), guide)
+        target, kept = self._issue(self.upload(segments, lower, sampled), self.upload(wide, upper, sampled), guide)
         return Started(target, functools.partial(_rows, entries, proposals, segments, counts, kept))
 
     def close(self) -> None:
@@ -102,15 +103,16 @@ class StreamForward(Forward):
             weights.shared,
             self._streams.shared,
             hidden,
-            below.metadata,
-            above.metadata,
+            below.inputs.metadata,
+            above.inputs.metadata,
             self._shape.model.devices.upload(guide),
         )
         layers = weights.layers[:first]
         for layer, adapters in zip(weights.layers[first:], self._streams.layers, strict=True):
             layers.append(layer | adapters | {"stream_rows": marks})
         top = Weights(weights.shared, layers)
-        return self.over(self._upper, above._replace(metadata=metadata), top, hidden, streams=True), kept
+        above = above._replace(inputs=above.inputs._replace(metadata=metadata))
+        return self.over(self._upper, above, top, hidden, streams=True), kept
 
 
 def _rows(

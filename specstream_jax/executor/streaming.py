@@ -13,16 +13,26 @@ class Streaming:
     """The engine's own way: chunks of any requests share transfer batches, each of which crosses during compute."""
 
     device_bytes = 0  # that it holds on each device, beside staging
+    prefetches = True  # its passes take a first batch that crossed before them
 
     def __init__(self, link: Link | None = None) -> None:
         self.link = link or Link()
 
-    def batches(self, histories: Sequence[History], slots: int) -> list[list[Chunk]]:
-        """A chunk that several requests share crosses once."""
+    def batches(self, histories: Sequence[History], small: int, large: int) -> list[list[Chunk]]:
+        """A chunk that several requests share crosses once.
+
+        The first batch is small, since the matmuls carry it. Large ones follow while they can be filled.
+        """
         chunks = dict.fromkeys(chunk for history in histories for chunk in history.offloaded_chunks())
         # Those that failed to pack go last, so that they spoil no full batch.
         ordered = sorted(chunks, key=lambda chunk: chunk.raw)
-        return [ordered[first : first + slots] for first in range(0, len(ordered), slots or 1)]
+        batches: list[list[Chunk]] = []
+        first = 0
+        while first < len(ordered):
+            size = large if batches and first + large <= len(ordered) else small
+            batches.append(ordered[first : first + size])
+            first += size
+        return batches
 
     def start(self, stack: Stack, layers: range, staging: Staging, transfers: Sequence[Transfer]) -> Pass:
         return StreamedPass(stack, layers, staging, transfers)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import jax
+from jaxtyping import Array
 
 from offload import Chunk, Copy, History, PrefixKeys, Staging, fetch
 from pallas_kernels.runtime import zeros
-from specstream_jax.core.batch import Entry
+from specstream_jax.core.batch import Batch, Entry
 from specstream_jax.core.progress import report_progress
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.core.request import Request
@@ -18,8 +19,9 @@ from specstream_jax.executor.shapes import ExecutorShape
 
 _CONTEXT_PASSES = 8  # the history over which attention is timed, in passes of the largest bucket
 _LINK_COPIES = 8  # in a row, so that the link is timed and not the launch
+_CHAINED_PASSES = 4
 
-Verify = Callable[[Entry, Proposal], object]  # runs a pass and samples, and commits nothing
+Verify = Callable[[Entry, Proposal], Array]  # issues a pass and gives the sampled tokens, and commits nothing
 
 
 class Timing:
@@ -36,16 +38,33 @@ class Timing:
         if self._passes is None:
             self._passes = remembered(self._folder, self._shape, PassCosts, lambda: self._measure_passes(verify))
 
-    def charge(self, num_tokens: int, requests: Sequence[tuple[int, History]], streams: bool) -> None:
+    def charge(
+        self, num_tokens: int, requests: Sequence[tuple[int, History]], streams: bool, waits: bool = True
+    ) -> None:
         """For a pass of this bucket. Each request is given as its new tokens and its history."""
         if self._passes is None or not self._clock.follows_table:
             return
         compute = self._passes.seconds(num_tokens, [(tokens, history.length) for tokens, history in requests])
+        compute -= 0 if waits else self._passes.wait_seconds
         chunks = {chunk for _, history in requests for chunk in history.offloaded_chunks()} if streams else ()
         transfer = self.transfer_seconds(chunks)
         # On a CPU the cores make the copies.
         overlaps = self._shape.model.devices.platform == "gpu" or self._staging.link.bytes_per_second
         self._clock.charge(max(compute, transfer) if overlaps else compute + transfer)
+
+    def decoding_share(self, batch: Batch) -> float:
+        """By the table, or without one by rows."""
+
+        def cost(entries: Sequence[Entry]) -> float:
+            rows = sum(entry.max_tokens for entry in entries)
+            if self._passes is None:
+                return rows
+            compute = self._passes.seconds(rows, [(entry.max_tokens, entry.history.length) for entry in entries])
+            chunks = {chunk for entry in entries for chunk in entry.history.offloaded_chunks()}
+            return max(compute, self.transfer_seconds(chunks))
+
+        decoding = batch.decoding
+        return 1.0 if len(decoding) == len(batch.entries) else cost(decoding) / cost(batch.entries)
 
     def transfer_seconds(self, chunks: Collection[Chunk]) -> float:
         """How long the link alone needs for every layer of these chunks."""
@@ -70,9 +89,12 @@ class Timing:
             attention = max(0.0, self._time(verify, size, context) - alone)
             costs.append(BucketCost(size, alone, attention / context))
         report_progress("Timing the model", len(sizes), len(sizes), "size")
-        return PassCosts(costs)
+        if not shape.program_set.runs_ahead:
+            return PassCosts(costs, wait_seconds=0.0)
+        chained = self._time(verify, sizes[0], context=0, passes=_CHAINED_PASSES)
+        return PassCosts(costs, max(0.0, costs[0].seconds - chained))
 
-    def _time(self, verify: Verify, num_tokens: int, context: int) -> float:
+    def _time(self, verify: Verify, num_tokens: int, context: int, passes: int = 1) -> float:
         """Of a made-up request, which only reads the pool's first pages, whoever holds them."""
         layout = self._shape.layout
         request = Request([0], SamplingParams(temperature=0, seed=0), max_length=2)
@@ -80,7 +102,11 @@ class Timing:
         history.pages = list(range(layout.pages_for(context)))
         nodes = max(1, num_tokens // self._shape.model.rows_per_node)
         entry = Entry(request, history, request.tokens, max_drafts=nodes - 1)
-        return best_seconds(lambda: verify(entry, Proposal.chain([0] * nodes)), repeats=2 if context else 3)
+
+        def run() -> None:
+            jax.device_get([verify(entry, Proposal.chain([0] * nodes)) for _ in range(passes)])
+
+        return best_seconds(run, repeats=2 if context else 3) / passes
 
     def _measure_link(self) -> LinkCost:
         layout = self._shape.layout

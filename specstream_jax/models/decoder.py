@@ -32,10 +32,15 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Float[Array, "kv_heads rows group head_dim"], Float[Array, "rows 2 kv_heads head_dim"]]:
         model, config, rows = self.model, self.model.config, len(hidden)
         heads = self.qkv(self.attention_norm(hidden)).reshape(rows, -1, config.head_dim)
-        queries, keys, values = jnp.split(heads, [model.kv_heads * model.group, model.kv_heads * (model.group + 1)], 1)
-        if self.q_norm and self.k_norm:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        queries, keys = (rotate(part, positions, config.rope, model.max_context) for part in (queries, keys))
+        query_heads = model.kv_heads * model.group
+        rotating, values = jnp.split(heads, [query_heads + model.kv_heads], 1)
+        if self.q_norm and self.k_norm:  # as one norm, which is one kernel
+            is_query = jnp.arange(rotating.shape[1])[:, None] < query_heads
+            rotating = self.q_norm.unscaled(rotating) * jnp.where(
+                is_query, self.q_norm.scale[...], self.k_norm.scale[...]
+            )
+        parts = jnp.split(rotating, [query_heads], 1)
+        queries, keys = (rotate(part, positions, config.rope, model.max_context) for part in parts)
         queries = queries.reshape(rows, model.kv_heads, model.group, -1).swapaxes(0, 1)
         return queries.astype(model.dtype), _contained(keys, values, model.dtype)
 

@@ -54,7 +54,10 @@ class RMSNorm(nnx.Module):
         self.scale, self.eps = nnx.Param(scale), eps
 
     def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-        return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale[...]
+        return self.unscaled(x) * self.scale[...]
+
+    def unscaled(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps)
 
 
 def swiglu(gate_up: Float[Array, "*rows 2*inner"]) -> Float[Array, "*rows inner"]:

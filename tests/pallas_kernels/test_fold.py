@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import CPU_SUM_OPTIONS, Source, TreeMask, choose_backend, empty_state, finish, plan_work
+from pallas_kernels import CPU_SUM_OPTIONS, Heads, Source, Splits, TreeMask, choose_backend
 from pallas_kernels.reference import Problem, Request
 
 TOLERANCE = {jnp.float32: 2e-5, jnp.float16: 2e-3, jnp.bfloat16: 1e-2}
@@ -32,6 +32,20 @@ def backend(request):
 def check(problem, backend, tolerance=None):
     found, expected = problem.solve(backend)
     np.testing.assert_allclose(found, expected, atol=tolerance or TOLERANCE[problem.dtype], rtol=0)
+
+
+def attend(backend, queries, *calls):
+    """Of two rows. Each call is its sources, and where the span of each ends."""
+    tiling = backend.tiling(2, Heads(1, 1, 16, queries.dtype.name), 1)
+    splits = Splits(np.array([[0, 2]]), np.array([64]), tiling, 16)
+    state = None
+    for sources, ends in calls:
+        work = splits.work(np.array([[[0, end] for end in ends]]), first=state is None)
+        if state is None:
+            state = jax.jit(backend.first_fold, static_argnums=0)(tiling.state_rows, queries, sources, work)
+        else:
+            state = jax.jit(backend.fold)(state, queries, sources, work)
+    return jax.jit(backend.finish, static_argnums=2)(state, splits.merges(2), jnp.float32)
 
 
 @pytest.mark.parametrize(
@@ -58,11 +72,9 @@ def test_a_4_bit_channel_may_span_more_than_the_largest_float16(backend):
     pages = np.zeros((1, 2, 1, 16, 16), np.float16).view(np.uint16)
     pages[0, 1, 0, :4] = 0xFFFF
     pages[0, 1, 0, 4:6] = np.float16([[-60000], [8000]]).view(np.uint16)
-    queries, tiling = jnp.ones((1, 2, 1, 16), jnp.float16), backend.tiling(2, 1, 1)
-    work = plan_work(np.array([[0, 2]]), np.array([[[0, 16]]]), tiling, 16)
+    queries = jnp.ones((1, 2, 1, 16), jnp.float16)
     source = Source(pages, jnp.array([0]), scales=jnp.array([4]))
-    state = jax.jit(backend.fold)(empty_state(tiling.kv_splits, queries.shape), queries, [source], work)
-    np.testing.assert_array_equal(finish(state), 60000)
+    np.testing.assert_array_equal(attend(backend, queries, ([source], [16])), 60000)
 
 
 def test_causal_prefill_of_several_tiles_beside_a_short_request(backend):
@@ -95,25 +107,18 @@ def test_huge_scores(backend):
 @pytest.mark.parametrize("end", [0, 16], ids=["empty", "fully masked"])
 def test_a_block_with_nothing_to_see_leaves_the_state_as_it_was(backend, end):
     queries, pages = jnp.ones((1, 2, 1, 16)), jnp.arange(2 * 16 * 16.0).reshape(1, 2, 1, 16, 16) / 100
-    tiling = backend.tiling(2, 1, 1)
     hidden = Source(pages, mask=TreeMask(jnp.zeros(2, int), jnp.ones(16, int), jnp.ones(16, int)))
-
-    def fold(state, source, end):
-        work = plan_work(np.array([[0, 2]]), np.array([[[0, end]]]), tiling, 16)
-        return jax.jit(backend.fold)(state, queries, [source], work)
-
-    state = fold(empty_state(tiling.kv_splits, queries.shape), hidden, end)
-    np.testing.assert_array_equal(finish(state), 0)
-    state = fold(state, Source(pages), 1)
-    np.testing.assert_allclose(finish(fold(state, hidden, end))[0, 0, 0], pages[0, 1, 0, 0], rtol=1e-6)
+    nothing = ([hidden], [end])
+    np.testing.assert_array_equal(attend(backend, queries, nothing), 0)
+    found = attend(backend, queries, nothing, ([Source(pages)], [1]), nothing)
+    np.testing.assert_allclose(found[0, 0, 0], pages[0, 1, 0, 0], rtol=1e-6)
 
 
 def test_more_sources_than_one_triton_launch_takes(backend):
-    queries, tiling = np.zeros((1, 2, 1, 16), np.float32), backend.tiling(2, 1, 1)
+    queries = np.zeros((1, 2, 1, 16), np.float32)
     sources = [Source(np.full((1, 2, 1, 16, 16), index, np.float32)) for index in range(6)]
-    work = plan_work(np.array([[0, 2]]), np.array([[[0, index + 1] for index in range(6)]]), tiling, 16)
-    state = jax.jit(backend.fold)(empty_state(tiling.kv_splits, queries.shape), queries, sources, work)
-    np.testing.assert_allclose(finish(state), np.average(range(6), weights=range(1, 7)), rtol=1e-6)
+    found = attend(backend, queries, (sources, range(1, 7)))
+    np.testing.assert_allclose(found, np.average(range(6), weights=range(1, 7)), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("platform", "missing"), [("cpu", "triton"), ("gpu", "jax_triton")])

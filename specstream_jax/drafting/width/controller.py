@@ -65,9 +65,18 @@ class WidthController:
         self._probe_credit = 0.0
         self._beaten = 0
         self._surprises = 0
+        self._put_back = 0
+
+    def put_back(self, width: int) -> None:
+        """A round of the chosen width cannot start yet. It is chosen next, so that a probe is not lost."""
+        self._put_back = width
 
     def choose(self, load: Load) -> int:
         widths = self._choices.streamed if load.transfer_seconds else self._choices.resident
+        chosen = self._put_back
+        self._put_back = 0
+        if chosen in widths:
+            return chosen
         self.width = min(widths, key=lambda width: abs(width - self.width))
         measured = self._costs.setdefault(load.level(), {})
         if self.width not in measured:

@@ -6,7 +6,7 @@ from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.drafting import SuffixDrafter
 from specstream_jax.drafting.candidates import Candidate, as_proposal
-from specstream_jax.drafting.suffix import SuffixAutomaton
+from specstream_jax.drafting.suffix import Text
 
 texts = st.lists(st.integers(0, 2), min_size=1, max_size=40)
 
@@ -17,14 +17,16 @@ def guess(tokens, width, ahead=()):
     return drafter.propose_from([Node(request, ahead)], [width], branching=False)[0].tokens
 
 
-@given(texts, st.lists(st.integers(0, 3), max_size=6))
-def test_the_match_is_the_longest_and_earliest_that_a_plain_search_finds(text, ahead):
-    automaton, whole = SuffixAutomaton(), text + ahead
-    for token in text:
-        automaton.append(token)
+@given(texts, st.lists(st.integers(0, 3), max_size=6), st.integers(1, 40), st.sampled_from([0, 255, 0xD7FF, 0xDBFE]))
+def test_the_match_is_the_longest_and_earliest_that_a_plain_search_finds(text, ahead, prompt_length, first_id):
+    """Some of the ids are those of surrogates, which must not pair up."""
+    text, ahead = ([first_id + token for token in part] for part in (text, ahead))
+    searched, whole = Text(text[:prompt_length]), text + ahead
+    for token in text[prompt_length:]:
+        searched.append(token)
     ends = range(min(len(text), len(whole) - 1) + 1)
     found = [(n, -end) for end in ends for n in range(end + 1) if whole[end - n : end] == whole[len(whole) - n :]]
-    length, end = automaton.match(ahead)
+    length, end = searched.match_after(ahead)
     assert (length, -end) == max(found)
 
 

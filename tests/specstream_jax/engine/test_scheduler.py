@@ -1,5 +1,6 @@
 """The scheduler and the tiers, on a store that holds in each place the prefix whose KV would be there."""
 
+import dataclasses
 from collections import Counter
 from types import SimpleNamespace
 
@@ -55,10 +56,13 @@ def prefixes(tokens):
 
 
 class Simulation:
-    def __init__(self, pool_pages, host_chunks, eager=False, share=True, chunk_tokens=128, tail=64, packs=False):
+    def __init__(
+        self, pool_pages, host_chunks, eager=False, share=True, chunk_tokens=128, tail=64, packs=False, rows=16
+    ):
+        self.limits = dataclasses.replace(LIMITS, max_tokens=rows)
         self.store = PrefixStore(pool_pages, chunk_tokens, packs)
         self.cache = KVCache(self.store, Tiering(tail, host_chunks, eager, share))
-        self.scheduler = Scheduler(self.cache, LIMITS, CPU)
+        self.scheduler = Scheduler(self.cache, self.limits, CPU)
         self.longest = longest_request(self.store.layout, pool_pages, self.cache.tiering, LIMITS)
         self.prefilled = 0
 
@@ -75,15 +79,16 @@ class Simulation:
         scheduler.admit(can_offload)
         prefill = scheduler.prefill_is_next()
         batch = scheduler.schedule_prefill() if prefill else scheduler.schedule_decode(8, groups)
-        most = LIMITS.prefill_chunk_tokens if prefill else LIMITS.max_tokens
+        most = LIMITS.prefill_chunk_tokens if prefill else self.limits.max_tokens
         assert sum(entry.max_tokens for entry in batch.entries) <= most
-        for request, history, known, max_drafts, logits, _ in batch.entries:
+        for request, history, known, max_drafts, logits, is_prefill in batch.entries:
             drafts = min(max_drafts, accepted - 1)
             new = prefixes(request.tokens + [1] * drafts)[history.length : history.length + len(known) + drafts]
             for slot, kv in zip(self.cache.next_slots(history, len(new)), new, strict=True):
                 self.store.pool[slot] = kv
             outcomes.append(Accepted(range(1 + drafts), [SampledToken(1)] * (1 + drafts) * (logits != "none")))
-            self.prefilled += len(known) * prefill
+            self.prefilled += len(known) * is_prefill
+        scheduler.advance(batch)
         scheduler.update(batch, RoundResult(outcomes, None, None))
         for entry in batch.entries:
             if entry.request.done:
@@ -111,11 +116,12 @@ class Traffic(RuleBasedStateMachine):
         chunk=st.sampled_from([64, 128]),
         tail=st.sampled_from([0, 64, 100]),
         packs=st.booleans(),
+        rows=st.sampled_from([16, 128]),
         call=st.sampled_from([None, "one"]),
     )
-    def start(self, pages, host, eager, share, chunk, tail, packs, call):
+    def start(self, pages, host, eager, share, chunk, tail, packs, rows, call):
         self.call = call
-        self.run = Simulation(pages, host, eager, share, chunk, tail, packs)
+        self.run = Simulation(pages, host, eager, share, chunk, tail, packs, rows)
 
     @rule(wanted=st.booleans())
     def self_draft(self, wanted):
@@ -220,11 +226,18 @@ def test_the_youngest_is_preempted_when_both_tiers_are_outgrown():
     assert young.output_length == 600
 
 
-def test_a_long_prefill_takes_turns_with_decoding_and_lets_a_short_prompt_by():
-    run = Simulation(pool_pages=40, host_chunks=0)
+def test_a_long_prefill_shares_rounds_with_decoding_and_lets_a_short_prompt_by():
+    run = Simulation(pool_pages=40, host_chunks=0, rows=128)
     long, short = run.add([0] * 2000, 1), run.add([2] * 10, 500)
-    rounds = [[item.request for item in run.step()] for _ in range(5)]
-    assert rounds == [[long, short], [short], [long], [short], [long]]
+    rounds = [[(entry.request, entry.max_tokens) for entry in run.step()] for _ in range(3)]
+    assert rounds == [[(long, 118), (short, 10)], *[[(long, 120), (short, 8)]] * 2]
+
+
+def test_a_prefill_takes_turns_with_rounds_that_decoding_fills():
+    run = Simulation(pool_pages=40, host_chunks=0)
+    long, *short = run.add([0] * 2000, 1), run.add([2] * 10, 500), run.add([3] * 10, 500)
+    rounds = [[entry.request for entry in run.step()] for _ in range(5)]
+    assert rounds == [[long, *short], short, [long], short, [long]]
 
 
 def test_requests_beyond_the_rows_of_a_round_take_turns():

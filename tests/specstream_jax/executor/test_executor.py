@@ -45,11 +45,11 @@ def test_a_batch_may_hold_a_prefill_chunk_beside_a_tree():
     [
         ({}, 1),
         ({"drafter": "suffix", "widths": 4}, 1),
-        ({"draft_model": QWEN3, "proposal_shape": "chain", "widths": 4}, 4),
+        ({"draft_model": QWEN3, "proposal_shape": "chain", "widths": 8}, 1),
     ],
-    ids=["plain", "suffix", "a chain of 4"],
+    ids=["plain", "suffix", "a chain of 8"],
 )
-def test_the_host_waits_once_for_the_target_and_once_for_each_draft_step(monkeypatch, options, most):
+def test_the_host_waits_once_in_a_round(monkeypatch, options, most):
     """Packing adds none, since its flags are read after a later round's result."""
     waits = []
 
@@ -72,6 +72,4 @@ def test_the_host_waits_once_for_the_target_and_once_for_each_draft_step(monkeyp
             waits.append(0)
             engine.step()
         assert llm.stats().streamed_bytes > 0
-    decoding = waits[4:]
-    assert max(decoding) == most and len(decoding) >= 3
-    assert max(waits[:2]) == 1 + ("draft_model" in options)
+    assert max(waits) == most and len(waits) >= 5

@@ -1,0 +1,99 @@
+"""Copies the KV of accepted tokens from the frontier to the pool. The device decides which they are."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from offload import KVStore, read_tokens, write_tokens
+from pallas_kernels.runtime import Program
+from specstream_jax.core.proposal import NO_TOKEN, Proposal
+from specstream_jax.executor.program_set import bucket_for
+from specstream_jax.executor.sampler_programs import Tokens, looked_up, sampled_spec
+from specstream_jax.executor.shapes import ExecutorShape
+from specstream_jax.executor.trees import tree_shape
+
+CERTAIN = -1  # in place of a node's order, for a token that was known
+
+
+class Drafts(NamedTuple):
+    """A round's draft tokens. Nodes are counted through all its proposals, as the sampled tokens are."""
+
+    tokens: Any  # [drafts]
+    parents: Any  # [drafts]: the node whose sampled token each must equal
+    enter: Any  # [drafts], with `leave`: the orders of itself and its descendants. Padding has none
+    leave: Any
+
+
+class Moves:
+    """Every row of the frontier that a round may commit, and where it would go."""
+
+    def __init__(self) -> None:
+        self.rows: list[int] = []
+        self.slots: list[int] = []
+        self.orders: list[int] = []
+        self.drafts = Drafts([], [], [], [])
+
+    def add_known(self, rows: Sequence[int], slots: Sequence[int]) -> None:
+        self.rows += rows
+        self.slots += slots
+        self.orders += [CERTAIN] * len(rows)
+
+    def add_tree(self, proposal: Proposal, rows: Sequence[int], slots: Sequence[int], first_node: int) -> None:
+        """`slots` are those of each depth. Of the nodes that share one, only one can be accepted."""
+        depths, enter, leave = tree_shape(proposal.parents)
+        self.rows += rows
+        self.slots += [slots[depth] for depth in depths]
+        self.orders += [first_node + order for order in enter]
+        siblings = set()
+        for node in range(1, len(depths)):
+            child = (proposal.parents[node], proposal.tokens[node])
+            self.drafts.tokens.append(NO_TOKEN if child in siblings else child[1])  # of equal siblings, the first wins
+            self.drafts.parents.append(first_node + child[0])
+            self.drafts.enter.append(first_node + enter[node])
+            self.drafts.leave.append(first_node + leave[node])
+            siblings.add(child)
+
+
+def rejected_orders(drafts: Drafts, sampled: Tokens, deferred_from: Tokens) -> Bool[Array, "capacity"]:
+    """The rule of `core.proposal.accept`: a draft that differs from its parent's token takes its descendants along."""
+    tokens = looked_up(drafts.tokens, deferred_from)
+    wrong = ((tokens != sampled[drafts.parents]) | (tokens < 0)).astype(jnp.int32)
+    edges = jnp.zeros(len(sampled), jnp.int32).at[drafts.enter].add(wrong).at[drafts.leave].add(-wrong)
+    return edges.cumsum() > 0
+
+
+@functools.cache
+def commit_program(shape: ExecutorShape, num_tokens: int) -> Program:
+    def commit(pools: list[Array], frontiers: list[Array], plan: Int[Array, "size"], *tokens: Tokens) -> list[Array]:
+        rows, slots, orders = plan[: 3 * num_tokens].reshape(3, -1)
+        rejected = rejected_orders(Drafts(*plan[3 * num_tokens :].reshape(4, -1)), *tokens)
+        slots = jnp.where((orders != CERTAIN) & rejected[orders], -1, slots)
+        moved = [read_tokens(frontier, rows) for frontier in frontiers]
+        return [write_tokens(pool, slots, kv) for pool, kv in zip(pools, moved, strict=True)]
+
+    layout = shape.layout
+    pools = [layout.spec(shape.pool_pages)] * layout.layers
+    frontiers = [layout.spec(shape.frontier_pages)] * layout.layers
+    plan = layout.devices.spec((3 * num_tokens + 4 * shape.max_tokens,), jnp.int32)
+    sampled = sampled_spec(layout.devices, shape.program_set)
+    arguments = (pools, frontiers, plan, sampled, sampled)
+    return Program(f"commit of {num_tokens} tokens", layout.devices, commit, arguments, pools, donate=(0,))
+
+
+def commit(shape: ExecutorShape, store: KVStore, moves: Moves, sampled: Tokens, deferred_from: Tokens) -> None:
+    """Waits for nothing."""
+    buckets = shape.program_set.commit_buckets
+    columns = np.array([moves.rows, moves.slots, moves.orders], np.int32)
+    for first in range(0, len(moves.rows), buckets[-1]):
+        part = columns[:, first : first + buckets[-1]]
+        bucket = bucket_for(part.shape[1], buckets)
+        plan = np.zeros(3 * bucket + 4 * shape.max_tokens, np.int32)
+        plan[: 3 * bucket] = -1
+        plan[: 3 * bucket].reshape(3, -1)[:, : part.shape[1]] = part
+        plan[3 * bucket :].reshape(4, -1)[:, : len(moves.drafts.tokens)] = moves.drafts
+        uploaded = shape.layout.devices.upload(plan)
+        store.pool = commit_program(shape, bucket)(store.pool, store.frontier, uploaded, sampled, deferred_from)

@@ -1,0 +1,68 @@
+"""The executor of a draft model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxtyping import Array
+
+from specstream_jax.core.batch import Entry
+from specstream_jax.core.proposal import Proposal, deferred
+from specstream_jax.core.request import Request
+from specstream_jax.executor.commit import Moves, commit
+from specstream_jax.executor.executor import DraftStep, Executor, KVView
+from specstream_jax.executor.sampler import Role
+
+
+class DraftExecutor(Executor):
+    """It keeps the KV of its own drafts once the target has accepted them."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._chained = self._sampler.nothing
+
+    def holds(self, request: Request) -> bool:
+        return request in self._frontier
+
+    def chain(self, entries: Sequence[Entry], counts: Mapping[Request, int]) -> dict[Request, list[int]]:
+        """So many drafts for each held entry, with no wait: each step's tokens go to the next on the device.
+
+        They are deferred, and lie in `chained` until they are resolved. No request may have a logits processor.
+        """
+        drafts: dict[Request, list[int]] = {entry.request: [] for entry in entries}
+        lengths = [min(counts[entry.request], entry.max_drafts + 1) for entry in entries]
+        for index in range(max(lengths)):
+            steps = []
+            for entry, length in zip(entries, lengths, strict=True):
+                if index < length:
+                    steps.append(DraftStep(entry, Proposal.chain([entry.known[-1], *drafts[entry.request]]), wanted=1))
+            earlier = self._chained
+            self._chained = self._sampler.sample(*self._draft_logits(steps, KVView.EXACT, earlier), Role.DRAFT, earlier)
+            for place, step in enumerate(steps, len(earlier.nodes)):
+                drafts[step.entry.request].append(deferred(place))
+        return drafts
+
+    @property
+    def chained(self) -> Array:
+        return self._chained.tokens
+
+    def resolve(self, values: Sequence[int]) -> None:
+        """Takes the values of `chained`, which the target's round has read."""
+        if self._chained.nodes:
+            self._frontier.resolve(values)
+            self._chained = self._sampler.nothing
+
+    def keep(self, entries: Sequence[Entry]) -> None:
+        """Commits as many of each entry's known tokens as the frontier has KV for, into reserved room."""
+        moves = Moves()
+        counts = []
+        for entry in entries:
+            rows = self._frontier.take(entry.request, entry.history, entry.known)
+            moves.add_known(rows, self.cache.next_slots(entry.history, len(rows)))
+            counts.append(len(rows))
+        commit(self.shape, self._store, moves, self.chained, self.chained)
+        for entry, count in zip(entries, counts, strict=True):
+            self.cache.grow(entry.history, count)
+
+    def recover(self) -> None:
+        self._chained = self._sampler.nothing
+        super().recover()
