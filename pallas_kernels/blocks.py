@@ -1,7 +1,8 @@
 """How the GPU kernels cut the fold into thread blocks, on each architecture."""
 
+import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import pallas_matmul, pallas_merge
-from pallas_kernels.contract import Heads, Source, Tiling
-from pallas_kernels.state import SoftmaxState
+from pallas_kernels.contract import LAUNCH_SOURCES, ROW_COUNT, SPANS, Heads, Source, Tiling, check_fold_shapes
+from pallas_kernels.state import SoftmaxState, state_shapes
+
+Queries = Float[Array, "kv_heads rows group head_dim"]
+Work = Int[Array, "lines fields"]
 
 SMALLEST_DOT = 16  # tensor cores take nothing narrower
 PREFILL_ROWS = 512  # from here on a pass is bound by arithmetic
@@ -36,7 +40,8 @@ class Architecture(NamedTuple):
 
 
 _WIDE = Launches(Launch(32, 8, 1), Launch(32, 8, 1), Launch(32, 8, 1))
-_SMALL_MEMORY = Launches(Launch(64, 4, 2), Launch(128, 8, 2), Launch(64, 8, 1))  # 99 KiB of it shared
+# A multiprocessor has 100 KiB of shared memory, which two decoding thread blocks of 64 queries would not fit.
+_SMALL_MEMORY = Launches(Launch(32, 4, 2), Launch(128, 8, 2), Launch(32, 8, 1))
 _LARGE_MEMORY = Launches(Launch(64, 4, 2), Launch(128, 8, 3), Launch(64, 8, 1))
 
 # By compute capability. scripts/compile_report.py shows what the compiler makes of a row.
@@ -53,12 +58,13 @@ _INTERPRETED_LINES = 4  # they run in turn: just enough to exercise the split
 
 
 @dataclass(frozen=True)
-class BlockedBackend:
+class BlockedBackend(abc.ABC):
     """What the backends share that give one thread block to each line of work and KV head."""
 
     interpret: bool = False
     capability: int | None = None  # such as 90; by default that of this machine's GPU
     tuned: Launches | None = None  # in place of the table's, for one model
+    name: str = ""
 
     @property
     def architecture(self) -> int:
@@ -85,6 +91,17 @@ class BlockedBackend:
         lines = most_blocks + max(parallel_lines, 2 * segments)  # the spare ones even out long and short histories
         return Tiling(query_rows, lines, 2 * rows + max(parallel_lines * query_rows, 2 * segments), parallel_lines)
 
+    def first_fold(self, state_rows: int, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
+        return self.fold(state_shapes(state_rows, queries.shape), queries, sources, work)
+
+    def fold(self, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
+        """A `state` of shapes alone is a new one."""
+        launch = self._launch_for(queries, sources)
+        check_fold_shapes(state, queries, sources, work)
+        for some_sources, their_work in _in_launches(sources, work, is_new(state)):
+            state = self._call(launch, state, queries, some_sources, their_work)
+        return state
+
     def finish(
         self, state: SoftmaxState, merges: Int[Array, "rows fields"], dtype: Any
     ) -> Float[Array, "rows kv_heads group head_dim"]:
@@ -95,11 +112,17 @@ class BlockedBackend:
     ) -> Float[Array, "tiles tile out"]:
         return pallas_matmul.grouped_matmul(tiles, weights, groups, self.interpret)
 
-    def _launch_for(self, name: str, queries: Array, sources: Sequence[Source]) -> Launch:
+    @abc.abstractmethod
+    def _call(
+        self, launch: Launch, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work
+    ) -> SoftmaxState:
+        """One kernel, over at most `LAUNCH_SOURCES` sources."""
+
+    def _launch_for(self, queries: Array, sources: Sequence[Source]) -> Launch:
         kv_heads, rows, group, head_dim = queries.shape
         if head_dim < SMALLEST_DOT or head_dim.bit_count() != 1:
             raise ValueError(
-                f"The {name} backend needs a head size that is a power of two from {SMALLEST_DOT} up, and this "
+                f"The {self.name} backend needs a head size that is a power of two from {SMALLEST_DOT} up, and this "
                 f"model's is {head_dim}. Use attention_backend=xla."
             )
         quantised = any(source.scales is not None for source in sources)
@@ -111,6 +134,24 @@ class BlockedBackend:
     @property
     def _table_row(self) -> Architecture:
         return ARCHITECTURES.get(self.architecture, ARCHITECTURES[_DEFAULT])
+
+
+def is_new(state: SoftmaxState) -> bool:
+    return isinstance(state.total, jax.ShapeDtypeStruct)
+
+
+def _in_launches(sources: Sequence[Source], work: Work, new_state: bool) -> Iterator[tuple[Sequence[Source], Work]]:
+    """Each gets a work list of its own, so that launches over like sources are one kernel, which compiles once."""
+    if len(sources) <= LAUNCH_SOURCES:
+        yield sources, work
+        return
+    for first in range(0, len(sources), LAUNCH_SOURCES):
+        spans = work[:, SPANS + 2 * first : SPANS + 2 * (first + LAUNCH_SOURCES)]
+        row_counts = work[:, ROW_COUNT:SPANS]
+        if first or not new_state:  # a line with no keys here need not load and store its state
+            has_keys = [spans[:, end, None] > spans[:, end - 1, None] for end in range(1, spans.shape[1], 2)]
+            row_counts = jnp.where(functools.reduce(jnp.logical_or, has_keys), row_counts, 0)
+        yield sources[first : first + LAUNCH_SOURCES], jnp.concatenate([work[:, :ROW_COUNT], row_counts, spans], 1)
 
 
 @functools.cache

@@ -24,6 +24,8 @@ from pallas_kernels.state import SoftmaxState
 
 STATE_ROW, FIRST_ROW, ROW_COUNT, SPANS = range(4)
 MERGE_FIELDS = 3
+# Of one launch on a GPU. A kernel has a loop for each, and each loop takes most of a second to compile.
+LAUNCH_SOURCES = 4
 
 
 class TreeMask(NamedTuple):

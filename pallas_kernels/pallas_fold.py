@@ -13,34 +13,25 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import quantised_kv
-from pallas_kernels.blocks import BlockedBackend
-from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, STATE_ROW, Source, check_fold_shapes
+from pallas_kernels.blocks import BlockedBackend, Launch, Queries, Work, is_new
+from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, STATE_ROW, Source
 from pallas_kernels.pallas_matmul import exact_dot
-from pallas_kernels.state import SoftmaxState, absorb, nothing_seen, score_scale, state_shapes
+from pallas_kernels.state import SoftmaxState, absorb, nothing_seen, score_scale
 
 Ref = Any
 Carry = tuple[Array, Array, Array]
-Queries = Float[Array, "kv_heads rows group head_dim"]
-Work = Int[Array, "lines fields"]
 
 
 @dataclass(frozen=True)
 class PallasBackend(BlockedBackend):
     name: str = "pallas"
 
-    def first_fold(self, state_rows: int, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
-        return self._call(state_shapes(state_rows, queries.shape), [], queries, sources, work)
-
-    def fold(self, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
-        return self._call(state, state, queries, sources, work)
-
     def _call(
-        self, shapes: SoftmaxState, earlier: Sequence[Array], queries: Queries, sources: Sequence[Source], work: Work
+        self, launch: Launch, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work
     ) -> SoftmaxState:
         heads, rows, group, head_dim = queries.shape
-        launch = self._launch_for(self.name, queries, sources)
-        check_fold_shapes(shapes, queries, sources, work)
-        flat = [(heads, part.shape[1] * group, *part.shape[3:]) for part in shapes]
+        earlier = [] if is_new(state) else state
+        flat = [(heads, part.shape[1] * group, *part.shape[3:]) for part in state]
         folded = pl.pallas_call(
             functools.partial(_kernel, group=group, tile=launch.tile),
             out_shape=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in flat],
@@ -50,7 +41,7 @@ class PallasBackend(BlockedBackend):
             interpret=self.interpret,
             name="fold_attention",
         )(list(map(jnp.reshape, earlier, flat)), queries.reshape(heads, rows * group, head_dim), list(sources), work)
-        return SoftmaxState(*(new.reshape(old.shape) for new, old in zip(folded, shapes, strict=True)))
+        return SoftmaxState(*(new.reshape(old.shape) for new, old in zip(folded, state, strict=True)))
 
 
 def _kernel(

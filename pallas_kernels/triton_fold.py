@@ -10,14 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from pallas_kernels.blocks import BlockedBackend
-from pallas_kernels.contract import Source, check_fold_shapes
-from pallas_kernels.state import SoftmaxState, score_scale, state_shapes
-
-Queries = Float[Array, "kv_heads rows group head_dim"]
-Work = Int[Array, "lines fields"]
+from pallas_kernels.blocks import BlockedBackend, Launch, Queries, Work, is_new
+from pallas_kernels.contract import LAUNCH_SOURCES, Source
+from pallas_kernels.state import SoftmaxState, score_scale
 
 
 @dataclass(frozen=True)
@@ -35,44 +32,33 @@ class TritonBackend(BlockedBackend):
                 "on Linux, or use attention_backend=auto."
             ) from error
 
-    def first_fold(self, state_rows: int, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
-        return self.fold(state_shapes(state_rows, queries.shape), queries, sources, work)
-
-    def fold(self, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
-        """A `state` of shapes alone is a new one."""
-        from pallas_kernels.triton_kernel import SOURCES
-
+    def _call(
+        self, launch: Launch, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work
+    ) -> SoftmaxState:
         heads, rows, group, head_dim = queries.shape
-        tile, warps, stages = self._launch_for(self.name, queries, sources)
-        check_fold_shapes(state, queries, sources, work)
-        for first in range(0, len(sources), SOURCES):
-            batch = sources[first : first + SOURCES]
-            tables, forms = _join_tables(batch)
-            pages = [source.pages for source in batch]
-            # The kernel never reads the places that `work` stands in for.
-            arrays = [queries, work, work if tables is None else tables, *pages, *[work] * (SOURCES - len(batch))]
-            constants = {
-                "FORMS": forms,
-                "PAGE_TOKENS": tuple(each.shape[-2] for each in pages),
-                "WHOLE_PAGES": tuple(source.whole_pages for source in batch),
-                "NEW_STATE": isinstance(state.total, jax.ShapeDtypeStruct),
-                "FIRST_SOURCE": first,
-                "FIELDS": work.shape[1],
-                "HEADS": heads,
-                "ROWS": rows,
-                "STATE_ROWS": state.total.shape[1],
-                "GROUP": group,
-                "HEAD_DIM": head_dim,
-                "TILE": tile,
-                "SCORE_SCALE": score_scale(head_dim),
-            }
-            grid = (len(work), heads)
-            if self.interpret:
-                parts = _interpret(state, arrays, grid, constants)
-            else:
-                parts = self._launch(state, arrays, grid, constants | {"num_warps": warps, "num_stages": stages})
-            state = SoftmaxState(*parts)
-        return state
+        tables, forms = _join_tables(sources)
+        pages = [source.pages for source in sources]
+        # The kernel never reads the places that `work` stands in for.
+        arrays = [queries, work, work if tables is None else tables, *pages, *[work] * (LAUNCH_SOURCES - len(pages))]
+        constants = {
+            "FORMS": forms,
+            "PAGE_TOKENS": tuple(each.shape[-2] for each in pages),
+            "WHOLE_PAGES": tuple(source.whole_pages for source in sources),
+            "NEW_STATE": is_new(state),
+            "FIELDS": work.shape[1],
+            "HEADS": heads,
+            "ROWS": rows,
+            "STATE_ROWS": state.total.shape[1],
+            "GROUP": group,
+            "HEAD_DIM": head_dim,
+            "TILE": launch.tile,
+            "SCORE_SCALE": score_scale(head_dim),
+        }
+        grid = (len(work), heads)
+        if self.interpret:
+            return SoftmaxState(*_interpret(state, arrays, grid, constants))
+        constants |= {"num_warps": launch.warps, "num_stages": launch.stages}
+        return SoftmaxState(*self._launch(state, arrays, grid, constants))
 
     def _launch(self, state: SoftmaxState, arrays: list[Array], grid: tuple[int, int], constants: dict) -> Any:
         import jax_triton

@@ -8,8 +8,6 @@ import triton.language as tl
 
 from pallas_kernels import contract, quantised_kv
 
-SOURCES = 4  # of one launch: a kernel has a fixed number of arguments
-
 _STATE_ROW, _FIRST_ROW = tl.constexpr(contract.STATE_ROW), tl.constexpr(contract.FIRST_ROW)
 _ROW_COUNT, _SPANS = tl.constexpr(contract.ROW_COUNT), tl.constexpr(contract.SPANS)
 _BITS, _CODE_MASK = tl.constexpr(quantised_kv.BITS), tl.constexpr((1 << quantised_kv.BITS) - 1)
@@ -26,7 +24,7 @@ def fold_attention(
     pages_0,  # [pages, 2, heads, page_tokens, head_dim]
     pages_1,
     pages_2,
-    pages_3,
+    pages_3,  # as many as `LAUNCH_SOURCES`
     maxima_again,  # jax-triton 0.3 passes results even if they are the arguments above
     totals_again,
     sums_again,
@@ -34,7 +32,6 @@ def fold_attention(
     PAGE_TOKENS: tl.constexpr,  # for each source
     WHOLE_PAGES: tl.constexpr,  # for each source
     NEW_STATE: tl.constexpr,  # then only the results are real, and they hold anything
-    FIRST_SOURCE: tl.constexpr,
     FIELDS: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -63,7 +60,7 @@ def fold_attention(
             weighted = tl.load(sums + in_state[:, None] * HEAD_DIM + channels, mask=live[:, None], other=0)
         pages = (pages_0, pages_1, pages_2, pages_3)
         for index in tl.static_range(len(PAGE_TOKENS)):
-            span = line + _SPANS + 2 * (FIRST_SOURCE + index)
+            span = line + _SPANS + 2 * index
             maximum, total, weighted = _fold_span(
                 (maximum, total, weighted),
                 tile,
@@ -117,7 +114,7 @@ def _fold_span(
     first_whole = end_page if ORDER >= 0 else tl.minimum((first + PAGE_TOKENS - 1) // PAGE_TOKENS, end_page)
     end_whole = end_page if ORDER >= 0 else tl.maximum(end // PAGE_TOKENS, first_whole)
     before = first_whole - first_page
-    for MASKED in tl.static_range(1 if ORDER >= 0 else 0, 1 if WHOLE_PAGES else 2):
+    for MASKED in tl.static_range(1 if ORDER >= 0 else 0, 1 if WHOLE_PAGES and ORDER < 0 else 2):
         for nth in range(before + end_page - end_whole if MASKED else end_whole - first_whole):
             index = tl.where(nth < before, first_page + nth, end_whole) if MASKED else first_whole + nth
             tokens = index * PAGE_TOKENS + tl.arange(0, PAGE_TOKENS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from pallas_kernels.contract import FIRST_ROW, MERGE_FIELDS, ROW_COUNT, SPANS, STATE_ROW, Tiling
+from pallas_kernels.contract import FIRST_ROW, LAUNCH_SOURCES, MERGE_FIELDS, ROW_COUNT, SPANS, STATE_ROW, Tiling
 
 _FEWEST_PAGES = 2  # that are worth a KV split of their own
 _BALANCE = 1.7  # the most keys of a line against the mean. Cuts between pages add a little
@@ -44,7 +44,11 @@ class Splits:
         lines[:, FIRST_ROW:SPANS] = self._blocks[owners]
         lines[:, STATE_ROW] = self._state_rows[owners] + self._split_of_line * lines[:, ROW_COUNT]
         if len(owners) > len(self._blocks):
-            spans = _share(spans[owners], self._split_of_line, self._counts[owners], self._page_tokens)
+            spans = spans[owners]
+            counts = self._counts[owners]
+            for source in range(0, spans.shape[1], LAUNCH_SOURCES):  # so that each launch fills the device
+                launched = spans[:, source : source + LAUNCH_SOURCES]
+                launched[:] = _share(launched, self._split_of_line, counts, self._page_tokens)
         lines[:, SPANS:] = spans.reshape(len(owners), -1)
         if not first:
             lines[:, ROW_COUNT] *= (spans[..., 1] > spans[..., 0]).any(1)

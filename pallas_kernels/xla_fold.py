@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -60,6 +61,7 @@ class XlaBackend:
         check_fold_shapes(state, queries, sources, work)
         rows, counts, shorter = queries.shape[1], work[:, ROW_COUNT], 0
         wide_queries = queries.astype(jnp.float32)  # on a CPU, small dots are faster in float32
+        sources, work = _joined(sources, work)
 
         def fold_nth(nth: Array, state: SoftmaxState, chosen: Array, tile: int, parts: int) -> SoftmaxState:
             index = _at(chosen, nth)
@@ -86,6 +88,16 @@ class XlaBackend:
 
         products = jnp.zeros((*tiles.shape[:2], weights.shape[1]), jnp.float32)
         return lax.fori_loop(0, (groups >= 0).sum(), multiply, products)
+
+
+def _joined(sources: Sequence[Source], work: Int[Array, "lines fields"]) -> tuple[Sequence[Source], Array]:
+    """Several staging slots as one source with a span for each, since every source's loops take long to compile."""
+    plain = all(source.page_table is None and source.mask is None for source in sources)
+    if len(sources) == 1 or not plain or len({(source.pages.shape, source.pages.dtype) for source in sources}) > 1:
+        return sources, work
+    pages, _, _, page_tokens, _ = sources[0].pages.shape
+    starts = np.repeat(np.arange(len(sources)) * pages * page_tokens, 2)
+    return [Source(jnp.concatenate([source.pages for source in sources]))], work + np.pad(starts, (SPANS, 0))
 
 
 def _fold_line(
@@ -120,12 +132,21 @@ def _fold_line(
         weighted = _weighted(weights, values, decoded=source.scales is not None)
         return SoftmaxState(maximum, total, decay * carry.weighted + weighted)
 
-    before = after = SoftmaxState(*(_slice(part, (0, start), (heads, tile)) for part in state))
-    for index, source in enumerate(sources):
-        first, end, page_tokens = line[SPANS + 2 * index], line[SPANS + 2 * index + 1], source.pages.shape[-2]
-        tokens, step_tokens = end - first + lax.rem(first, page_tokens), _step_pages(source) * page_tokens
+    def fold_span(index: Any, carry: SoftmaxState, source: Source) -> SoftmaxState:
+        first, end = (line[SPANS + 2 * index + edge] for edge in (0, 1))
+        page_tokens = source.pages.shape[-2]
+        tokens = end - first + lax.rem(first, page_tokens)
+        step_tokens = _step_pages(source) * page_tokens
         steps = jnp.where(end > first, lax.div(tokens + step_tokens - 1, step_tokens), 0)
-        after = lax.fori_loop(0, steps, functools.partial(fold_step, source=source, first=first, end=end), after)
+        return lax.fori_loop(0, steps, functools.partial(fold_step, source=source, first=first, end=end), carry)
+
+    before = after = SoftmaxState(*(_slice(part, (0, start), (heads, tile)) for part in state))
+    spans = (len(line) - SPANS) // 2
+    if spans > len(sources):  # they were joined
+        after = lax.fori_loop(0, spans, functools.partial(fold_span, source=sources[0]), after)
+    else:
+        for index, source in enumerate(sources):
+            after = fold_span(index, after, source)
 
     live = (rows >= line[FIRST_ROW]) & (rows < line[FIRST_ROW] + line[ROW_COUNT])
     kept = (

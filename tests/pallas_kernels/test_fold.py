@@ -114,11 +114,28 @@ def test_a_block_with_nothing_to_see_leaves_the_state_as_it_was(backend, end):
     np.testing.assert_allclose(found[0, 0, 0], pages[0, 1, 0, 0], rtol=1e-6)
 
 
-def test_more_sources_than_one_triton_launch_takes(backend):
+def test_more_sources_than_one_launch_takes(backend):
     queries = np.zeros((1, 2, 1, 16), np.float32)
     sources = [Source(np.full((1, 2, 1, 16, 16), index, np.float32)) for index in range(6)]
     found = attend(backend, queries, (sources, range(1, 7)))
     np.testing.assert_allclose(found, np.average(range(6), weights=range(1, 7)), rtol=1e-6)
+
+
+def test_a_first_fold_whose_keys_are_all_in_its_second_launch(backend):
+    sources = [Source(np.full((1, 2, 1, 16, 16), index, np.float32)) for index in range(5)]
+    found = attend(backend, np.zeros((1, 2, 1, 16), np.float32), (sources, [0, 0, 0, 0, 3]))
+    np.testing.assert_allclose(found, 4, rtol=1e-6)
+
+
+def test_a_key_of_nan_reaches_exactly_the_rows_that_see_it(backend):
+    """It is all that the second row sees of its KV split, so no other score carries it to the merge."""
+    pages = np.ones((4, 2, 1, 16, 16), np.float32)
+    pages[3, 0, 0, 15] = np.nan
+    enter = np.int32([0] * 32 + [2] * 31 + [1])
+    source = Source(pages, mask=TreeMask(np.int32([0, 1]), enter, np.full(64, 2, np.int32)), whole_pages=True)
+    found = attend(backend, jnp.ones((1, 2, 1, 16)), ([source], [64]))
+    np.testing.assert_allclose(found[0], 1, rtol=1e-6)
+    assert np.isnan(found[1]).all()
 
 
 @pytest.mark.parametrize(("platform", "missing"), [("cpu", "triton"), ("gpu", "jax_triton")])

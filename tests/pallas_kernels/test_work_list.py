@@ -7,7 +7,11 @@ from pallas_kernels import Heads, Splits, Tiling, choose_backend, tree_intervals
 spans = st.tuples(st.integers(0, 200), st.integers(0, 200)).map(sorted)
 
 
-@given(st.lists(st.tuples(spans, spans), min_size=1, max_size=5), st.integers(1, 8))
+def blocks_over(sources):
+    return st.lists(st.tuples(*[spans] * sources), min_size=1, max_size=5)
+
+
+@given(st.sampled_from([2, 6]).flatmap(blocks_over), st.integers(1, 8))
 def test_kv_splits_cover_each_token_once_and_are_all_merged(block_spans, parallel_lines):
     blocks = np.array([(4 * index, 4) for index in range(len(block_spans))])
     splits = Splits(blocks, np.diff(block_spans).sum((1, 2)), Tiling(4, 16, 60, parallel_lines), 16)
