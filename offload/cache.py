@@ -78,9 +78,11 @@ class KVCache:
         """Where in the pool its next tokens go, in reserved room."""
         page_tokens = self.layout.page_tokens
         start = history.length - len(history.chunks) * self.layout.chunk_tokens
-        slots = []
-        for token in range(start, start + tokens):
-            slots.append(history.pages[token // page_tokens] * page_tokens + token % page_tokens)
+        slots: list[int] = []
+        while len(slots) < tokens:
+            page, offset = divmod(start + len(slots), page_tokens)
+            first = history.pages[page] * page_tokens
+            slots += range(first + offset, first + min(offset + tokens - len(slots), page_tokens))
         return slots
 
     def grow(self, history: History, tokens: int) -> None:

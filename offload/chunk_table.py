@@ -40,6 +40,11 @@ class ChunkTable:
         """Bytes that are free, or can be made so."""
         return self._host_free + self.unused_host_bytes
 
+    @property
+    def any_in_use(self) -> bool:
+        """Whether an open history has a chunk in host memory."""
+        return self.host_bytes > self.unused_host_bytes
+
     def complete(self, key: bytes, pages: list[int], first: bool) -> Chunk:
         """The record for pages that have just filled a chunk."""
         chunk = self.by_key.setdefault(key, Chunk(key, first=first))

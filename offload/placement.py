@@ -54,7 +54,7 @@ class Placement:
 
     def load_back(self, spare_pages: int) -> None:
         """Under lazy tiering, brings chunks back to the device while `spare_pages` stay free."""
-        if self.tiering.eager or self.chunks.host_bytes == self.chunks.unused_host_bytes:
+        if self.tiering.eager or not self.chunks.any_in_use:
             return
         for history in self.histories:
             for index, chunk in enumerate(history.chunks):

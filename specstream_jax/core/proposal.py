@@ -62,8 +62,8 @@ class Proposal(NamedTuple):
     def paths(self) -> list[tuple[int, ...]]:
         """For each node, the tokens that lead to it from the root."""
         paths: list[tuple[int, ...]] = [()]
-        for token, parent in zip(self.tokens[1:], self.parents[1:], strict=True):
-            paths.append((*paths[parent], token))
+        for node in range(1, len(self.tokens)):
+            paths.append((*paths[self.parents[node]], self.tokens[node]))
         return paths
 
 

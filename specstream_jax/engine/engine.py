@@ -52,6 +52,7 @@ class Engine:
         self.warm_up = warm_up
         self.stepping = False
         self._drafting: dict[Request, History] = {}  # the requests that the drafter has open
+        self._preemptions = 0  # of which it has been told
         self._ahead: _Round | None = None  # issued before the last round's result was read
         self._damaged = False  # the device's state must be made anew before the next round
         self.reset_stats()
@@ -188,16 +189,19 @@ class Engine:
         return load, batch
 
     def _load(self, decoding: dict[Request, History]) -> Load:
-        offloaded = {chunk for history in decoding.values() for chunk in history.offloaded_chunks()}
+        streaming = decoding.values() if self.executor.cache.chunks.any_in_use else ()
+        offloaded = {chunk for history in streaming for chunk in history.offloaded_chunks()}
         tokens = sum(history.length for history in decoding.values())
         return Load(len(decoding), tokens, self.executor.transfer_seconds(offloaded))
 
     def _open_drafts(self, batch: Batch) -> None:
         """Tells the drafter who has been preempted, and who runs for the first time."""
-        for request, history in list(self._drafting.items()):
-            if self.scheduler.history(request) is not history:
-                del self._drafting[request]
-                self.drafter.close(request)
+        if self.scheduler.preemptions != self._preemptions:
+            self._preemptions = self.scheduler.preemptions
+            for request, history in list(self._drafting.items()):
+                if self.scheduler.history(request) is not history:
+                    del self._drafting[request]
+                    self.drafter.close(request)
         for entry in batch.entries:
             if entry.request not in self._drafting:
                 self._drafting[entry.request] = entry.history

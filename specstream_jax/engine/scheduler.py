@@ -136,7 +136,7 @@ class Scheduler:
     def may_run_ahead(self) -> bool:
         """Whether another round may be scheduled before the result of one with no drafts is read."""
         if self._awaited:  # to issue a streamed pass takes as long as to run it, and those tokens would wait
-            return not any(state.history.offloaded_chunks() for state in self.running.values())
+            return not self.cache.chunks.any_in_use
         if self._repeats():  # a repeat has no round in flight when its last prefill chunk is scheduled
             return bool(prefill.cacheable_parts(self._runnable(prefilling=True), self.cache.layout.page_tokens))
         return True
@@ -159,6 +159,8 @@ class Scheduler:
         if not self._can_offload:
             return
         self.cache.chunks.settle()
+        if self._has_room_to_spare():
+            return
         pages_ahead = self._pages_ahead()
         self.cache.placement.offload_ahead(pages_ahead)
         waits_for_room = self.waiting and len(self.running) < self.limits.max_requests
@@ -202,7 +204,9 @@ class Scheduler:
                 self.cache.placement.normalise(self._pages_ahead())
         left = prefill.without_followers(left, histories, page_tokens)
         streamed = any(histories[request].offloaded_chunks() for request in left)
-        room = min(self.limits.prefill_chunk_tokens, self.limits.max_tokens - decoding_rows, sum(left.values()))
+        room = min(self.limits.prefill_chunk_tokens, sum(left.values()))
+        if decoding_rows:
+            room = min(room, self.limits.max_tokens - decoding_rows)
         cut = prefill.cut_to_bucket(decoding_rows + room, self._program_set, streamed) - decoding_rows
         return prefill.share_chunk(left, cut if cut > 0 else room)
 
@@ -231,6 +235,13 @@ class Scheduler:
     def _repeats(self) -> bool:
         """Whether the rounds must be those that a repeat of this call would have, with its prompts in the cache."""
         return self.one_call and self.cache.tiering.share_prefixes
+
+    def _has_room_to_spare(self) -> bool:
+        """Whether nothing has to move. That is so in most rounds, and this tells it without a look at each request."""
+        layout = self.cache.layout
+        growth = len(self.running) * (layout.pages_for(LOOKAHEAD_ROUNDS * self.limits.max_width) + 1)
+        most = growth + layout.pages_for(LOOKAHEAD_ROUNDS * self.limits.prefill_chunk_tokens)
+        return not (self.cache.chunks.any_in_use or self.cache.tiering.eager) and self.cache.pages.free >= most
 
     def _pages_ahead(self) -> int:
         """The watermark: the pages that the next rounds can ask for."""

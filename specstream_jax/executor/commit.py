@@ -95,5 +95,4 @@ def commit(shape: ExecutorShape, store: KVStore, moves: Moves, sampled: Tokens, 
         plan[: 3 * bucket] = -1
         plan[: 3 * bucket].reshape(3, -1)[:, : part.shape[1]] = part
         plan[3 * bucket :].reshape(4, -1)[:, : len(moves.drafts.tokens)] = moves.drafts
-        uploaded = shape.layout.devices.upload(plan)
-        store.pool = commit_program(shape, bucket)(store.pool, store.frontier, uploaded, sampled, deferred_from)
+        store.pool = commit_program(shape, bucket)(store.pool, store.frontier, plan, sampled, deferred_from)

@@ -109,7 +109,7 @@ class Executor:
 
     def prefetch(self, histories: Sequence[History]) -> None:
         """Starts the first transfer of a round over these, so that it crosses while the host plans that round."""
-        if self.shape.program_set.runs_ahead and self.cache.chunks.host_bytes:
+        if self.shape.program_set.runs_ahead and self.cache.chunks.any_in_use:
             self._forward.prefetch(histories)
 
     def hold(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -324,7 +324,7 @@ class Executor:
             padded = np.zeros(bucket, np.int32)
             padded[: len(run)] = run
             head = head_program(self.shape, bucket, self.vocab_size)
-            yield from head(self.weights.shared, hidden, self.shape.model.devices.upload(padded))
+            yield from head(self.weights.shared, hidden, padded)
 
     def _fetch(self, chunk: Chunk) -> Iterator[Array]:
         """Brings each layer of an offloaded chunk into staging, where it lasts until the next is asked for."""

@@ -79,18 +79,20 @@ class Forward:
         shape = self._shape.quantised_pass(count_tokens(segments))
         plan = PassPlan(segments, shape, quantised=True)
         flat = plan.metadata()
-        metadata, quantised = self._shape.model.devices.upload((flat, plan.quantised_metadata()))
-        stack = self._stack_type(shape, self._weights, self._store, Inputs(metadata, flat[: shape.num_tokens], sampled))
+        quantised = self._shape.model.devices.upload(plan.quantised_metadata())
+        stack = self._stack_type(shape, self._weights, self._store, Inputs(flat, flat[: shape.num_tokens], sampled))
         return QuantisedPass(stack, self._layers, quantised, beside)
 
     def upload(self, segments: Sequence[Segment], shape: PassShape, sampled: Array, carried: bool = False) -> Uploaded:
         """If the transfers are to be `carried` by another pass's layers, all are small."""
-        large = shape.small_batch if carried else shape.large_batch
-        batches = self._streaming.batches([segment.history for segment in segments], shape.small_batch, large)
         plan = PassPlan(segments, shape)
         flat = plan.metadata()
-        metadata, works = self._shape.model.devices.upload((flat, plan.transfer_work(batches)))
-        inputs = Inputs(metadata, flat[: shape.num_tokens], sampled)  # the tokens come first in it
+        inputs = Inputs(flat, flat[: shape.num_tokens], sampled)  # the tokens come first in it
+        if not plan.streams:
+            return Uploaded(shape, inputs, [])
+        large = shape.small_batch if carried else shape.large_batch
+        batches = self._streaming.batches([segment.history for segment in segments], shape.small_batch, large)
+        works = self._shape.model.devices.upload(plan.transfer_work(batches))
         return Uploaded(shape, inputs, list(map(Transfer, batches, works)))
 
     def over(
@@ -121,7 +123,8 @@ class Forward:
 
 def whole_segments(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list[Segment]:
     """Each entry's known tokens, and its drafts after them."""
-    trees = [proposal.after(entry.known[:-1]) for entry, proposal in zip(entries, proposals, strict=True)]
+    pairs = zip(entries, proposals, strict=True)
+    trees = [proposal.after(entry.known[:-1]) if len(entry.known) > 1 else proposal for entry, proposal in pairs]
     return lay_out([entry.history for entry in entries], trees)
 
 

@@ -42,7 +42,6 @@ class FusedPrograms(Halves):
     def resident(self, count: int, embeds: bool) -> Program:
         """`count` whole layers. It starts from the tokens if it `embeds`, and else from hidden states."""
 
-        @jax.jit  # traced once, however many layers there are
         def whole(layer: Layer, hidden: Hidden, frontier: Array, pool: Array, flat: Array) -> tuple[Hidden, Array]:
             attention, frontier = self._first_half(layer, hidden, frontier, pool, flat)
             return self._second_half(layer, hidden, attention), frontier
@@ -53,8 +52,9 @@ class FusedPrograms(Halves):
         def resident(layers: list[Layer], start: Any, frontiers: list[Array], pools: list[Array], flat: Array) -> Any:
             hidden = embed(flat, *start) if embeds else self._rows(start)
             written = []
+            traced_once = jax.jit(whole)  # however many layers there are
             for layer, frontier, pool in zip(layers, frontiers, pools, strict=True):
-                hidden, frontier = whole(layer, hidden, frontier, pool, flat)
+                hidden, frontier = traced_once(layer, hidden, frontier, pool, flat)
                 written.append(frontier)
             padding = ((0, self.shape.executor.max_tokens - len(hidden)), (0, 0))
             return jnp.pad(hidden, padding), written, hidden[0, 0]
@@ -171,7 +171,7 @@ class FusedStack(Stack):
         embeds = self.hidden is None
         start = (self.weights.shared, self.inputs.sampled) if embeds else self.hidden
         self.hidden, store.frontier[part], marker = self._programs.resident(len(layers), embeds)(
-            self.weights.layers[part], start, store.frontier[part], store.pool[part], self.metadata
+            self.weights.layers[part], start, store.frontier[part], store.pool[part], self.inputs.metadata
         )
         self.markers.append(marker)
         yield

@@ -24,7 +24,6 @@ class LogitsEditor:
     """A table that no row of a tile needs is not uploaded: the device keeps a neutral one."""
 
     def __init__(self, devices: Devices, vocab_size: int, rows: int, program: Program) -> None:
-        self._devices = devices
         self._program = program
         self._rows = rows
         self._bytes = -(-vocab_size // 8)
@@ -52,11 +51,9 @@ class LogitsEditor:
                 if edit.allowed is not None and len(known) == len(path):
                     forbidden[row] = ~np.packbits(edit.allowed) | forbidden.get(row, np.uint8(0))
 
-        tables = [self._bit_table(bits) if bits else None for bits in (repeated, forbidden)]
-        given = (self._padded(entries) if entries else [], np.array(penalties, np.float32).reshape(-1, 3), tables)
-        parts, factors, tables = self._devices.upload(given)
-        masks = [self._no_bits if table is None else table for table in tables]
-        for part in parts or [self._no_entries]:
+        factors = np.array(penalties, np.float32).reshape(-1, 3)
+        masks = [self._bit_table(bits) if bits else self._no_bits for bits in (repeated, forbidden)]
+        for part in self._padded(entries) if entries else [self._no_entries]:
             logits = self._program(logits, part, factors, *masks)
             masks = [self._no_bits] * 2  # a penalty must not be applied twice
         return logits

@@ -101,6 +101,7 @@ class PassPlan:
         self._layout = layout = shape.executor.layout
         self._offloaded = [segment.history.offloaded_chunks() for segment in segments]
         lengths = np.array([segment.history.length for segment in segments])
+        self.streams = any(self._offloaded)
         offloaded_tokens = np.array(list(map(len, self._offloaded))) * layout.chunk_tokens
         self._resident_tokens = lengths - offloaded_tokens
         self._first_rows = np.array([segment.first_row for segment in segments])
@@ -154,7 +155,7 @@ class PassPlan:
     def transfer_work(self, batches: Sequence[Sequence[Chunk]]) -> list[Int[np.ndarray, "lines fields"]]:
         """For each transfer batch, the work list that reads it from a staging buffer."""
         readers: dict[Chunk, list[int]] = {}
-        for owner, chunks in enumerate(self._offloaded if batches else ()):
+        for owner, chunks in enumerate(self._offloaded):
             for chunk in chunks:
                 readers.setdefault(chunk, []).append(owner)
         works = []

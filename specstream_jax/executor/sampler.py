@@ -1,8 +1,8 @@
 """Samples the next token at nodes of a proposal, for target and drafter alike."""
 
 import enum
-import functools
 import math
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +15,12 @@ from specstream_jax.core.proposal import Node
 from specstream_jax.core.request import SampledToken
 from specstream_jax.executor.logits_edits import LogitsEditor
 from specstream_jax.executor.program_set import ProgramSet
-from specstream_jax.executor.sampler_programs import FIELDS, FLOAT_FIELDS, sampled_spec, sampler_programs
+from specstream_jax.executor.sampler_programs import FIELDS, sampled_spec, sampler_programs
 
 Tile = Float[Array, "sampler_rows vocab"]
 Children = dict[int, float]  # a node's likeliest next tokens with their chances, the best first
+
+_OF_REQUEST = struct.Struct("<4fQ")  # the leading settings, in the order of `sampling.Settings`
 
 
 class Role(enum.Enum):
@@ -65,37 +67,32 @@ class Sampler:
         self, devices: Devices, vocab_size: int, program_set: ProgramSet, script: SamplingScript | None = None
     ) -> None:
         self._programs = sampler_programs(devices, vocab_size, program_set)
-        self._devices = devices
         self._rows = program_set.sampler_rows
         self._script = script
         self._editor = LogitsEditor(devices, vocab_size, self._rows, self._programs.process)
-        self._number = functools.cache(functools.partial(_number, devices))
         self.nothing = Sampled(zeros(sampled_spec(devices, program_set)))
-        self._all_greedy = devices.upload(self._blank_settings())
 
     def sample(self, tiles: Iterable[Tile], nodes: Sequence[Node], role: Role, after: Sampled | None = None) -> Sampled:
         """Waits for nothing. The tokens follow those that it comes `after`."""
         tokens, earlier, _ = after or self.nothing
-        draws = [bool(node.request.params.temperature) for node in nodes]
-        settings = self._settings(nodes, len(earlier), role) if self._script or any(draws) else self._all_greedy
+        requests = {node.request for node in nodes}
+        edits = any(request.logits_processors for request in requests)
+        reports = role is Role.TARGET and any(request.params.logprobs is not None for request in requests)
         logprobs = []
-        for first, raw, part in self._parts(tiles, nodes):
+        for first, raw, part, settings in self._parts(tiles, nodes, role):
             indices = range(len(earlier) + first, len(earlier) + first + len(part))
-            offset = self._number(indices.start)
-            choose = self._programs.draw if any(draws[first : first + self._rows]) else self._programs.greedy
-            tokens = choose(self._editor.edited(raw, part), settings, offset, tokens)
-            counts = [count for node in part if (count := node.request.params.logprobs) is not None]
-            if counts and role is Role.TARGET:
-                arrays = self._programs.log_probabilities(raw, tokens, offset, self._number(max(counts)))
-                logprobs.append((indices, arrays))
+            offset = np.int32(indices.start)
+            choose = self._programs.draw if settings[:, 0].any() else self._programs.greedy
+            tokens = choose(self._editor.edited(raw, part) if edits else raw, settings, offset, tokens)
+            if reports and (counts := [count for node in part if (count := node.request.params.logprobs) is not None]):
+                logprobs.append((indices, self._programs.log_probabilities(raw, tokens, offset, np.int32(max(counts)))))
         return Sampled(tokens, [*earlier, *nodes], logprobs)
 
     def rank(self, tiles: Iterable[Tile], nodes: Sequence[Node]) -> list[Children]:
         """Waits for the device."""
-        settings = self._settings(nodes, 0, Role.DRAFT)
         issued = []
-        for first, tile, part in self._parts(tiles, nodes):
-            issued.append(self._programs.rank(self._editor.edited(tile, part), settings, self._number(first)))
+        for _, tile, part, settings in self._parts(tiles, nodes, Role.DRAFT):
+            issued.append(self._programs.rank(self._editor.edited(tile, part), settings))
         results = jax.device_get(issued)
         ranked = []
         for index, node in enumerate(nodes):
@@ -106,31 +103,24 @@ class Sampler:
             ranked.append(self._script.ranked(node, children) if self._script else children)
         return ranked
 
-    def _parts(self, tiles: Iterable[Tile], nodes: Sequence[Node]) -> Iterator[tuple[int, Tile, Sequence[Node]]]:
+    def _parts(
+        self, tiles: Iterable[Tile], nodes: Sequence[Node], role: Role
+    ) -> Iterator[tuple[int, Tile, Sequence[Node], UInt32[np.ndarray, "sampler_rows fields"]]]:
+        """For each tile, the index of its first node, itself, its nodes and their settings. Floats are their bits."""
+        packed = {request: _packed(request.params) for request in {node.request for node in nodes}}
+        table = np.zeros((len(nodes) + self._rows, FIELDS), np.uint32)
+        rows = table[: len(nodes)]
+        joined = b"".join([packed[node.request] for node in nodes])
+        rows[:, :-2] = np.frombuffer(joined, "<u4").reshape(len(nodes), -1)
+        rows[:, -2] = [len(request.tokens) + len(path) for request, path in nodes]
+        if self._script:
+            rows[:, -1] = [self._script.token(role, node) + 1 for node in nodes]
         for first, tile in zip(range(0, len(nodes), self._rows), tiles, strict=False):
-            yield first, tile, nodes[first : first + self._rows]
-
-    def _blank_settings(self) -> UInt32[np.ndarray, "capacity fields"]:
-        return np.zeros((len(self.nothing.tokens), FIELDS), np.uint32)
-
-    def _settings(self, nodes: Sequence[Node], first: int, role: Role) -> UInt32[Array, "capacity fields"]:
-        """Floats travel as their bits, so that there is one upload."""
-        floats: list[float] = []
-        integers: list[int] = []
-        for node in nodes:
-            params: Any = node.request.params
-            top_k = params.top_k if params.top_k > 0 else math.inf
-            top_p = params.top_p if params.top_p < 1 else math.inf
-            floats += params.temperature, top_k, top_p, params.min_p
-            seed_high, seed_low = divmod(params.seed % 2**64, 2**32)
-            scripted = self._script.token(role, node) + 1 if self._script else 0
-            integers += seed_low, seed_high, len(node.request.tokens) + len(node.path), scripted
-        table = self._blank_settings()
-        rows = table[first : first + len(nodes)]
-        rows[:, :FLOAT_FIELDS] = np.array(floats, np.float32).view(np.uint32).reshape(len(nodes), -1)
-        rows[:, FLOAT_FIELDS:] = np.array(integers, np.uint32).reshape(len(nodes), -1)
-        return self._devices.upload(table)
+            yield first, tile, nodes[first : first + self._rows], table[first : first + self._rows]
 
 
-def _number(devices: Devices, value: int) -> Int[Array, ""]:
-    return devices.upload(np.int32(value))
+def _packed(params: Any) -> bytes:
+    """`params` has every field resolved."""
+    top_k = params.top_k if params.top_k > 0 else math.inf
+    top_p = params.top_p if params.top_p < 1 else math.inf
+    return _OF_REQUEST.pack(params.temperature, top_k, top_p, params.min_p, params.seed % 2**64)

@@ -17,7 +17,7 @@ from specstream_jax.executor.program_set import ProgramSet
 FIELDS = len(sampling.Settings._fields) + 1  # of a node's settings. The last is a scripted token plus one, or zero
 FLOAT_FIELDS = 4  # the leading ones
 
-Table = UInt32[Array, "capacity fields"]
+Table = UInt32[Array, "rows fields"]
 Tokens = Int[Array, "capacity"]
 
 
@@ -50,22 +50,22 @@ def sampler_programs(devices: Devices, vocab_size: int, program_set: ProgramSet)
 
 @functools.cache
 def _programs(devices: Devices, vocab_size: int, rows: int, search: sampling.Search, tokens: Spec) -> SamplerPrograms:
-    def unpacked(table: Table, offset: Array) -> tuple[sampling.Settings, Int[Array, "rows"]]:
-        *columns, scripted = jnp.split(lax.dynamic_slice_in_dim(table, offset, rows), FIELDS, 1)
+    def unpacked(table: Table) -> tuple[sampling.Settings, Int[Array, "rows"]]:
+        *columns, scripted = jnp.split(table, FIELDS, 1)
         floats = [lax.bitcast_convert_type(column, jnp.float32) for column in columns[:FLOAT_FIELDS]]
         return sampling.Settings(*floats, *columns[FLOAT_FIELDS:]), scripted[:, 0].astype(jnp.int32) - 1
 
     def choosing(choose: Callable[[sampling.Logits, sampling.Settings], Array]) -> Callable[..., Tokens]:
         def sample(logits: sampling.Logits, table: Table, offset: Array, earlier: Tokens) -> Tokens:
-            settings, scripted = unpacked(table, offset)
+            settings, scripted = unpacked(table)
             chosen = choose(logits, settings)
             chosen = jnp.where((scripted >= 0) & (chosen >= 0), scripted, chosen)
             return lax.dynamic_update_slice_in_dim(earlier, chosen, offset, 0)
 
         return sample
 
-    def rank(logits: sampling.Logits, table: Table, offset: Array) -> Any:
-        return sampling.rank(logits, unpacked(table, offset)[0], search)
+    def rank(logits: sampling.Logits, table: Table) -> Any:
+        return sampling.rank(logits, unpacked(table)[0], search)
 
     def log_probabilities(logits: sampling.Logits, sampled: Tokens, offset: Array, count: Array) -> Any:
         chosen = lax.dynamic_slice_in_dim(sampled, offset, rows)
@@ -76,14 +76,14 @@ def _programs(devices: Devices, vocab_size: int, rows: int, search: sampling.Sea
 
     logits = spec(jnp.float32, vocab_size)
     number = devices.spec((), jnp.int32)
-    tile = (logits, devices.spec((*tokens.shape, FIELDS), jnp.uint32), number)
+    tile = (logits, spec(jnp.uint32, FIELDS))
     top = (spec(jnp.float32), spec(jnp.int32, MAX_LOGPROBS), spec(jnp.float32, MAX_LOGPROBS))
     ranked = (spec(jnp.int32, sampling.BRANCHES), spec(jnp.float32, sampling.BRANCHES))
     greedy = choosing(lambda logits, _: sampling.greedy(logits))
     draw = choosing(functools.partial(sampling.draw, search=search))
     return SamplerPrograms(
-        Program("greedy sampling", devices, greedy, (*tile, tokens), tokens),
-        Program("sampling", devices, draw, (*tile, tokens), tokens),
+        Program("greedy sampling", devices, greedy, (*tile, number, tokens), tokens),
+        Program("sampling", devices, draw, (*tile, number, tokens), tokens),
         Program("penalties", devices, sampling.process, (logits, *edit_specs(devices, vocab_size, rows)), logits),
         Program("logprobs", devices, log_probabilities, (logits, tokens, number, number), top),
         Program("ranking", devices, rank, tile, ranked),

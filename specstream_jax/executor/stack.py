@@ -1,6 +1,7 @@
 """One pass's way through the decoder: the steps that it is made of, whichever programs make them."""
 
 import abc
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from specstream_jax.models import Weights
 class Inputs(NamedTuple):
     """What directs a pass."""
 
-    metadata: Array
+    metadata: np.ndarray | Array
     tokens: Int[np.ndarray, "num_tokens"]  # as in `metadata`, for a program that serves every bucket
     sampled: Int[Array, "capacity"]  # where the deferred ones among them lie
 
@@ -73,13 +74,13 @@ class Stack(abc.ABC):
             executor = self.shape.executor
             tokens = np.zeros(executor.max_tokens, np.int32)
             tokens[: self.shape.num_tokens] = self.inputs.tokens
-            uploaded = executor.model.devices.upload(tokens)
-            self.hidden = embedding_program(executor)(self.weights.shared, uploaded, self.inputs.sampled)
+            self.hidden = embedding_program(executor)(self.weights.shared, tokens, self.inputs.sampled)
         return self.hidden
 
-    @property
+    @functools.cached_property
     def metadata(self) -> Array:
-        return self.inputs.metadata
+        """For several programs. A single one takes it from the host, which costs a tenth of an upload by itself."""
+        return self.shape.executor.model.devices.upload(self.inputs.metadata)
 
     def _slots(self, buffer: Buffer) -> Buffer:
         """Those that this bucket's folds read."""

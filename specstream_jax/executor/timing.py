@@ -97,7 +97,7 @@ class Timing:
     def _time(self, verify: Verify, num_tokens: int, context: int, passes: int = 1) -> float:
         """Of a made-up request, which only reads the pool's first pages, whoever holds them."""
         layout = self._shape.layout
-        request = Request([0], SamplingParams(temperature=0, seed=0), max_length=2)
+        request = Request([0], SamplingParams(temperature=0, top_k=0, top_p=1, min_p=0, seed=0), max_length=2)
         history = History(PrefixKeys([], layout.page_tokens, shared=False), length=context)
         history.pages = list(range(layout.pages_for(context)))
         nodes = max(1, num_tokens // self._shape.model.rows_per_node)

@@ -41,23 +41,18 @@ def test_a_batch_may_hold_a_prefill_chunk_beside_a_tree():
 
 
 @pytest.mark.parametrize(
-    ("options", "most"),
-    [
-        ({}, 1),
-        ({"drafter": "suffix", "widths": 4}, 1),
-        ({"draft_model": QWEN3, "proposal_shape": "chain", "widths": 8}, 1),
-    ],
+    "options",
+    [{}, {"drafter": "suffix", "widths": 4}, {"draft_model": QWEN3, "proposal_shape": "chain", "widths": 8}],
     ids=["plain", "suffix", "a chain of 8"],
 )
-def test_the_host_waits_once_in_a_round(monkeypatch, options, most):
-    """Packing adds none, since its flags are read after a later round's result."""
+def test_the_host_waits_once_in_a_round(monkeypatch, options):
+    """Offloading waits only for what an earlier round issued: the flags of packing, and room for the next chunk."""
     waits = []
 
     def counting(wait):
         def counted(arrays):
-            # Flags that were issued before the pass that has just been waited for cost no wait.
-            flags = all(array.dtype == bool and array.is_ready() for array in jax.tree.leaves(arrays))
-            waits[-1] += not flags
+            leaves = jax.tree.leaves(arrays)
+            waits[-1] += not all(each.dtype == bool or each.sharding.memory_kind == "pinned_host" for each in leaves)
             return wait(arrays)
 
         return counted
@@ -72,4 +67,4 @@ def test_the_host_waits_once_in_a_round(monkeypatch, options, most):
             waits.append(0)
             engine.step()
         assert llm.stats().streamed_bytes > 0
-    assert max(waits) == most and len(waits) >= 5
+    assert set(waits) == {1} and len(waits) >= 5
