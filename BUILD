@@ -153,6 +153,7 @@ py_library(
         "@pypi//prometheus_client",
         "@pypi//psutil",
         "@pypi//pyarrow",
+        "@pypi//pydantic",
         "@pypi//pytest",
         "@pypi//pyzmq",
         "@pypi//safetensors",

@@ -199,7 +199,7 @@ class InProcessBenchmark:
 
     def _requests(self, plan: MemoryPlan) -> list[Request]:
         maker = self._maker(plan.longest_request)
-        return [maker.make(request.tokens, request.params) for request in self._originals]
+        return [line.request(maker) for line in self.workload]
 
     def _parts(self, name: str, limit: int | None, link: SlowLink | None) -> Parts:
         settings = self._settings

@@ -24,6 +24,9 @@ class LogitsEdit(NamedTuple):
 
 
 class LogitsProcessor(Protocol):
+    def ready(self, tokens: Sequence[int], patient: bool) -> bool:
+        """Before each round: False while it works on its edit after `tokens`. A `patient` round serves no one else."""
+
     def fault(self, tokens: Sequence[int]) -> str | None:
         """Why it allows no token after the committed `tokens`, with the remedy. None if it allows one."""
 
@@ -65,6 +68,9 @@ class Penalties:
         """For another choice of the same prompt. They share the tables, which are replaced and never changed."""
         return copy.copy(self)
 
+    def ready(self, tokens: Sequence[int], patient: bool) -> bool:
+        return True
+
     def fault(self, tokens: Sequence[int]) -> None:
         return None
 
@@ -89,6 +95,24 @@ class Penalties:
             has_entry = self._counts or token in self._row_of
             bits[token // 8] = bits[token // 8] & ~bit if has_entry else bits[token // 8] | bit
         return entries, bits, new_rows
+
+
+def why_no_token(processors: Sequence[LogitsProcessor], tokens: Sequence[int]) -> str | None:
+    """As `fault`, of all of them together."""
+    if fault := next(filter(None, (processor.fault(tokens) for processor in processors)), None):
+        return fault
+    edits = [processor.edit(tokens, ()) for processor in processors]
+    entries = np.concatenate(
+        [np.zeros((0, 3), np.int32), *(each.entries for each in edits if each.entries is not None)]
+    )
+    suppressed = entries[np.isneginf(entries.view(np.float32)[:, 2]), 0]
+    for edit in edits:
+        if edit.allowed is not None and np.isin(np.flatnonzero(edit.allowed), suppressed).all():
+            return (
+                "response_format or tool_choice needs a token that the model's generation_config.json suppresses. "
+                "Change the schema, or that file."
+            )
+    return None
 
 
 def logits_processors_for(

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from specstream_jax.core.logits_processors import ConstraintError, LogitsProcessor
+from specstream_jax.core.logits_processors import ConstraintError, LogitsProcessor, why_no_token
 from specstream_jax.core.results import Delta, Result
 from specstream_jax.core.sampling_params import SamplingParams
 
@@ -122,9 +122,8 @@ class Request:
             self.finish_reason = "length"
 
     def _no_token(self) -> ValueError:
-        for processor in self.logits_processors:
-            if fault := processor.fault(self.tokens):
-                return ConstraintError(fault)
+        if fault := why_no_token(self.logits_processors, self.tokens):
+            return ConstraintError(fault)
         return ValueError(
             f"The logits for output token {self.output_length + 1} are not finite. If the model runs in float16, "
             "use dtype=bfloat16; otherwise its weights may be damaged."

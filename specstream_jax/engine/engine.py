@@ -1,6 +1,7 @@
 """The round: schedule, propose, verify, accept, commit, offload."""
 
 import contextlib
+import time
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from specstream_jax.engine.warm_up import WarmUp
 from specstream_jax.executor import Executor, Pending
 
 _NO_LOAD = Load(requests=0, context_tokens=0, transfer_seconds=0.0)
+_MASK_PAUSE_SECONDS = 0.002
 
 
 class _Round(NamedTuple):
@@ -88,6 +90,7 @@ class Engine:
                 self._recover()
                 self.warm_up.load_costs()
                 self.scheduler.admit(self.warm_up.can_offload)
+                awaits_mask = self.scheduler.hold_unready()
                 running = list(self.scheduler.running)
                 batch = self._round()
         except BaseException as error:
@@ -98,7 +101,9 @@ class Engine:
             return [request for request in running if request.done]
         finally:
             self.stepping = False
-        if not batch.entries:
+        if not batch.entries and awaits_mask:
+            time.sleep(_MASK_PAUSE_SECONDS)
+        elif not batch.entries:
             self.warm_up.pause()
         return [entry.request for entry in batch.entries]
 

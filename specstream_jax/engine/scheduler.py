@@ -34,9 +34,10 @@ class Scheduler:
         self.preemptions = 0
         self.one_call = repeatable  # whether all requests since the last idle moment belong to one call
         self._program_set = program_set
+        self._lookahead = LOOKAHEAD_ROUNDS + 1 if program_set.runs_ahead else LOOKAHEAD_ROUNDS
         self._call: Hashable = None
         self._keys: dict[Request, PrefixKeys] = {}
-        self._held: set[Request] = set()  # they wait for programs that are being compiled
+        self._held: set[Request] = set()  # they wait for programs that are being compiled, or for a mask
         self._turns = itertools.count(1)
         self._passed_over = False  # the last round decoded, and had no room for a prefill chunk
         self._awaited: Collection[Request] = ()  # a round in flight is to give each of them one more token
@@ -87,6 +88,15 @@ class Scheduler:
                 return
             self.waiting.remove(request)
             self.running[request] = _Running(self.cache.open(self._keys[request]))
+
+    def hold_unready(self) -> bool:
+        """A request whose mask is still being computed sits this round out. Returns whether any does."""
+        unready = set()
+        for request in self.running:
+            if not all(each.ready(request.tokens, self.one_call) for each in request.logits_processors):
+                unready.add(request)
+        self._held |= unready
+        return bool(unready)
 
     def history(self, request: Request) -> History | None:
         return self.running[request].history if request in self.running else None
@@ -146,7 +156,10 @@ class Scheduler:
         self._awaited = ()
         all_taken = []
         for entry, accepted in zip(batch.entries, result.accepted, strict=True):
-            taken = entry.request.extend(accepted.tokens) if accepted.tokens else 0
+            tokens = accepted.tokens
+            if len(tokens) > 1 and tokens[-1].token < 0:
+                tokens = tokens[:-1]  # that node's mask may only be late; it is the next round's root
+            taken = entry.request.extend(tokens) if tokens else 0
             if not entry.prefill:
                 entry.request.rounds += 1
             if taken > 1:  # the last token that it took has no KV yet
@@ -239,20 +252,20 @@ class Scheduler:
     def _has_room_to_spare(self) -> bool:
         """Whether nothing has to move. That is so in most rounds, and this tells it without a look at each request."""
         layout = self.cache.layout
-        growth = len(self.running) * (layout.pages_for(LOOKAHEAD_ROUNDS * self.limits.max_width) + 1)
-        most = growth + layout.pages_for(LOOKAHEAD_ROUNDS * self.limits.prefill_chunk_tokens)
+        growth = len(self.running) * (layout.pages_for(self._lookahead * self.limits.max_width) + 1)
+        most = growth + layout.pages_for(self._lookahead * self.limits.prefill_chunk_tokens)
         return not (self.cache.chunks.any_in_use or self.cache.tiering.eager) and self.cache.pages.free >= most
 
     def _pages_ahead(self) -> int:
         """The watermark: the pages that the next rounds can ask for."""
         pages = 0
-        prefill_room = LOOKAHEAD_ROUNDS * self.limits.prefill_chunk_tokens
+        prefill_room = self._lookahead * self.limits.prefill_chunk_tokens
         for request, state in self.running.items():
             if state.prefilling:
                 tokens = min(len(request.tokens) - state.history.length, prefill_room)
                 prefill_room -= tokens
             else:
-                tokens = min(request.max_length - len(request.tokens), LOOKAHEAD_ROUNDS * self.limits.max_width)
+                tokens = min(request.max_length - len(request.tokens), self._lookahead * self.limits.max_width)
             pages += self.cache.missing_pages(state.history, tokens)
         return pages
 

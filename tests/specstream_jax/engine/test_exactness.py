@@ -1,5 +1,7 @@
 """Same seed, same tokens: whatever the drafter, width, batch or placement. Plain resident decoding is the judge."""
 
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -7,10 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specstream_jax import SamplingParams
+from specstream_jax.api.grammar import constraint
+from specstream_jax.api.grammar.masks import Masks
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting import Drafter
 from specstream_jax.executor.metadata import Segment
 from specstream_jax.executor.program_set import GPU
+from tests.specstream_jax.engine.grammars import json_format
 from tests.specstream_jax.engine.helpers import GREEDY, but, outputs
 from tests.tiny import engine_of, random_prompt
 
@@ -177,10 +182,59 @@ def test_a_pass_over_ranges_of_layers_is_the_whole_pass(configure):
     stream, executor = llm.stream(random_prompt(100), GREEDY), engine_of(llm).executor
     next(stream)
     segments, forward = [Segment(executor.cache.histories[0], Proposal([5, 6, 7], [-1, 0, 0]), 0)], executor._forward
-    whole = forward.exact(segments)
+    sampled = executor._sampler.nothing.tokens
+    whole = forward.exact(segments, sampled)
     steps = sum(1 for _ in iter(whole.advance, False))
-    common = forward.upload(segments, whole.stack.shape), executor.weights
+    common = forward.upload(segments, whole.stack.shape, sampled), executor.weights
     lower = forward.over(range(1), *common).finish()
     np.testing.assert_allclose(forward.over(range(1, 2), *common, lower).finish(), whole.finish(), atol=1e-5)
     assert (steps, len(whole.stack.markers)) == (2 * 3, 2)  # two layers, and five chunks in batches of two
     stream.close()
+
+
+WORDS = but(ignore_eos=False, response_format=json_format({"type": "string", "pattern": "^[a-z]{20}$"}))
+
+
+@pytest.mark.parametrize("drafter", ["model", "none"])
+def test_late_masks_change_no_token(configure, plain, monkeypatch, drafter):
+    prompts = [random_prompt(70), random_prompt(5)]
+    expected = outputs(plain.generate(prompts, WORDS))
+    monkeypatch.setattr(constraint, "_PATIENT_SECONDS", 0)
+    assert outputs(configure(drafter=drafter).generate(prompts, WORDS)) == expected
+
+
+def test_a_slow_mask_holds_up_no_other_request(configure, plain, monkeypatch):
+    expected = [plain.generate("a", params)[0].token_ids for params in (WORDS, GREEDY)]
+    llm, go_on, compute = configure(), threading.Event(), Masks.at
+    slow = llm.stream("a", WORDS)
+    tokens = next(slow).token_ids
+    monkeypatch.setattr(Masks, "at", lambda masks, path: go_on.wait() and compute(masks, path))
+    try:
+        other = llm.generate("a", GREEDY)[0].token_ids
+    finally:
+        go_on.set()
+    assert [tokens + [token for delta in slow for token in delta.token_ids], other] == expected
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_p": 0},
+        {"top_k": 1.0},
+        {"min_p": 1},
+        {"temperature": 1e-45},
+        {"temperature": 2e-38},
+        {"temperature": 5e-324},
+    ],
+    ids=str,
+)
+def test_the_narrowest_sampling_is_greedy(configure, plain, fields):
+    params = but(**{"temperature": 2, "max_tokens": 24.0, "stop": [""], "seed": -9223372036854776000} | fields)
+    assert outputs(configure().generate("a", params)) == outputs(plain.generate("a", GREEDY))
+
+
+@pytest.mark.parametrize(("penalty", "sign"), [(1e-30, -1), (1e30, 1)])
+def test_penalties_at_the_ends_of_their_ranges(configure, plain, penalty, sign):
+    ends = {"presence_penalty": 2 * sign, "frequency_penalty": 2 * sign, "logit_bias": {70: 100, 71: -100}}
+    params = but(repetition_penalty=penalty, temperature=2, seed=2**64 - 1, **ends)
+    assert outputs(configure().generate("a", params)) == outputs(plain.generate("a", params))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.runtime import Program
+from specstream_jax.core.logits_processors import logits_processors_for
 from tests import tiny
 from tests.specstream_jax.engine.helpers import GREEDY, but, held, outputs
 from tests.tiny import engine_of, random_prompt
@@ -109,3 +110,33 @@ def test_calls_from_several_threads(configure, plain):
     with ThreadPoolExecutor(3) as threads:
         results = threads.map(lambda prompt: (start.wait(), llm.generate(prompt, GREEDY))[1][0], prompts)
         assert outputs(results) == outputs(plain.generate(prompts, GREEDY))
+
+
+def test_a_grammar_that_needs_a_suppressed_token_says_so(plain):
+    params = but(ignore_eos=False, response_format={"type": "json_object"}, repetition_penalty=1)
+    maker = plain._llm_engine.requests
+    request = maker.make([5, 6], params)
+    request.logits_processors += logits_processors_for(params, [5, 6], suppressed=maker.encode("{"))
+    [ended] = plain._llm_engine.run([request])
+    assert "generation_config.json suppresses" in str(ended.error)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("RESOURCE_EXHAUSTED: Out of memory allocating 31653888 bytes."),
+        jax.errors.JaxRuntimeError("INTERNAL: Error dispatching computation: Out of memory allocating 8388608 bytes."),
+    ],
+    ids=["in a call", "in an earlier program"],
+)
+def test_the_engine_outlasts_a_lack_of_memory_even_for_its_own_recovery(configure, plain, monkeypatch, error):
+    """These are the errors that JAX gives under a real limit."""
+    llm = configure()
+
+    def exhausted(*_):
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="Out of memory allocating"):
+        patch.setattr(Program, "__call__", exhausted)
+        llm.generate("full", GREEDY)
+    assert outputs(llm.generate("full", GREEDY)) == outputs(plain.generate("full", GREEDY))

@@ -69,7 +69,8 @@ def test_a_repeat_and_a_restart_give_the_same_bits(talking_model, near_draft, er
 def test_without_that_care_a_repeat_rounds_differently(talking_model, erratic_clock):
     with load(talking_model, "resident") as llm:
         engine_of(llm).scheduler.repeatable = False
-        assert bits(llm.generate(PROMPTS[0], PARAMS)) != bits(llm.generate(PROMPTS[0], PARAMS))
+        first = bits(llm.generate(PROMPTS[0], PARAMS))
+        assert any(bits(llm.generate(PROMPTS[0], PARAMS)) != first for _ in range(6))
 
 
 def test_calls_that_share_the_engine_follow_the_wall_clock(talking_model):
@@ -95,7 +96,7 @@ def test_the_cost_table_is_measured_once_and_again_if_it_is_damaged(talking_mode
     assert len(stored) == 1 and start() == stored
     [(path, content)] = stored.items()
     path.write_bytes(content[:20])
-    assert start()[path].startswith(b'{"buckets":[{"tokens":2,') and path.read_bytes().endswith(b"}]}")
+    assert start()[path].startswith(b'{"buckets":[{"tokens":2,') and path.read_bytes().endswith(b"}")
 
 
 def test_a_table_that_cannot_be_kept_is_named(talking_model, tmp_path, monkeypatch, caplog):

@@ -354,7 +354,7 @@ def test_two_groups_do_not_split_a_document():
 
 
 def test_the_copies_of_a_finished_request_do_not_keep_history_off_the_device():
-    run = Simulation(pool_pages=24, host_chunks=60)
+    run = Simulation(pool_pages=24, host_chunks=60, rows=128)
     run.cache.placement.keeps_quantised = True
     short, long = run.add([0] * 1200, 200), run.add([1] * 2500, 1)
     while not long.done:

@@ -12,7 +12,7 @@ from tests.tiny import engine_of, random_prompt
 
 def test_device_memory_does_not_grow_with_the_prompt_and_each_chunk_crosses_once(configure):
     peaks, layout = [], engine_of(configure()).executor.shape.layout
-    for length in (96, 960):
+    for length in (160, 960):
         llm = configure(drafter="none", widths=[1])
         stream = llm.stream(random_prompt(length, 11), but(max_tokens=12))
         next(stream)
@@ -96,7 +96,7 @@ def test_a_second_question_prefills_only_what_is_new(configure, plain, monkeypat
     llm.reset_stats()
     draft = engine_of(llm).drafter.executors[0]._forward
     monkeypatch.setattr(
-        draft, "exact", functools.partial(lambda start, *a: passes.append(a[0]) or start(*a), draft.exact)
+        draft, "exact", functools.partial(lambda start, *a, **k: passes.append(a[0]) or start(*a, **k), draft.exact)
     )
     [result] = llm.generate([*document, 8, 9], GREEDY)
     assert (result.cached_tokens, llm.stats().prefill_tokens) == (192, 10)

@@ -95,9 +95,9 @@ def test_training_and_decoding_agree_on_every_streams_logits(tmp_path, family, m
         executor = engine_of(llm).executor
         start = executor._forward.start
 
-        def recording(entries, proposals):
-            started = start(entries, proposals)
-            [entry], [drafted], [rows] = entries, proposals, started.rows()
+        def recording(batch, proposals, sampled):
+            started = start(batch, proposals, sampled)
+            [entry], [drafted], [rows] = batch.entries, proposals, started.rows()
             logits = np.concatenate(list(executor._logits(started.target.finish(), range(32))))
             root, kept = tuple(entry.request.tokens[: entry.history.length + len(entry.known)]), rows.proposal
             for path, first, end in zip(kept.paths(), rows.starts, rows.starts[1:], strict=False):
