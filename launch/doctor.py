@@ -1,4 +1,4 @@
-"""Check that this machine is right: versions, GPUs, pinned memory, the kernel, the link and MPS."""
+"""Check that this machine is right: versions, GPUs, pinned memory, tuned settings, the kernel, the link and MPS."""
 
 from absl import flags
 

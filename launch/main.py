@@ -22,6 +22,7 @@ COMMANDS = {
     "bench": "Measure this engine, or any OpenAI-compatible server.",
     "eval": "Score a model on GSM8K, LongBench v2 or MRCR.",
     "calibrate": "Measure how a draft and its target share the GPUs.",
+    "tune": "Find the fastest kernel settings for a model on this GPU.",
     "plan": "Predict what fits on a GPU, and how fast it runs.",
     "doctor": "Check that this machine is right for SpecStream.",
 }

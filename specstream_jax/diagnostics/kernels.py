@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pallas_kernels import Backend, choose_backend
+from pallas_kernels.blocks import PREFILL_ROWS
 from pallas_kernels.reference import Problem, Request, solve_grouped_matmul
 from specstream_jax.diagnostics.findings import Finding, within
 from specstream_jax.diagnostics.machine import first_device
@@ -33,7 +34,7 @@ def check_decoding(backend: Backend, dtype: str) -> Finding:
 
 
 def check_prefill(backend: Backend, dtype: str) -> Finding:
-    return _attention("prefill", backend, Problem(_PREFILL, 256, dtype, group=6, head_dim=128, page_tokens=64))
+    return _attention("prefill", backend, Problem(_PREFILL, PREFILL_ROWS, dtype, group=6, head_dim=128, page_tokens=64))
 
 
 def check_grouped_matmul(backend: Backend, dtype: str) -> Finding:

@@ -19,23 +19,27 @@ _BATCHES = 8  # of distinct chunks, which together outgrow a processor's cache
 
 
 class RandomChunks:
-    """One layer each, offloaded by the engine's own program. Each slot of a transfer batch gets other values."""
+    """One layer each, offloaded by the engine's own program. Neighbours have other values."""
 
     def __init__(self, layout: KVLayout, count: int) -> None:
         layout = dataclasses.replace(layout, layers=1)
         store = KVStore(layout, pool_pages=_SLOTS * layout.chunk_pages, frontier_pages=1)
         pool = layout.spec(store.pool_pages)
         values = np.random.default_rng(0).standard_normal(pool.shape, np.float32)
-        self._batch = values.astype(layout.dtype).view(pool.dtype)
-        store.pool[0] = jax.device_put(self._batch, pool.sharding)
+        stored = values.astype(layout.dtype).view(pool.dtype)
+        store.pool[0] = jax.device_put(stored, pool.sharding)
         pages = np.arange(store.pool_pages).reshape(_SLOTS, -1).tolist()
         offloaded = [store.copy_to_host(pages[index % _SLOTS]) for index in range(count)]
         self.layers: list[Array] = jax.block_until_ready([copy.layers[0] for copy in offloaded if copy.is_whole()])
         if len(self.layers) < count:
             raise RuntimeError("Chunks of normally distributed values could not be packed.")
+        originals = np.split(stored, _SLOTS)
+        self._originals = {id(layer): originals[index % _SLOTS] for index, layer in enumerate(self.layers)}
 
-    def arrived(self, batch: Sequence[Array]) -> bool:
-        return np.concatenate(jax.device_get(batch)).tobytes() == self._batch.tobytes()
+    def arrived(self, sources: Sequence[Array], slots: Sequence[Array]) -> bool:
+        """Whether the first slots hold what these of `layers` were made from."""
+        pairs = zip(sources, jax.device_get(slots[: len(sources)]), strict=True)
+        return all(slot.tobytes() == self._originals[id(source)].tobytes() for source, slot in pairs)
 
 
 def check_link() -> Iterator[Finding]:
@@ -87,7 +91,7 @@ def _compare_copies(layout: KVLayout) -> Finding:
     pinned = [[jax.device_put(np.ones(like.shape, like.dtype), like.sharding) for like in batch] for batch in batches]
     eager = _eager_bandwidth(pinned, staging.current[0].sharding)
     name, figures = "chunk copies", {"in_program_bytes_per_s": in_program, "eager_bytes_per_s": eager}
-    if not chunks.arrived(staging.current):
+    if not chunks.arrived(batches[-1], staging.current):
         remedy = "Do not offload on this machine (host_kv_bytes=0). Look for errors in `nvidia-smi -q` and dmesg."
         return Finding(name, "failed", "the chunks changed on their way to the device", remedy, figures)
     detail = f"unchanged; {in_program / 1e9:.1f} GB/s in a program, {eager / 1e9:.1f} GB/s by eager device_put"

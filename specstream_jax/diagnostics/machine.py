@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pallas_kernels import choose_backend
 from pallas_kernels.runtime import Devices
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
 from specstream_jax.diagnostics.findings import Finding
 from specstream_jax.draft_worker.gpus import Gpu, visible_gpus
 from specstream_jax.engine import runtime
+from specstream_jax.engine.kernels import tuned
 
 _OLDEST_CAPABILITY = (8, 0)  # of the Triton kernels
 
@@ -40,6 +42,7 @@ def check_machine(**given: Any) -> Iterator[Finding]:
     for index, gpu in enumerate(visible_gpus() if devices.platform == "gpu" else []):
         yield judge_gpu(f"GPU {index}", gpu, usage.get(gpu.uuid), options)
     yield judge_host_memory(options, devices, runtime.free_host_bytes())
+    yield from judge_tuning(options, devices, runtime.costs_folder())
     yield judge_compilation_cache(runtime.compilation_folder())
 
 
@@ -69,6 +72,30 @@ def judge_host_memory(options: Options, devices: Devices, free: int) -> Finding:
         remedy = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB holds it below the default of one half. Unset it, or raise it."
         return Finding(name, "warning" if budget else "failed", detail, remedy, figures)
     return Finding(name, "ok", detail, figures=figures)
+
+
+def judge_tuning(options: Options, devices: Devices, folder: Path) -> Iterator[Finding]:
+    """The settings that `specstream tune` has stored for this card and backend."""
+    backend = options.attention_backend
+    if backend == "auto":
+        backend = choose_backend(backend, devices.platform).name
+    in_use = {}
+    for path in sorted(folder.glob(tuned.PATTERN)):
+        try:
+            file = tuned.TunedFile.read(path)
+        except ValueError as error:
+            yield Finding("tuned settings", "warning", f"{error} The defaults serve instead.", tuned.REMEDY)
+            continue
+        if (file.subject["card"], file.subject["backend"]) == (tuned.card(devices), backend):
+            note = "; the defaults won" if file.settings == tuned.DEFAULTS else ""
+            in_use[str(path)] = f"{file.model} ({tuned.describe(file.subject)}{note})"
+    if in_use:
+        detail = f"tuned settings are in use for models of the shape of {', '.join(in_use.values())}"
+    elif devices.platform == "gpu":
+        detail = "no tuned settings are in use, so the defaults serve; `specstream tune MODEL` may find faster ones"
+    else:
+        detail = "no tuned settings are in use, and a CPU has nothing to tune"
+    yield Finding("tuning", "ok", detail, figures={"tuned_files": list(in_use)})
 
 
 def judge_compilation_cache(folder: Path) -> Finding:

@@ -49,7 +49,7 @@ def limit_tpcs(library: str, tpcs: int) -> None:
 
 def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None:
     from specstream_jax.draft_worker.hosting import draft_worker
-    from specstream_jax.engine.assembly import plan_for_this_machine
+    from specstream_jax.engine.assembly import check_kernels, plan_for_this_machine
     from specstream_jax.engine.opening import open_models
     from specstream_jax.models import load_weights
 
@@ -57,6 +57,7 @@ def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None
     shape = plan_for_this_machine(options, models.target.config, None).target
     if mask:
         limit_tpcs(*mask)
+    check_kernels(shape)
     weights = load_weights(shape.model, models.target, "the draft")
     worker = draft_worker(options, shape, weights, models.tokenizer, f"ipc://{folder}/draft")
     worker.shares_devices = True

@@ -21,10 +21,12 @@ from specstream_jax.drafting import (
 from specstream_jax.drafting.width import WidthController, width_choices
 from specstream_jax.engine import runtime
 from specstream_jax.engine.engine import Engine
-from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, plan_memory
+from specstream_jax.engine.kernels import first_use, tuned
+from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, plan_memory, without_pool
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.engine.warm_up import Programs, WarmUp, planned_programs
 from specstream_jax.executor import Clock, DraftExecutor, Executor, ExecutorShape, Hooks, ProgramSet, catalogue
+from specstream_jax.executor.program_set import default_program_set
 from specstream_jax.models import ShardedConfig, Weights, load_stream_weights, load_weights, weight_bytes
 
 _log = logging.getLogger("specstream")
@@ -65,10 +67,12 @@ def plan_for_this_machine(
     draft: ModelConfig | None,
     program_set: ProgramSet | None = None,
     more: Room = NO_ROOM,
+    use_tuned: bool = True,
 ) -> MemoryPlan:
     """Counts on `more` than the memory that is free, or on less if that is negative."""
     devices = runtime.start_jax(options)
     models = sharded_configs(options, target, draft, devices)
+    settings = {model: tuned_settings(options, model) for model in models if model and use_tuned}
     free_host = runtime.free_host_bytes() + more.host
     free_device = runtime.free_device_bytes(devices) + more.device
     if devices.platform == "cpu":  # the two are one memory
@@ -77,7 +81,16 @@ def plan_for_this_machine(
         taken = kv + weights - max(more.device, 0)
         free_host = max(0, free_host - devices.count * taken)
     host_budget = runtime.host_kv_budget(options, devices, free_host)
-    return plan_memory(options, *models, free_device, host_budget, program_set)
+    return plan_memory(options, *models, free_device, host_budget, program_set, settings)
+
+
+def tuned_settings(options: Options, model: ShardedConfig) -> tuned.Tuned:
+    return tuned.find(runtime.costs_folder(), without_pool(options, model, default_program_set(model)))
+
+
+def check_kernels(shape: ExecutorShape, self_drafts: bool = False) -> None:
+    """For each model, before any weights are loaded. It costs nothing once this kind of card has passed."""
+    first_use.require_trust(shape, self_drafts, runtime.costs_folder())
 
 
 def draft_model(
@@ -99,6 +112,8 @@ def draft_model(
 def build_engine(
     options: Options, plan: MemoryPlan, target: Checkpoint, draft: Checkpoint | None, parts: Parts = USUAL_PARTS
 ) -> Engine:
+    for shape in plan.shapes:
+        check_kernels(shape, bool(plan.widths.self_drafts))
     model = plan.target.model
     executor = Executor(
         plan.target,

@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from offload import PACKABLE, KVLayout, Offloading, Tiering, staging_bytes
 from pallas_kernels import choose_backend
+from pallas_kernels.blocks import BlockedBackend
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
 from specstream_jax.drafting.width import Widths, width_choices
 from specstream_jax.engine.admission import Limits, longest_request
+from specstream_jax.engine.kernels.tuned import DEFAULTS, Tuned
 from specstream_jax.executor import ExecutorShape, ProgramSet
 from specstream_jax.executor.program_set import default_program_set
 from specstream_jax.models import ShardedConfig, weight_bytes
@@ -112,11 +115,16 @@ def plan_memory(
     free_device: int,
     host_budget: int,
     program_set: ProgramSet | None = None,
+    tuned: Mapping[ShardedConfig, Tuned] | None = None,
 ) -> MemoryPlan:
     """`free_device` is each device's memory before the weights are loaded. By default the programs are the device's."""
     models = [target, draft] if draft else [target]
     program_set = program_set or default_program_set(target)
-    plan = functools.partial(_plan, options, models, free_device, host_budget, program_set)
+    tuned = dict.fromkeys(models, DEFAULTS) | dict(tuned or {})
+    transfer_bytes = tuned[target].transfer_bytes
+    if transfer_bytes and program_set.transfer_bytes:  # a set with no large batches keeps none
+        program_set = dataclasses.replace(program_set, transfer_bytes=transfer_bytes)
+    plan = functools.partial(_plan, options, models, free_device, host_budget, program_set, tuned)
     widths = width_choices(options)
     if options.widths or widths.resident == widths.streamed:
         return plan(widths)
@@ -137,6 +145,7 @@ def _plan(
     free_device: int,
     host_budget: int,
     program_set: ProgramSet,
+    tuned: Mapping[ShardedConfig, Tuned],
     widths: Widths,
 ) -> MemoryPlan:
     target = models[0]
@@ -159,7 +168,7 @@ def _plan(
     host_chunks = host_budget // chunk_bytes if may_offload else 0
     tiering = Tiering(options.tail_tokens, host_chunks, options.residency == "offload", options.prefix_cache)
 
-    shapes = [_without_pool(options, model, program_set) for model in models]
+    shapes = [without_pool(options, model, program_set, tuned[model]) for model in models]
     if host_chunks:
         shapes[0] = _with_streaming(options, shapes[0], int(budget * _SPEED_SHARE))
     pages = _pool_pages(options, shapes, budget, limits, tiering, widths.self_drafts)
@@ -167,10 +176,15 @@ def _plan(
     return MemoryPlan(shapes[0], shapes[1] if len(shapes) > 1 else None, tiering, limits, widths)
 
 
-def _without_pool(options: Options, model: ShardedConfig, program_set: ProgramSet) -> ExecutorShape:
+def without_pool(
+    options: Options, model: ShardedConfig, program_set: ProgramSet, tuned: Tuned = DEFAULTS
+) -> ExecutorShape:
+    backend = choose_backend(options.attention_backend, model.devices.platform, model.devices.capability)
+    if isinstance(backend, BlockedBackend):
+        backend = dataclasses.replace(backend, tuned=tuned.launches)
     return ExecutorShape(
         model=model,
-        backend=choose_backend(options.attention_backend, model.devices.platform, model.devices.capability),
+        backend=backend,
         layout=model.kv_layout(options.chunk_tokens),
         program_set=program_set,
         pool_pages=0,

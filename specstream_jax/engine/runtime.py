@@ -17,6 +17,7 @@ from pallas_kernels.runtime import Devices
 from specstream_jax.core.cuda_notices import has_cuda_plugin, has_nvidia_driver, without_cuda_notices
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
+from specstream_jax.engine.kernels.comparing import KernelError
 
 MEMORY_SHARE = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses to have both
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
@@ -77,6 +78,8 @@ def start_jax(options: Options) -> Devices:
 def explaining_memory(to_lower: str = "device_kv_bytes, host_kv_bytes or gpu_memory_utilization") -> Iterator[None]:
     try:
         yield
+    except KernelError:  # a kernel that asks for too much shared memory gets XLA's same words
+        raise
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         # JAX's quick way of calling a program raises a ValueError. A program whose input failed wraps that message.
         found = re.search("(RESOURCE_EXHAUSTED|Out of memory allocating).*", str(error))
@@ -164,6 +167,7 @@ def compilation_folder() -> Path:
 
 
 def costs_folder() -> Path:
+    """Of the cost table, the kernels that have passed their check, and tuned settings."""
     return compilation_folder() / "costs"
 
 

@@ -94,11 +94,7 @@ def remembered(folder: Path | None, shape: ExecutorShape, kind: type[Costs], mea
     if (stored := _read(path, kind)) is not None:
         return stored
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(json.dumps(dataclasses.asdict(measured), separators=(",", ":")).encode())
-        os.chmod(file.name, 0o644)
-        os.replace(file.name, path)
+        write_json(path, dataclasses.asdict(measured))
     except OSError as error:
         _log.warning(
             "The cost table cannot be kept (%s), so a call may round differently after a restart. "
@@ -106,6 +102,20 @@ def remembered(folder: Path | None, shape: ExecutorShape, kind: type[Costs], mea
             error,
         )
     return measured
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Whole or not at all, since another process may be reading it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(json.dumps(content, separators=(",", ":")).encode())
+    os.chmod(file.name, 0o644)
+    os.replace(file.name, path)
+
+
+def digest(facts: object) -> str:
+    """For a file's name."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _read(path: Path, kind: type[Costs]) -> Costs | None:
@@ -120,4 +130,4 @@ def _fingerprint(shape: ExecutorShape) -> str:
     model = shape.model
     machine = (model.devices.mesh.devices[0].device_kind, model.devices.count, platform.machine(), os.cpu_count())
     programs = (shape.backend, shape.program_set, shape.layout.chunk_tokens, shape.layout.packs)
-    return hashlib.sha256(repr((machine, model.config, model.dtype, programs)).encode()).hexdigest()[:16]
+    return digest((machine, model.config, model.dtype, programs))

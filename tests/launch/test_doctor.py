@@ -62,9 +62,10 @@ def test_versions(monkeypatch):
 def test_a_driver_that_jax_does_not_use(tmp_path, monkeypatch):
     install(tmp_path, monkeypatch, "nvidia-smi", "echo 'GPU-1, A800, 580.1, 9000'; echo 'GPU-2, A800, 580.1, [N/A]'")
     assert machine._usage() == {"GPU-1": ("A800", "580.1", 9000 << 20)}
-    assert statuses(machine.check_machine()) == {"devices": "warning", "host memory": "ok", "compilation cache": "ok"}
+    others = {"tuning": "ok", "compilation cache": "ok"}
+    assert statuses(machine.check_machine()) == {"devices": "warning", "host memory": "ok"} | others
     monkeypatch.delenv("JAX_PLATFORMS")
-    expected = {"devices": "failed", "host memory": "failed", "compilation cache": "ok"}
+    expected = {"devices": "failed", "host memory": "failed"} | others
     assert statuses(machine.check_machine(host_kv_bytes=1 << 60)) == expected
 
 

@@ -84,6 +84,8 @@ def test_predicted_bytes_are_those_that_the_engine_allocates(devices):
         store = KVStore(layout, shape.pool_pages, shape.frontier_pages)
         staging = Staging(layout, shape.staging_slots)
         kv_bytes += held([store.pool, store.frontier, staging.current, staging.spare])
+    assert plan.target.offloading.behind
+    kv_bytes += plan.target.layout.offloaded_bytes  # a chunk that is leaving, which exists only as it crosses
     assert kv_bytes == plan.device_kv_bytes > 3.9 * 2**20
 
 

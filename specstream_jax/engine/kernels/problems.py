@@ -1,0 +1,283 @@
+"""Random problems at a model's shapes, each as a program of a backend's kernels and with XLA's answer."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from offload import SINK_TOKENS
+from pallas_kernels import CPU_SUM_OPTIONS, Backend, Source, Splits, TreeMask, sort_into_tiles, tree_intervals
+from pallas_kernels.contract import SPANS
+from pallas_kernels.runtime import Devices, Program, Spec
+from pallas_kernels.xla_fold import XlaBackend
+from specstream_jax.executor import ExecutorShape
+
+_DRAWS = 262_147  # a prime number of them, repeated: that costs only a copy, and leaves all rows distinct
+_QUERY_SCALE = 1.5  # a few keys then matter to each row, so a wrong one shows
+_SLOT_PAGES = 2
+_XLA_ROWS = 32  # in one call
+_EXPERTS = 3
+
+Spans = Int[np.ndarray, "requests sources 2"]
+
+
+class Problem(Protocol):
+    name: str
+    program: Program
+    reference: Program  # which other problems may share
+
+    def run(self) -> Any:
+        """Issues the program."""
+
+    def answers(self) -> tuple[np.ndarray, np.ndarray]:
+        """The backend's and XLA's, from every device, each as [rows, values]."""
+
+
+class Form(enum.Enum):
+    RESIDENT = "resident KV"
+    STREAMED = "streamed KV"
+    QUANTISED = "4-bit copies"
+
+
+class _Arrays(NamedTuple):
+    pool: Any
+    frontier: Any
+    page_table: Any
+    codes: Any
+    scales: Any
+
+
+class RandomKV:
+    """One layer's histories, in scattered pages whose unused ends hold NaN.
+
+    After those the pool has pages that serve as staging slots, and one of scales. Any bits serve as 4-bit codes.
+    """
+
+    def __init__(self, shape: ExecutorShape, lengths: Sequence[int]) -> None:
+        self.shape = shape
+        self.known_answers: dict[object, np.ndarray] = {}  # XLA's, which no backend's setting changes
+        layout = shape.layout
+        page_tokens = layout.page_tokens
+        random = np.random.default_rng(0)
+        self.lengths = np.array(lengths)
+        counts = -(-self.lengths // page_tokens)
+        self.starts = (counts.cumsum() - counts) * page_tokens
+        self.first_slot_page = int(counts.sum())
+        page_table = random.permutation(self.first_slot_page)
+
+        page = (2, layout.kv_heads, page_tokens, layout.head_dim)
+        pool = repeated_normal(
+            random, (self.first_slot_page + max(shape.staging_slots, 1) * _SLOT_PAGES + 1, *page), layout.dtype
+        )
+        for end in self.starts + self.lengths:
+            if end % page_tokens:
+                pool[page_table[end // page_tokens], :, :, end % page_tokens :] = np.nan
+        lows, steps = pool[-1, :, :, 0::2], pool[-1, :, :, 1::2]
+        lows[:] = random.uniform(-2, -1, lows.shape)
+        steps[:] = random.uniform(0.1, 0.3, steps.shape)
+        cells = random.integers(page_tokens // layout.code_rows, size=len(page_table))
+        codes = page_table * page_tokens + cells * layout.code_rows
+        scales = (len(pool) - 1) * page_tokens + 2 * random.integers(page_tokens // 2, size=len(page_table))
+        frontier = repeated_normal(random, (shape.frontier_pages, *page), layout.dtype)
+
+        stored = (pages.view(layout.stored_dtype) for pages in (pool, frontier))
+        tables = (table.astype(np.int32) for table in (page_table, codes, scales))
+        self.arrays = layout.devices.upload(_Arrays(*stored, *tables))
+
+    @functools.cached_property
+    def reference(self) -> Program:
+        """XLA's fold, a row at a time. So one small program serves every problem, and shares no work list with any."""
+        xla = XlaBackend()
+
+        def attend(arrays: _Arrays, queries: Array, mask: TreeMask, work: Array) -> Array:
+            def one_row(inputs: tuple[Array, Array, Array]) -> Array:
+                query, order, line = inputs
+                sources = _resident_sources(arrays, mask._replace(order=order[None])) + _quantised_sources(arrays)
+                state = xla.first_fold(1, query[:, None], sources, line[None])
+                return xla.finish(state, line[None], jnp.float32)[0]
+
+            return lax.map(one_row, (queries, mask.order, work))[None]
+
+        kv_heads, group, head_dim, dtype = self.shape.heads
+        spec = self.shape.model.devices.spec
+        rows = (_XLA_ROWS, kv_heads, group, head_dim)
+        edges = spec((self.shape.frontier_pages * self.shape.layout.page_tokens,), jnp.int32)
+        mask = TreeMask(spec((_XLA_ROWS,), jnp.int32), edges, edges)  # type: ignore[arg-type]
+        arguments = (self.arrays, spec(rows, dtype), mask, spec((_XLA_ROWS, SPANS + 8), jnp.int32))
+        return _program("XLA's attention", self.shape.model.devices, attend, arguments)
+
+
+class Attention:
+    """A tree of new tokens after each history, in a bucket of `rows`: the folds of one form, and the merge."""
+
+    def __init__(
+        self, kv: RandomKV, backend: Backend, form: Form, rows: int, trees: Sequence[Sequence[int]], slots: int = 0
+    ) -> None:
+        """A tree is the parent of each node. `slots` are those of a streamed fold."""
+        self.name = f"attention over {form.value} for {rows} rows"
+        self.reference = kv.reference
+        self._kv = kv
+        self._backend = backend
+        self._form = form
+        self._slots = slots
+        self._question = (form, rows, tuple(map(tuple, trees)), slots)
+        shape = kv.shape
+        self._widths = np.array(list(map(len, trees)))
+        self._tiling = backend.tiling(rows, shape.heads, max(len(trees), min(rows, shape.max_requests)))
+        kv_heads, group, head_dim, dtype = shape.heads
+        self._queries = repeated_normal(
+            np.random.default_rng(1), (kv_heads, rows, group, head_dim), dtype, _QUERY_SCALE
+        )
+        self._mask = _tree_mask(trees, rows, shape.frontier_pages * shape.layout.page_tokens)
+        self._spans = self._lay_out()
+        devices = shape.model.devices
+        self._arguments = (kv.arrays, *devices.upload((self._queries, self._mask, *self._work_lists(rows))))
+        self.program = _program(self.name, devices, self._attend, self._arguments)
+
+    def run(self) -> Array:
+        return self.program(*self._arguments)
+
+    def answers(self) -> tuple[np.ndarray, np.ndarray]:
+        found = np.asarray(self.run())[:, : self._widths.sum()]
+        known = self._kv.known_answers
+        if self._question not in known:
+            known[self._question] = self._expected()
+        return _by_row(found), _by_row(known[self._question])
+
+    def _expected(self) -> Float[np.ndarray, "devices rows kv_heads group head_dim"]:
+        count = self._widths.sum()
+        spans = np.repeat(self._spans, self._widths, axis=0).reshape(count, -1)
+        work = np.column_stack([np.tile([0, 0, 1], (count, 1)), spans]).astype(np.int32)
+        parts = []
+        for first in range(0, count, _XLA_ROWS):
+            rows = np.minimum(np.arange(first, first + _XLA_ROWS), count - 1)
+            inputs = (self._queries.swapaxes(0, 1)[rows], self._mask._replace(order=self._mask.order[rows]), work[rows])
+            parts.append(self.reference(self._kv.arrays, *self._kv.shape.model.devices.upload(inputs)))
+        return np.concatenate(jax.device_get(parts), 1)[:, :count]
+
+    def _attend(self, arrays: _Arrays, queries: Array, mask: TreeMask, first: Array, then: Array, merges: Array) -> Any:
+        backend = self._backend
+        state = backend.first_fold(self._tiling.state_rows, queries, _resident_sources(arrays, mask), first)
+        if self._form is Form.QUANTISED:
+            state = backend.fold(state, queries, _quantised_sources(arrays), then)
+        if self._form is Form.STREAMED:
+            starts = self._kv.first_slot_page + _SLOT_PAGES * np.arange(self._slots)
+            slots = [Source(arrays.pool[start : start + _SLOT_PAGES], whole_pages=True) for start in starts]
+            state = backend.fold(state, queries, slots, then)
+        return backend.finish(state, merges, queries.dtype)[None]
+
+    def _lay_out(self) -> Spans:
+        """In the page table, the frontier, the 4-bit copies, and the pool as it lies."""
+        kv = self._kv
+        page_tokens = kv.shape.layout.page_tokens
+        spans = np.zeros((len(self._widths), 4, 2), np.int32)
+        spans[:, 0] = np.column_stack([kv.starts, kv.starts + kv.lengths])
+        spans[:, 1] = np.column_stack([self._widths.cumsum() - self._widths, self._widths.cumsum()])
+        staged = kv.first_slot_page * page_tokens
+        if self._form is Form.QUANTISED:  # all but the last page of each history, and a few exact first tokens
+            long = kv.lengths > page_tokens
+            tails = (kv.starts + (kv.lengths - 1) // page_tokens * page_tokens)[long]
+            spans[long, 0, 0] = tails
+            spans[long, 2] = np.column_stack([kv.starts[long] + SINK_TOKENS, tails])
+            spans[long, 3] = (staged + SINK_TOKENS, staged + 2 * SINK_TOKENS)
+        if self._form is Form.STREAMED:  # the first request reads every slot, and the last shares one
+            end = staged + self._slots * _SLOT_PAGES * page_tokens
+            spans[-1, 3] = (end - _SLOT_PAGES * page_tokens, end)
+            spans[0, 3] = (staged, end)
+        return spans
+
+    def _work_lists(self, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the first fold, for the second, and for the merge."""
+        page_tokens = self._kv.shape.layout.page_tokens
+        step = self._tiling.query_rows
+        cuts = []
+        for owner, (first, end) in enumerate(self._spans[:, 1]):
+            cuts += [(row, min(step, end - row), owner) for row in range(first, end, step)]
+        blocks = np.array(cuts)[:, :2]
+        spans = self._spans[np.array(cuts)[:, 2]]
+        spans[:, 1, 1] = blocks.sum(1)  # no node sees a later one
+        splits = Splits(blocks, np.diff(spans).sum((1, 2)), self._tiling, page_tokens)
+        second = spans[:, 2:]
+        if self._form is Form.STREAMED:
+            starts = (self._kv.first_slot_page + _SLOT_PAGES * np.arange(self._slots)) * page_tokens
+            second = np.clip(spans[:, 3:] - starts[:, None], 0, _SLOT_PAGES * page_tokens)
+        return splits.work(spans[:, :2], first=True), splits.work(second), splits.merges(rows)
+
+
+class ExpertsMatmul:
+    """Both matrices of a few experts, at each size of tile that the buckets give."""
+
+    name = "the experts' matmul"
+
+    def __init__(self, shape: ExecutorShape) -> None:
+        model = shape.model
+        hidden, inner = model.config.hidden_size, model.intermediate_size
+        random = np.random.default_rng(0)
+        groups = np.array([*reversed(range(_EXPERTS)), -1], np.int32)
+        operands = []
+        for outputs, inputs in ((2 * inner, hidden), (hidden, inner)):
+            tiles = [repeated_normal(random, (len(groups), tile, inputs), model.dtype) for tile in expert_tiles(shape)]
+            operands.append((tiles, repeated_normal(random, (_EXPERTS, outputs, inputs), model.dtype)))
+
+        def multiply(backend: Backend, operands: Any, groups: Array) -> Array:
+            products = [backend.grouped_matmul(each, weights, groups) for tiles, weights in operands for each in tiles]
+            return jnp.concatenate([each[:_EXPERTS].reshape(_EXPERTS, -1) for each in products], 1)[None]
+
+        self._arguments = model.devices.upload((operands, groups))
+        self.program, self.reference = (
+            _program(f"{self.name} ({each.name})", model.devices, functools.partial(multiply, each), self._arguments)
+            for each in (shape.backend, XlaBackend())
+        )
+
+    def run(self) -> Array:
+        return self.program(*self._arguments)
+
+    def answers(self) -> tuple[np.ndarray, np.ndarray]:
+        return _by_row(np.asarray(self.run())), _by_row(np.asarray(self.reference(*self._arguments)))
+
+
+def expert_tiles(shape: ExecutorShape) -> list[int]:
+    """The sizes of tile that the experts' matmul gets. A dense model has none."""
+    if not (experts := shape.model.config.experts):
+        return []
+    program_set = shape.program_set
+    sort = functools.partial(sort_into_tiles, groups=experts.count)
+    buckets = {*program_set.buckets, *program_set.streamed_buckets, *program_set.quantised_buckets}
+    routings = [Spec((rows * experts.per_token,), jnp.int32) for rows in buckets]
+    return sorted({jax.eval_shape(sort, routing).members.shape[1] for routing in routings})
+
+
+def _resident_sources(arrays: _Arrays, mask: TreeMask) -> list[Source]:
+    return [Source(arrays.pool, arrays.page_table), Source(arrays.frontier, mask=mask)]
+
+
+def _quantised_sources(arrays: _Arrays) -> list[Source]:
+    return [Source(arrays.pool, arrays.codes, scales=arrays.scales), Source(arrays.pool)]
+
+
+def _tree_mask(trees: Sequence[Sequence[int]], rows: int, frontier_tokens: int) -> Any:
+    edges = np.zeros((2, frontier_tokens), np.int32)
+    intervals = np.concatenate([tree_intervals(parents) for parents in trees], 1)
+    edges[:, : intervals.shape[1]] = intervals
+    return TreeMask(edges[0, :rows], edges[0], edges[1])  # type: ignore[arg-type]
+
+
+def _program(name: str, devices: Devices, function: Callable[..., Any], arguments: Any) -> Program:
+    """Every device solves the whole problem, and the result has their answers along its first axis."""
+    specs = jax.tree.map(lambda array: devices.spec(array.shape, array.dtype), arguments)
+    answers = devices.spec((1,), jnp.float32, split=0)  # a program reads only the sharding of its results
+    return Program(name, devices, function, specs, answers, cpu_options=CPU_SUM_OPTIONS)
+
+
+def repeated_normal(random: np.random.Generator, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> np.ndarray:
+    return np.resize((scale * random.standard_normal(_DRAWS, np.float32)).astype(jnp.dtype(dtype)), shape)
+
+
+def _by_row(answer: np.ndarray) -> Float[np.ndarray, "rows values"]:
+    return answer.astype(np.float32).reshape(answer.shape[0] * answer.shape[1], -1)
