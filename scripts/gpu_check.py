@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from scripts.gpu_parts.goals import judge_goals
 from specstream_jax.diagnostics.findings import Finding, any_failed, tally
 from specstream_jax.diagnostics.isolation import run_isolated
 
@@ -47,7 +48,7 @@ def _tokens(name: str, model: str, drafter: str = "none", pack_history: bool = F
 
 STAGES = [
     Stage(
-        25,
+        20,
         [
             Part("machine/versions", "specstream_jax.diagnostics.versions:check_versions"),
             Part("machine/devices", "specstream_jax.diagnostics.machine:check_machine"),
@@ -64,26 +65,25 @@ STAGES = [
             _tokens("packed", "qwen3", pack_history=True),
             _tokens("self", "qwen3", drafter="self", pack_history=True, widths=[8]),
             _tokens("experts", "qwen3_moe"),
+            Part("tokens/prefill", "scripts.gpu_parts.exactness:check_prefill_and_chain"),
         ],
     ),
-    _alone(15, "attention/memory", "scripts.gpu_parts.attention:measure_memory"),
-    *(
-        _alone(20, f"attention/{name}", "scripts.gpu_parts.attention:measure_backend", backend=name)
-        for name in BACKENDS
-    ),
-    _alone(15, "attention/cudnn", "scripts.gpu_parts.attention:measure_cudnn"),
-    _alone(20, "attention/torch", "scripts.gpu_parts.attention:measure_torch"),
+    _alone(15, "machine/limits", "scripts.gpu_parts.limits:measure_device"),
+    _alone(115, "resident/engine", "scripts.gpu_parts.resident:measure_engine"),
+    _alone(40, "resident/transformers", "scripts.gpu_parts.peer:measure_transformers"),
+    _alone(25, "attention/pallas", "scripts.gpu_parts.attention:measure_backend", backend="pallas"),
+    _alone(25, "attention/cudnn", "scripts.gpu_parts.attention:measure_cudnn"),
+    _alone(20, "attention/triton", "scripts.gpu_parts.attention:measure_backend", backend="triton"),
     _alone(15, "link/copies", "specstream_jax.diagnostics.link:check_link"),
-    _alone(35, "link/raw", "scripts.gpu_parts.streaming:measure_round", packs=False),
-    _alone(35, "link/packed", "scripts.gpu_parts.streaming:measure_round", packs=True),
-    _alone(105, "modes/paper", "scripts.gpu_parts.modes:compare_modes", modes="k1,k2,k3,k4,k5", max_tokens=128),
-    _alone(120, "modes/self", "scripts.gpu_parts.modes:compare_modes", modes="k5,packed,specstream", max_tokens=256),
-    _alone(50, "mps/sweep", "scripts.gpu_parts.mps_sweep:sweep"),  # last, since a daemon takes a while to leave
+    _alone(30, "link/packed", "scripts.gpu_parts.streaming:measure_round", packs=True),
+    _alone(30, "link/raw", "scripts.gpu_parts.streaming:measure_round", packs=False),
+    _alone(120, "modes", "scripts.gpu_parts.modes:compare_modes", modes="k1,k5,specstream", max_tokens=192),
+    _alone(40, "mps/sweep", "scripts.gpu_parts.mps_sweep:sweep"),  # last, since a daemon takes a while to leave
 ]
 
 
 def choose(names: Sequence[str]) -> list[Stage]:
-    """The parts or groups of parts with these names, and always the machine, which says where they ran."""
+    """The parts or groups of parts with these names, and always the machine, which says what they ran on."""
     known = {name for stage in STAGES for part in stage.parts for name in (part.name, part.name.split("/")[0])}
     if unknown := [name for name in names if name not in known]:
         raise SystemExit(f"There is no part {unknown[0]!r}. Choose from: {' '.join(sorted(known))}")
@@ -142,9 +142,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.environ["JAX_PLATFORMS"] = "cuda,cpu"
         result = {"version": VERSION, "on_gpu": on_gpu, "complete": complete}
         result |= {"passed": complete and not any_failed(everything), "parts": parts}
+        goals = list(judge_goals(everything, on_gpu))
+        result["goals"] = list(map(dataclasses.asdict, goals))
         # After every part, so that an interruption loses only one. JSON has no NaN, which a broken kernel may give.
         output.write_text(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2) + "\n")
-    print(f"\n{tally(everything)}. The result is in {output}.", *[NO_GPU] * (not on_gpu), sep="\n")
+    print("\nThe goals, for Qwen3-8B on an H100", *goals, sep="\n")
+    print(f"\n{tally(everything + goals)}. The result is in {output}.", *[NO_GPU] * (not on_gpu), sep="\n")
     return int(any_failed(everything))
 
 

@@ -11,17 +11,20 @@ import numpy as np
 
 from offload import KVLayout
 from pallas_kernels import Backend, choose_backend
+from pallas_kernels.blocks import PREFILL_ROWS
 from scripts.gpu_parts import program_sets
 from specstream_jax import SamplingParams
 from specstream_jax.api.llm_engine import LLMEngine
 from specstream_jax.core.options import Options
-from specstream_jax.core.results import Stats
+from specstream_jax.core.results import Result, Stats
 from specstream_jax.diagnostics import kernels
 from specstream_jax.diagnostics.findings import Finding, Skip, within
 from specstream_jax.diagnostics.machine import first_device
+from specstream_jax.executor.fused import fused_programs
 
 TINY = Path(__file__).resolve().parents[2] / "tests/data/tiny"
 _OFFLOADED = {"residency": "offload", "chunk_tokens": 16, "tail_tokens": 16, "host_kv_bytes": "64MiB"}
+_PREFILL_REQUESTS = 4  # of 150 tokens each
 _REMEDY = "Report this with the JSON result."
 
 
@@ -52,22 +55,54 @@ def check_tokens(model: str, **given: Any) -> Iterator[Finding]:
         given["tensor_parallel"] = 2
     name = ", ".join([f"tiny {model}", *(f"{option}={value}" for option, value in given.items())])
     options = Options(model=str(TINY / model), dtype="float32", max_num_seqs=1, **_OFFLOADED, **given)
-    expected = json.loads((TINY / model / "expected.json").read_text())
-    params = SamplingParams(max_tokens=len(expected["greedy_ids"]), temperature=0, logprobs=0, ignore_eos=True)
-    # Only the programs that the request calls are compiled, which is about half of them.
     with contextlib.closing(LLMEngine(options, program_set=program_set)) as llm_engine:
-        (request,) = llm_engine.run([llm_engine.requests.make(expected["prompt_ids"], params)])
+        results = _generate(llm_engine)
         faults = _unused_paths(options, llm_engine.engine.stats(), llm_engine.plan.target.layout)
-    if request.error:
-        raise request.error
-    result = request.result()
-    if result.token_ids != expected["greedy_ids"]:
-        faults.insert(0, f"other tokens than the reference's: {result.token_ids}")
+    yield _judge(name, options, results, faults)
+
+
+def check_prefill_and_chain() -> Iterator[Finding]:
+    """Resident: prompts that fill a prefill's bucket together, and chains from the model as its own draft."""
+    program_set = None if first_device().platform == "gpu" else program_sets.WITH_PREFILL
+    model = str(TINY / "qwen3")
+    chains = {"draft_model": model, "drafter": "model", "proposal_shape": "chain", "widths": [4]}
+    resident = {"host_kv_bytes": 0, "device_kv_bytes": "32MiB", "prefix_cache": False}
+    options = Options(model=model, dtype="float32", max_num_seqs=_PREFILL_REQUESTS, **chains, **resident)
+    with contextlib.closing(LLMEngine(options, program_set=program_set)) as llm_engine:
+        results = _generate(llm_engine)
+        stats, shape = llm_engine.engine.stats(), llm_engine.plan.target
+    faults = []
+    large = [shape.exact_pass(rows) for rows in shape.program_set.buckets if rows >= PREFILL_ROWS]
+    if not any(fused_programs(bucket, False).resident(shape.layout.layers, embeds=True).ready for bucket in large):
+        faults.append(f"no pass had {PREFILL_ROWS} rows")
+    if stats.accepted_tokens <= stats.draft_tokens / 2:
+        faults.append(f"only {stats.accepted_tokens} of {stats.draft_tokens} tokens of its own chains were accepted")
+    yield _judge(f"tiny qwen3, {_PREFILL_REQUESTS} prompts at once, with a draft's chains", options, results, faults)
+
+
+def _recorded(options: Options) -> dict[str, Any]:
+    return json.loads(Path(options.model, "expected.json").read_text())
+
+
+def _generate(llm_engine: LLMEngine) -> list[Result]:
+    """The recorded prompt, as often as can run at once. Only the programs that it calls are compiled."""
+    expected = _recorded(llm_engine.options)
+    params = SamplingParams(max_tokens=len(expected["greedy_ids"]), temperature=0, logprobs=0, ignore_eos=True)
+    made = [llm_engine.requests.make(expected["prompt_ids"], params) for _ in range(llm_engine.options.max_num_seqs)]
+    for request in llm_engine.run(made):
+        if request.error:
+            raise request.error
+    return [request.result() for request in made]
+
+
+def _judge(name: str, options: Options, results: list[Result], faults: list[str]) -> Finding:
+    expected = _recorded(options)
+    if wrong := [result.token_ids for result in results if result.token_ids != expected["greedy_ids"]]:
+        faults = [f"other tokens than the reference's: {wrong[0]}", *faults]
     if faults:
-        yield Finding(name, "failed", "; ".join(faults), _REMEDY)
-    else:
-        error = np.abs(np.subtract(result.logprobs, expected["greedy_logprobs"])).max()
-        yield within(f"{name}: same tokens, and log-probabilities", error, 1e-3, _REMEDY)
+        return Finding(name, "failed", "; ".join(faults), _REMEDY)
+    error = np.abs(np.subtract([result.logprobs for result in results], expected["greedy_logprobs"])).max()
+    return within(f"{name}: same tokens, and log-probabilities", error, 1e-3, _REMEDY)
 
 
 def _unused_paths(options: Options, stats: Stats, layout: KVLayout) -> list[str]:

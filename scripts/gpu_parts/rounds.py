@@ -1,14 +1,18 @@
 """The engine's forward pass over made-up histories, which need no prefill."""
 
 import dataclasses
+import sys
 from typing import NamedTuple
 
 from offload import Chunk, History, KVStore, PrefixKeys, Staging, fetch_program
-from pallas_kernels import Backend, choose_backend
-from pallas_kernels.runtime import Devices, compile_together
+from pallas_kernels import Backend
+from pallas_kernels.runtime import Devices, compile_together, zeros
 from scripts.gpu_parts import configs
+from specstream_jax.core.options import Options
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.diagnostics.link import RandomChunks
+from specstream_jax.engine.assembly import tuned_settings
+from specstream_jax.engine.memory import staging_slots, without_pool
 from specstream_jax.executor import ExecutorShape
 from specstream_jax.executor.ends import embedding_program
 from specstream_jax.executor.forward import Forward
@@ -16,6 +20,8 @@ from specstream_jax.executor.fused import fused_programs
 from specstream_jax.executor.metadata import count_tokens, lay_out
 from specstream_jax.executor.passes import Pass
 from specstream_jax.executor.program_set import GPU, default_program_set
+from specstream_jax.executor.sampler_programs import sampled_spec
+from specstream_jax.executor.shapes import PassShape
 from specstream_jax.executor.streaming import Streaming
 from specstream_jax.models import ShardedConfig, Weights, load_weights
 
@@ -23,7 +29,7 @@ _DISTINCT_ARRAYS = 32 * GPU.transfer_chunks  # in host memory; they outgrow any 
 
 
 class Load(NamedTuple):
-    """Each request's share of a round. Together their offloaded chunks must fill whole transfer batches."""
+    """Each request's share of a round. Together their offloaded chunks must fill whole small transfer batches."""
 
     requests: int
     width: int
@@ -43,12 +49,12 @@ class Round:
         self, config: configs.Config, load: Load, devices: Devices, packs: bool = False, backend: Backend | None = None
     ) -> None:
         model, weights = _model(config, load, devices)
-        backend = backend or choose_backend("auto", devices.platform, devices.capability)
         self.shape = _shape(model, load, packs, backend)
         layout = self.shape.layout
         self.staging = Staging(layout, self.shape.staging_slots)
         store = KVStore(layout, self.shape.pool_pages, self.shape.frontier_pages)
         self._forward = Forward(self.shape, weights, store, self.staging, Streaming())
+        self._sampled = zeros(sampled_spec(devices, self.shape.program_set))
 
         count = load.requests * load.offloaded_chunks
         self.streamed_bytes = count * layout.offloaded_bytes  # by each device, in one pass
@@ -65,10 +71,17 @@ class Round:
             self._compile_streaming()
 
     def start(self) -> Pass:
-        return self._forward.exact(self._segments)
+        return self._forward.exact(self._segments, self._sampled)
 
     def last_batch_arrived(self) -> bool:
-        return self._chunks.arrived(self.staging.current)
+        bucket = self._streamed_bucket
+        histories = [segment.history for segment in self._segments]
+        *_, last = Streaming().batches(histories, bucket.small_batch, bucket.large_batch)
+        return self._chunks.arrived([chunk.host[-1] for chunk in last], self.staging.current)
+
+    @property
+    def _streamed_bucket(self) -> PassShape:
+        return self.shape.exact_pass(count_tokens(self._segments), streamed=True)
 
     def _offload(self, count: int) -> list[Chunk]:
         layout = self.shape.layout
@@ -83,8 +96,8 @@ class Round:
     def _compile_streaming(self) -> None:
         """Together, which is sooner than one by one as the first pass calls them."""
         shape = self.shape
-        programs = fused_programs(shape.exact_pass(count_tokens(self._segments), streamed=True), False)
-        copying = [programs.turn(shape.staging_slots), programs.step(shape.staging_slots)]
+        programs = fused_programs(self._streamed_bucket, False)
+        copying = [programs.turn(self._streamed_bucket.small_batch), *map(programs.step, programs.step_sizes)]
         others = [programs.begin(), programs.finish(), embedding_program(shape), fetch_program(shape.layout, 1)]
         list(compile_together(copying + others))
 
@@ -98,17 +111,19 @@ def _model(config: configs.Config, load: Load, devices: Devices) -> tuple[Sharde
     return model, Weights(weights.shared, weights.layers * layers)
 
 
-def _shape(model: ShardedConfig, load: Load, packs: bool, backend: Backend) -> ExecutorShape:
+def _shape(model: ShardedConfig, load: Load, packs: bool, backend: Backend | None) -> ExecutorShape:
     """A GPU pads the pass as its engine does. A CPU runs a GPU's programs too, but with no padding."""
+    options = Options(model="none", chunk_tokens=load.chunk_tokens, max_num_seqs=load.requests)
+    tuned = tuned_settings(options, model)
     on_gpu = model.devices.platform == "gpu"
     program_set = default_program_set(model) if on_gpu else GPU.ending_at(load.requests * load.width)
-    layout = dataclasses.replace(model.kv_layout(load.chunk_tokens), packs=packs)
-    return ExecutorShape(
-        model=model,
-        backend=backend,
+    program_set = dataclasses.replace(program_set, transfer_bytes=tuned.transfer_bytes or program_set.transfer_bytes)
+    shape = without_pool(options, model, program_set, tuned)
+    layout = dataclasses.replace(shape.layout, packs=packs)
+    return dataclasses.replace(
+        shape,
+        backend=backend or shape.backend,
         layout=layout,
-        program_set=program_set,
         pool_pages=load.requests * layout.pages_for(load.resident_tokens),
-        staging_slots=program_set.transfer_chunks if load.offloaded_chunks else 0,
-        max_requests=load.requests,
+        staging_slots=staging_slots(layout, program_set, sys.maxsize) if load.offloaded_chunks else 0,
     )

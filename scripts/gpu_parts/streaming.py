@@ -12,13 +12,11 @@ from specstream_jax.diagnostics.link import link_bandwidth
 from specstream_jax.diagnostics.machine import first_device
 from specstream_jax.diagnostics.timing import seconds_per_call
 
-GOAL = 0.9
-
 
 def target_round(devices: Devices, packs: bool) -> Round:
-    """Eight layers of Qwen3-32B verify 8 tokens for each of 8 requests of 16K tokens."""
+    """Qwen3-8B verifies 8 tokens for each of 8 requests of 16K tokens."""
     if devices.platform == "gpu":
-        return Round(configs.QWEN3_32B | {"num_hidden_layers": 8}, Load(8, 8, 8, 2048, 512), devices, packs)
+        return Round(configs.QWEN3_8B, Load(8, 8, 8, 2048, 512), devices, packs)
     return Round(configs.SMALL, Load(2, 2, 4, 16, 16), devices, packs)
 
 
@@ -37,14 +35,11 @@ def measure_round(packs: bool) -> Iterator[Finding]:
     speed = round_.streamed_bytes / seconds
     history = speed * layout.chunk_bytes / layout.offloaded_bytes
     figures = {"seconds": seconds, "bytes_per_s": speed, "history_bytes_per_s": history}
-    figures |= {"link_bytes_per_s": link, "share_of_link": speed / link}
+    figures |= {"packs": packs, "link_bytes_per_s": link, "share_of_link": speed / link}
     detail = f"{speed / 1e9:.3g} GB/s, {speed / link:.0%} of the link's {link / 1e9:.1f}"
     if packs:
         detail += f"; {history / 1e9:.3g} GB/s once unpacked"
     if not round_.last_batch_arrived():
         yield Finding(name, "failed", "the chunks changed on their way", "Report this with the JSON result.", figures)
-    elif devices.platform == "gpu" and speed < GOAL * link:
-        remedy = f"The goal is {GOAL:.0%}. `specstream bench --trace` shows where the link idles."
-        yield Finding(name, "warning", detail, remedy, figures)
     else:
         yield Finding(name, "ok", detail, figures=figures)

@@ -87,7 +87,7 @@ def test_the_time_limits_come_to_under_ten_minutes_even_if_every_part_hangs(scri
 
 def test_parts_are_chosen_by_name_or_group(script):
     chosen = [part.name for stage in script.choose(["modes", "link/raw"]) for part in stage.parts]
-    assert chosen == ["machine/versions", "machine/devices", "link/raw", "modes/paper", "modes/self"]
+    assert chosen == ["machine/versions", "machine/devices", "machine/limits", "link/raw", "modes"]
     with pytest.raises(SystemExit, match="no part 'lnik'"):
         script.choose(["lnik"])
 
@@ -106,10 +106,37 @@ def test_the_shapes_are_the_real_models(script, test_data):
 def test_timed_attention_fails_if_it_skips_keys(script, monkeypatch):
     from scripts.gpu_parts import attention
 
-    assert [each.status for each in attention.measure_backend("xla")] == ["ok"]
-    plan = attention.plan_work
-    monkeypatch.setattr(attention, "plan_work", lambda blocks, spans, *rest: plan(blocks, spans - [0, 64], *rest))
-    assert [each.status for each in attention.measure_backend("xla")] == ["failed"]
+    monkeypatch.setattr(attention, "seconds_per_call", lambda *_: 1.0)
+    assert [each.status for each in attention.measure_backend("xla")] == ["ok", "ok"]
+    work = attention.Splits.work
+    monkeypatch.setattr(attention.Splits, "work", lambda self, spans, first: work(self, spans - [0, 32], first))
+    assert [each.status for each in attention.measure_backend("xla")] == ["failed", "failed"]
+
+
+def test_each_goal_stands_beside_its_peers_and_a_miss_is_a_warning(script):
+    def measured(status="ok", **figures):
+        return Finding("", status, "", figures=figures)
+
+    work = {"decode_bytes_per_token": 20e9, "prefill_flops_per_token": 25e9}
+    findings = [
+        measured(memory_bytes_per_s=3e12),
+        measured(matmul_flops_per_s=750e12),
+        measured(subject="engine", load="long", decode_tokens_per_s=130, prefill_tokens_per_s=19_000, **work),
+        measured(subject="transformers, offloaded cache", load="long", decode_tokens_per_s=4, cache_bytes_per_s=20e9),
+        measured(subject="pallas", share_of_memory=0.9),
+        measured(subject="pallas", share_of_memory=0.7),
+        measured(subject="cuDNN", share_of_memory=0.85),
+        measured("failed", subject="cuDNN", share_of_memory=0.1),
+        measured(packs=True, share_of_link=0.92, link_bytes_per_s=50e9),
+    ]
+    alone, long, batch, prefill, attention, link = script.judge_goals(findings, on_gpu=True)
+    assert [each.status for each in (alone, batch)] == ["skipped"] * 2
+    assert [each.status for each in (long, prefill, attention, link)] == ["ok", "warning", "warning", "ok"]
+    assert long.figures["beside"] == {"transformers, offloaded cache": 4, "the card's limit": 150}
+    assert prefill.figures == {"measured": 19_000, "goal": 20_000, "beside": {"the card's limit": 30_000}}
+    assert attention.figures == {"measured": 0.7, "goal": 0.8, "beside": {"cuDNN": 0.85}}
+    assert link.figures["beside"] == {"transformers, offloaded cache": 0.4}
+    assert {each.status for each in script.judge_goals(findings, on_gpu=False)} == {"skipped"}
 
 
 @pytest.mark.parametrize("packs", [False, True])

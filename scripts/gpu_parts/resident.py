@@ -1,0 +1,133 @@
+"""Prefill and plain decoding through the real engine, with all KV on the device."""
+
+import contextlib
+import functools
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from checkpoints_convert import Checkpoint, random_checkpoint
+from pallas_kernels.runtime import Program, Spec
+from scripts.gpu_parts import configs, loads, program_sets
+from specstream_jax import SamplingParams
+from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core.options import Options
+from specstream_jax.diagnostics.findings import Finding, Skip
+from specstream_jax.diagnostics.machine import first_device
+from specstream_jax.engine.assembly import Parts, build_engine, plan_for_this_machine
+from specstream_jax.engine.engine import Engine
+from specstream_jax.executor import ExecutorShape
+from specstream_jax.models import ShardedConfig, Weights, layer_specs, shared_specs
+
+_SETTLING_ROUNDS = 4
+_SPARE_TOKENS = 64  # that the first requests of a batch may decode while the last are prefilled
+
+
+def measure_engine() -> Iterator[Finding]:
+    on_gpu = first_device().platform == "gpu"
+    config, cases, rounds = loads.setting(on_gpu)
+    max_tokens = _SPARE_TOKENS + rounds
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = random_checkpoint(configs.write(config, Path(folder)))
+    # No drafter: random weights repeat themselves, and copying from the text would be credited with that.
+    options = Options(
+        model="random",
+        drafter="none",
+        host_kv_bytes=0,
+        max_context=max(load.prompt_tokens for load in cases) + max_tokens,
+        device_kv_bytes=None if on_gpu else 1 << 20,
+    )
+    try:
+        plan = plan_for_this_machine(options, checkpoint.config, None, None if on_gpu else program_sets.SMALL)
+    except ValueError as reason:
+        raise Skip(f"the model does not fit this card. {reason}") from None
+    maker = RequestMaker(checkpoint, None, None, plan.target.model.max_context, plan.longest_request)
+    params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
+    with contextlib.closing(build_engine(options, plan, checkpoint, None, Parts(weights=_draw_weights))) as engine:
+        engine.warm_up.now(offloading=False)
+        run = functools.partial(_run, engine, maker, params, np.random.default_rng(0))
+        for load in cases:
+            if load.requests * (load.prompt_tokens + max_tokens) > plan.device_tokens:
+                reason = f"only {plan.device_tokens:,} tokens of KV fit this card"
+                yield Finding(loads.title("engine", load), "skipped", reason)
+                continue
+            run(load, rounds=1)  # a program's first call loads its kernels, and records its CUDA graphs
+            compiled = Program.compiled
+            finding = loads.report("engine", load, *run(load, rounds), **_work(plan.target, load))
+            if Program.compiled > compiled or engine.stats().preemptions:
+                raise RuntimeError(f"The engine compiled or preempted while it was timed: {finding}")
+            yield finding
+
+
+def _run(
+    engine: Engine,
+    maker: RequestMaker,
+    params: SamplingParams,
+    random: np.random.Generator,
+    load: loads.Load,
+    rounds: int,
+) -> tuple[float, float]:
+    """The seconds until every request has a token, and then those in which all get one more."""
+    prompts = random.integers(engine.executor.vocab_size, size=(load.requests, load.prompt_tokens)).tolist()
+    requests = [maker.make(prompt, params) for prompt in prompts]
+
+    def step() -> int:
+        engine.step()
+        if ended := [request for request in requests if request.done]:
+            raise ended[0].error or RuntimeError("A request ended before it was timed.")
+        return sum(request.output_length for request in requests)
+
+    start = time.perf_counter()
+    for request in requests:
+        engine.add(request)
+    while not all(request.output_length for request in requests):
+        step()
+    prefill_seconds = time.perf_counter() - start
+    *_, before = (step() for _ in range(_SETTLING_ROUNDS))
+    start = time.perf_counter()
+    *_, after = (step() for _ in range(rounds))
+    seconds = time.perf_counter() - start
+    for request in requests:
+        engine.remove(request)
+    return prefill_seconds, seconds * load.requests / (after - before)
+
+
+def _work(shape: ExecutorShape, load: loads.Load) -> dict[str, float]:
+    """The least that each token costs, from which the card's limits give a ceiling."""
+    model = shape.model
+    config = model.config
+    in_layers = config.layers * sum(math.prod(spec.shape) for spec in layer_specs(model).values())
+    weight_bytes = (in_layers + config.vocab_size * config.hidden_size) * jnp.dtype(model.dtype).itemsize
+    scores = config.layers * config.query_heads * config.head_dim * load.prompt_tokens  # two products over half of it
+    return {
+        "decode_bytes_per_token": weight_bytes / load.requests + load.prompt_tokens * shape.layout.token_bytes,
+        "prefill_flops_per_token": 2 * (in_layers + scores),
+    }
+
+
+def _draw_weights(model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
+    """On the device, and every layer its own. The host would take longer over 16 GB than all the rest does."""
+
+    def draw(specs: Mapping[str, Spec], seed: int) -> dict[str, jax.Array]:
+        return {
+            name: jax.device_put(_random(len(specs) * seed + index, spec.shape, spec.dtype), spec.sharding)
+            for index, (name, spec) in enumerate(specs.items())
+        }
+
+    layers = [draw(layer_specs(model), 1 + index) for index in range(model.config.layers)]
+    return Weights(draw(shared_specs(model), 0), layers)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _random(seed: int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    """A matrix keeps the scale of its input, and a norm's weights are ones."""
+    if len(shape) == 1:
+        return jnp.ones(shape, dtype)
+    bound = math.sqrt(3 / shape[-1])
+    return jax.random.uniform(jax.random.key(seed), shape, dtype, -bound, bound)
