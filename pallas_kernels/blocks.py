@@ -34,25 +34,34 @@ class Launches(NamedTuple):
 
 
 class Architecture(NamedTuple):
-    multiprocessors: int  # of the largest card
-    usual: Launches  # for heads of up to 256 bytes, such as 128 values of 16 bits
-    wide: Launches  # for up to 512
+    multiprocessors: int  # of its usual card
+    usual: Launches  # for heads of up to 128 values of 16 bits
+    wide: Launches  # for 256
 
 
-_WIDE = Launches(Launch(32, 8, 1), Launch(32, 8, 1), Launch(32, 8, 1))
-# A multiprocessor has 100 KiB of shared memory, which two decoding thread blocks of 64 queries would not fit.
-_SMALL_MEMORY = Launches(Launch(32, 4, 2), Launch(128, 8, 2), Launch(32, 8, 1))
-_LARGE_MEMORY = Launches(Launch(64, 4, 2), Launch(128, 8, 3), Launch(64, 8, 1))
+def _usual(decode_tile: int, prefill_stages: int) -> Launches:
+    """4-bit copies are decoded in float32, which takes twice the registers."""
+    return Launches(Launch(decode_tile, 4, 2), Launch(128, 8, prefill_stages), Launch(decode_tile, 8, 1))
 
-# By compute capability. scripts/compile_report.py shows what the compiler makes of a row.
+
+def _wide(prefill: Launch) -> Launches:
+    return Launches(Launch(32, 8, 2), prefill, Launch(32, 8, 1))
+
+
+# By compute capability. scripts/compile_report.py shows what the compiler makes of a row. With 100 KiB of shared
+# memory, a multiprocessor holds two decoding thread blocks only if they have 32 queries.
 ARCHITECTURES = {
-    80: Architecture(108, _LARGE_MEMORY, _WIDE),  # A100
-    86: Architecture(84, _SMALL_MEMORY, _WIDE),  # RTX 3090, A10, A40
-    89: Architecture(128, _SMALL_MEMORY, _WIDE),  # RTX 4090
-    90: Architecture(132, _LARGE_MEMORY, _WIDE),  # H100
-    100: Architecture(148, _LARGE_MEMORY, _WIDE),  # B200
-    120: Architecture(170, _SMALL_MEMORY, _WIDE),  # RTX 5090
+    80: Architecture(108, _usual(decode_tile=64, prefill_stages=3), _wide(Launch(64, 8, 2))),  # A100
+    86: Architecture(82, _usual(decode_tile=32, prefill_stages=2), _wide(Launch(64, 8, 1))),  # RTX 3090
+    89: Architecture(128, _usual(decode_tile=32, prefill_stages=2), _wide(Launch(64, 8, 1))),  # RTX 4090
+    90: Architecture(132, _usual(decode_tile=64, prefill_stages=3), _wide(Launch(128, 8, 2))),  # H100
+    100: Architecture(148, _usual(decode_tile=64, prefill_stages=3), _wide(Launch(64, 8, 2))),  # B200
+    120: Architecture(170, _usual(decode_tile=32, prefill_stages=2), _wide(Launch(64, 8, 1))),  # RTX 5090
 }
+# On any card. Its products use no tensor core, and need far more registers.
+_FLOAT32 = Launches(*[Launch(32, 8, 1)] * 3)
+_WIDE_FLOAT32 = Launches(*[Launch(16, 8, 1)] * 3)
+_WIDEST_USUAL_HEAD = 128
 _DEFAULT = 89  # it asks for the least shared memory
 _INTERPRETED_LINES = 4  # they run in turn: just enough to exercise the split
 
@@ -71,8 +80,12 @@ class BlockedBackend(abc.ABC):
         return self.capability or _local_capability()
 
     def launches(self, head_dim: int, dtype: Any) -> Launches:
-        row = self._table_row
-        return self.tuned or (row.usual if head_dim * jnp.dtype(dtype).itemsize <= 256 else row.wide)
+        if self.tuned:
+            return self.tuned
+        wide = head_dim > _WIDEST_USUAL_HEAD
+        if jnp.dtype(dtype) == jnp.float32:
+            return _WIDE_FLOAT32 if wide else _FLOAT32
+        return self._table_row.wide if wide else self._table_row.usual
 
     def launch(self, rows: int, heads: Heads, quantised: bool = False) -> Launch:
         """A group's queries are neighbouring rows of one tile, so one read of K and V serves them all."""
@@ -126,10 +139,7 @@ class BlockedBackend(abc.ABC):
                 f"model's is {head_dim}. Use attention_backend=xla."
             )
         quantised = any(source.scales is not None for source in sources)
-        launch = self.launch(rows, Heads(kv_heads, group, head_dim, queries.dtype.name), quantised)
-        if queries.dtype == jnp.float32:  # its products use no tensor core, and need far more registers
-            return launch._replace(warps=8, stages=1)
-        return launch
+        return self.launch(rows, Heads(kv_heads, group, head_dim, queries.dtype.name), quantised)
 
     @property
     def _table_row(self) -> Architecture:

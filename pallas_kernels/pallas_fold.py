@@ -87,7 +87,7 @@ def _fold_span(
         maximum, total, weighted = carry
         tokens = index * page_tokens + jnp.arange(page_tokens)
         in_span = (tokens >= first) & (tokens < end) if masked else None
-        keys, values = (_read(source, index, jnp.int32(half), head, in_span, queries.dtype) for half in (0, 1))
+        keys = _read(source, index, jnp.int32(0), head, in_span, queries.dtype)
         scores = exact_dot(queries, keys, trans_b=True) * score_scale(head_dim)
         if in_span is not None:
             visible = in_span[None, :]
@@ -96,6 +96,8 @@ def _fold_span(
                 visible &= (source.mask.enter[window][None, :] <= order) & (order < source.mask.leave[window][None, :])
             scores = jnp.where(visible, scores, -jnp.inf)
         maximum, total, weights, decay = absorb(maximum, total, scores)
+        # Only now, so that without stages they can take the keys' place in shared memory.
+        values = _read(source, index, jnp.int32(1), head, in_span, queries.dtype)
         return maximum, total, decay * weighted + exact_dot(weights.astype(values.dtype), values)
 
     first_page = lax.div(first, page_tokens)

@@ -53,8 +53,9 @@ class Card:
         lowered = self.lower(program)
         devices = _compile_only_devices(self, _mesh(program).size)
         lowered._lowering.compile_args["backend"] = devices[0].client  # nothing public keeps it from the CPU's client
-        # The suite turns optimisation off for its CPU programs. These are to be what a user gets.
-        options = {"xla_backend_optimization_level": 3, **xla_options}
+        # The suite turns optimisation off for its CPU programs. These are to be what a user gets, as far as the PTX.
+        # XLA's machine code is never looked at: machine_code.py runs the assembler itself.
+        options = {"xla_backend_optimization_level": 3, "xla_gpu_disable_gpuasm_optimizations": True, **xla_options}
         with mock.patch("jax._src.compilation_cache.is_cache_used", return_value=False):  # it cannot store these
             return Schedule(lowered.compile(options, device_assignment=devices))
 
@@ -73,6 +74,7 @@ RTX_4090 = Card("GeForce RTX 4090", 89, 128, 99 << 10, 24564 << 20)
 RTX_3090 = Card("GeForce RTX 3090", 86, 82, 99 << 10, 24576 << 20)
 B200 = Card("B200", 100, 148, 227 << 10, 183359 << 20)
 RTX_5090 = Card("GeForce RTX 5090", 120, 170, 99 << 10, 32607 << 20)
+CARDS = {"A100": A100, "RTX3090": RTX_3090, "RTX4090": RTX_4090, "H100": H100, "B200": B200, "RTX5090": RTX_5090}
 
 
 def _mesh(program):

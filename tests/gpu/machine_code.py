@@ -13,36 +13,50 @@ import jax
 import jax.numpy as jnp
 from jaxlib.mlir import ir
 
-from pallas_kernels import Heads, Source, TreeMask, state_shapes, work_shape
+from pallas_kernels import MERGE_FIELDS, Source, TreeMask, state_shapes, work_shape
 from pallas_kernels.runtime import Program
+from tests.gpu.schedule import device_bytes
 
 FORMS = ("resident", "streamed", "4-bit")
-OWN_KERNELS = ("fold_attention", "merge_splits", "grouped_matmul")
+_OWN_KERNEL = r"\.entry (?:fold_attention|merge_splits|grouped_matmul)"
 _TENSOR_INSTRUCTION = r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)"
+_ASYNC_COPY = r"\bcp\.async\.cg"
+
+
+class Module(NamedTuple):
+    ptx: str
+    shared_bytes: int
 
 
 class Usage(NamedTuple):
     registers: int  # of a thread
     spilled_bytes: int
     tensor_instructions: int
+    async_copies: int  # instructions that bring a page into shared memory while an earlier one is folded
+    shared_bytes: int  # that a launch asks for
 
 
-def fold_program(card, backend, form, rows, group, dtype="bfloat16", head_dim=128, page_tokens=64, heads=4):
-    devices, tiling = card.devices(1), backend.tiling(rows, Heads(heads, group, head_dim, dtype), segments=2)
+def fold_program(card, backend, form, rows, heads, page_tokens=64, slots=4, pool_pages=None):
+    """By default the pool is large enough to need 64-bit offsets."""
+    devices = card.devices(1)
+    tiling = backend.tiling(rows, heads, segments=2)
 
     def integers(*shape):
         return devices.spec(shape, jnp.int32)
 
-    queries = devices.spec((heads, rows, group, head_dim), dtype)
-    # A pool is large enough to need 64-bit offsets.
-    pool, chunk = (devices.spec((pages, 2, heads, page_tokens, head_dim), dtype) for pages in (1 << 16, 32))
+    def pages(count):
+        return devices.spec((count, 2, heads.kv_heads, page_tokens, heads.head_dim), heads.dtype)
+
+    queries = devices.spec((heads.kv_heads, rows, heads.group, heads.head_dim), heads.dtype)
+    pool = pages(pool_pages or (10 << 30) // device_bytes(pages(1)))
+    chunk = pages(32)
     state = jax.tree.map(
         lambda part: devices.spec(part.shape, part.dtype), state_shapes(tiling.state_rows, queries.shape)
     )
     mask = TreeMask(integers(rows), *[integers(32 * page_tokens)] * 2)
     sources = {
         "resident": [Source(pool, integers(32)), Source(chunk, mask=mask)],
-        "streamed": [Source(chunk, whole_pages=True)] * 4,
+        "streamed": [Source(chunk, whole_pages=True)] * slots,
         "4-bit": [Source(pool, integers(32), scales=integers(32)), Source(pool)],
     }[form]
     arguments = (state, queries, sources, integers(*work_shape(tiling, len(sources))))
@@ -51,36 +65,73 @@ def fold_program(card, backend, form, rows, group, dtype="bfloat16", head_dim=12
     return Program("fold", devices, backend.fold, arguments, state, donate=(0,))
 
 
+def merge_program(card, backend, rows, heads):
+    devices = card.devices(1)
+    kv_heads, group, head_dim, dtype = heads
+    parts = state_shapes(backend.tiling(rows, heads, segments=2).state_rows, (kv_heads, rows, group, head_dim))
+    state = jax.tree.map(lambda part: devices.spec(part.shape, part.dtype), parts)
+    arguments = (state, devices.spec((rows, MERGE_FIELDS), jnp.int32))
+    output = devices.spec((rows, kv_heads, group, head_dim), dtype)
+    return Program("merge", devices, functools.partial(backend.finish, dtype=dtype), arguments, output)
+
+
+def attention_programs(card, backend, shape):
+    """One for each kernel of attention that an executor of this shape can launch, by its form and launch.
+
+    Buckets that share a launch differ only in strides, so the largest stands for them all.
+    """
+    heads = shape.heads
+    program_set = shape.program_set
+    forms = zip(FORMS, (program_set.buckets, program_set.streamed_buckets, program_set.quantised_buckets), strict=True)
+    sizes = {"page_tokens": shape.layout.page_tokens, "pool_pages": shape.pool_pages}
+    programs = {}
+    for form, buckets in forms:
+        for rows in buckets:
+            launch = backend.launch(rows, heads, quantised=form == "4-bit")
+            programs[form, launch] = fold_program(card, backend, form, rows, heads, **sizes)
+    if backend.name == "pallas":  # the other backend merges with the same kernel
+        programs["merge", "decode"] = merge_program(card, backend, program_set.buckets[0], heads)
+        programs["merge", "prefill"] = merge_program(card, backend, program_set.max_tokens, heads)
+    return programs
+
+
 def usage(card, program, *assembler_flags):
     """Of the program's one Pallas or Triton kernel."""
-    (found,) = usages(card, program, *assembler_flags).values()
+    modules = _embedded_ptx(card, program) or _emitted_ptx(card, program)
+    own = [module for module in modules if re.search(_OWN_KERNEL, module.ptx)]
+    (found,) = {each for module in own for each in _assembled(module, assembler_flags)}
     return found
 
 
-def usages(card, program, *assembler_flags, everything=False):
-    """By name: of the program's Pallas and Triton kernels, and with `everything` of XLA's own too."""
-    found = {}
+def _emitted_ptx(card, program):
+    """What XLA hands to the assembler. It refuses a kernel that overflows shared memory."""
     with tempfile.TemporaryDirectory() as folder:
-        modules = _embedded_ptx(card, program)
-        if everything or not modules:
-            card.compile(program, xla_dump_to=folder, xla_dump_emitter_re="ptx")
-            modules += [path.read_text() for path in Path(folder).glob("*.ptx")]
-        for ptx in modules:
-            found |= _assembled(ptx, Path(folder, "assembled"), assembler_flags)
-    return {name: each for name, each in found.items() if everything or name.startswith(OWN_KERNELS)}
+        card.compile(program, xla_dump_to=folder, xla_dump_emitter_re="ptx")
+        launches = min(Path(folder).glob("*.thunk_sequence*.txt")).read_text()
+        shared = re.findall(r"(\w+) grid: .*? shared_memory: (\d+)", launches)
+        modules = []
+        for path in sorted(Path(folder).glob("*.ptx")):
+            ptx = path.read_text()
+            sizes = [int(size) for name, size in shared if f".entry {name}(" in ptx]
+            modules.append(Module(ptx, max(sizes, default=0)))
+    return modules
 
 
-def _assembled(ptx, path, flags):
-    path.write_text(ptx)
-    command = [_ptxas(), "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], path, "-o", path.with_suffix(".o")]
-    log = subprocess.run([*command, *flags], capture_output=True, text=True, check=True).stderr
-    bodies = dict(re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", ptx, re.DOTALL))
+def _assembled(module, flags):
+    architecture = re.search(r"\.target (\w+)", module.ptx)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "module.ptx")
+        path.write_text(module.ptx)
+        command = [_ptxas(), "-v", "-arch", architecture, path, "-o", path.with_suffix(".o"), *flags]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    bodies = dict(re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", module.ptx, re.DOTALL))
     reports = re.findall(r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?(\d+) registers", log, re.DOTALL)
     assert len(reports) == len(bodies), log
-    return {
-        name: Usage(int(registers), int(spilled), len(re.findall(_TENSOR_INSTRUCTION, bodies[name])))
-        for name, spilled, registers in reports
-    }
+    kernels = []
+    for name, spilled, registers in reports:
+        counts = (len(re.findall(pattern, bodies[name])) for pattern in (_TENSOR_INSTRUCTION, _ASYNC_COPY))
+        kernels.append(Usage(int(registers), int(spilled), *counts, module.shared_bytes))
+    return kernels
 
 
 def _embedded_ptx(card, program):
@@ -102,7 +153,7 @@ def _embedded_ptx(card, program):
             raise ValueError(
                 f"A kernel takes {shared_bytes} bytes of shared memory, and {card} has {card.shared_bytes}."
             )
-        modules.append(kernel[4].decode())
+        modules.append(Module(kernel[4].decode(), shared_bytes))
     return modules
 
 

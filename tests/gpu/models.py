@@ -58,11 +58,15 @@ INTERNLM_1_8B = dataclasses.replace(
     rope=Rope(1e6, "dynamic", 2.0, 32768),
     dtype="bfloat16",
 )
-PAPER = {
+MODELS = {
+    "Qwen3-8B": QWEN3_8B,
     "Qwen3-32B": QWEN3_32B,
     "Qwen3-0.6B": QWEN3_0_6B,
     "InternLM2.5-20B": INTERNLM_20B,
     "InternLM2.5-1.8B": INTERNLM_1_8B,
+    # The other head sizes, and the odd groups and that of one.
+    "heads-of-64": dataclasses.replace(QWEN3_0_6B, head_dim=64, query_heads=56),
+    "heads-of-256": dataclasses.replace(QWEN3_0_6B, head_dim=256, query_heads=8),
 }
 
 

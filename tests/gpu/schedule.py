@@ -4,6 +4,11 @@ import math
 import re
 from typing import NamedTuple
 
+from pallas_kernels.contract import LAUNCH_SOURCES
+
+FOLD = "fold_attention"
+MERGE = "merge_splits"
+
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)$", re.MULTILINE)
 _HOST_MEMORY = "S(5)"
 _TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
@@ -53,6 +58,29 @@ class Schedule:
         on_host = {each.name for each in self.instructions if _HOST_MEMORY in each.result}
         return [each.name for each in self.kernels if on_host & {each.name, *re.findall(r"%([\w.-]+)", each.operands)}]
 
+    def loops(self):
+        """At any depth. The host issues each turn's kernels, outside any CUDA graph."""
+        return [each for each in self._all_instructions() if each.opcode == "while"]
+
+    def host_decisions(self):
+        """The branches, and the loops of no fixed length. For each, the host waits to read a value from the device."""
+        branches = [each for each in self._all_instructions() if each.opcode == "conditional"]
+        return [each.name for each in branches + self.loops() if "known_trip_count" not in each.attributes]
+
+    def readers_of(self, spec):
+        """The kernels that read an argument of this one's shape and type."""
+        shape = ",".join(map(str, spec.sharding.shard_shape(spec.shape)))
+        views, readers = set(), []
+        for each in self.instructions:
+            if each.opcode == "parameter" and each.result.startswith(f"{_TYPES[spec.dtype.name]}[{shape}]"):
+                views.add(each.name)
+            elif views.intersection(re.findall(r"%([\w.-]+)", each.operands)):
+                if each.opcode == "bitcast":
+                    views.add(each.name)
+                else:
+                    readers.append(each.name)
+        return readers
+
     def copies_of(self, specs):
         """The kernels that read one of these arguments and write half as many values or more, in any type or order.
 
@@ -81,6 +109,14 @@ class Schedule:
             if values in map(math.prod, _shapes(" ".join(arrays))) and not re.search(_IN_PLACE, each.name):
                 rewrites.append(each.name)
         return rewrites
+
+    def _all_instructions(self):
+        return [Instruction(*parts) for parts in _INSTRUCTION.findall(self.text)]
+
+
+def folds(sources):
+    """The events of one fold over so many sources."""
+    return [FOLD] * -(-sources // LAUNCH_SOURCES)
 
 
 def spanned(copies, *kernels):

@@ -40,6 +40,7 @@ def test_every_listed_program_compiles_and_fits_and_copies_no_weight():
         schedule = H100.compile(program)
         assert not schedule.copies_of(kept_in_place), program.name
         assert not schedule.kernels_on_host_memory(), program.name
+        assert not schedule.host_decisions(), program.name
         if program.arguments:  # the one without allocates the pool
             assert schedule.working_bytes < budget, program.name
 
@@ -51,7 +52,8 @@ def test_every_listed_program_compiles_and_fits_and_copies_no_weight():
         (89, "float16", set()),
         (90, "bfloat16", set()),
         (None, "bfloat16", set()),
-        (120, "bfloat16", set()),
+        (100, "bfloat16", set()),
+        (120, "bfloat16", {64}),
         (86, "bfloat16", {64}),
         (80, "float32", {32, 64}),
         (90, "float32", {32, 64}),

@@ -17,7 +17,7 @@ from specstream_jax.executor.halves import Specs
 from specstream_jax.models import weight_bytes
 from tests.gpu.absent import A100, RTX_4090
 from tests.gpu.models import hidden_buffer, weights_and_pool
-from tests.gpu.schedule import device_bytes, spanned
+from tests.gpu.schedule import FOLD, MERGE, device_bytes, folds, spanned
 
 FOLDER = Path(launch.__file__).parent
 # The card, and the tokens that one request must be able to have.
@@ -49,10 +49,10 @@ def test_copies_overlap_and_all_fits(name, test_data):
     slots = target.staging_slots
     step = card.compile(fused_programs(target.exact_pass(plan.widths.all[-1], streamed=True), False).step(slots))
     prefill = target.exact_pass(target.max_tokens, streamed=True)
-    turn = card.compile(fused_programs(prefill, False).turn(slots))
-    assert step.events() == spanned(slots, "fold_attention")
-    assert turn.events() == spanned(slots, "fold_attention", "fold_attention")
-    assert step.host_bytes_read == turn.host_bytes_read > 0
+    turn = card.compile(fused_programs(prefill, False).turn(prefill.small_batch))
+    assert step.events() == spanned(slots, *folds(slots))
+    assert turn.events() == spanned(prefill.small_batch, FOLD, MERGE, FOLD)
+    assert step.host_bytes_read / slots == turn.host_bytes_read / prefill.small_batch > 0
     assert not step.kernels_on_host_memory() + turn.kernels_on_host_memory()
     assert not turn.copies_of(weights_and_pool(plan.target))
 

@@ -5,11 +5,23 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
+from pallas_kernels import Heads
+from pallas_kernels.blocks import ARCHITECTURES, PREFILL_ROWS
 from pallas_kernels.runtime import Program
-from tests.gpu.absent import A100, H100, RTX_4090
-from tests.gpu.coverage import MOST_UNDERFILLED_STREAMED_TOKENS, busy_blocks, most_tokens
+from tests.gpu.absent import A100, CARDS, H100, RTX_4090
+from tests.gpu.coverage import KINDS, busy_blocks, most_tokens
 from tests.gpu.machine_code import fold_program, usage
 from tests.gpu.models import QWEN3_0_6B, shape_on
+
+
+def check_machine_code(backend, card, form, rows, heads):
+    found = usage(card, fold_program(card, card.backend(backend), form, rows, heads))
+    assert found.tensor_instructions > 0
+    assert found.spilled_bytes == 0
+    if form == "resident" and rows < PREFILL_ROWS:
+        assert found.async_copies > 0
+        # Work lists count on two thread blocks for each multiprocessor. The driver takes 1 KiB for each.
+        assert 0 < 2 * found.shared_bytes + 1024 <= card.shared_bytes
 
 
 @pytest.mark.parametrize(
@@ -26,25 +38,42 @@ from tests.gpu.models import QWEN3_0_6B, shape_on
 def test_the_fold_compiles_and_updates_its_state_in_place(
     backend, card, form, rows, group, dtype, head_dim, page_tokens
 ):
-    program = fold_program(card, card.backend(backend), form, rows, group, dtype, head_dim, page_tokens)
-    # The assembler takes long to optimise float32 products, which use no tensor core.
-    schedule = card.compile(program, xla_gpu_disable_gpuasm_optimizations=dtype == "float32")
+    program = fold_program(card, card.backend(backend), form, rows, Heads(4, group, head_dim, dtype), page_tokens)
+    schedule = card.compile(program)
     assert schedule.events() == ["fold_attention"]
-    assert not schedule.copies_of(list(program.arguments[0]))
+    if form != "resident":  # which makes a new state
+        assert schedule.working_bytes < 1 << 10
     assert len(schedule.kernels) == 1 + (backend == "triton")  # which joins its tables first
 
 
 @pytest.mark.parametrize(
-    ("backend", "card", "form"), [("pallas", RTX_4090, "4-bit"), ("triton", H100, "resident")], ids=str
+    ("backend", "card", "form", "rows"),
+    [("pallas", RTX_4090, "4-bit", 128), ("triton", H100, "resident", 2048), ("pallas", RTX_4090, "resident", 16)],
+    ids=str,
 )
-def test_the_largest_tile_uses_tensor_cores_and_spills_nothing(backend, card, form):
-    found = usage(card, fold_program(card, card.backend(backend), form, rows=2048, group=8))
-    assert found.tensor_instructions > 0
-    assert found.spilled_bytes == 0
+def test_a_fold_uses_tensor_cores_and_spills_nothing(backend, card, form, rows):
+    check_machine_code(backend, card, form, rows, Heads(4, 8, 128, "bfloat16"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS.values(), ids=str)
+@pytest.mark.parametrize(
+    ("backend", "rows", "heads"),
+    [("triton", 256, Heads(4, 2, 128, "float16")), ("pallas", 2048, Heads(4, 3, 256, "bfloat16"))],
+    ids=["decode", "prefill of wide heads"],
+)
+def test_every_row_of_the_launch_table_fits_its_card(card, backend, rows, heads):
+    check_machine_code(backend, card, "resident", rows, heads)
+
+
+def test_every_row_of_the_launch_table_has_a_card_to_compile_for():
+    assert {card.capability for card in CARDS.values()} == set(ARCHITECTURES)
 
 
 def test_spills_and_a_lack_of_tensor_cores_are_noticed():
-    program = fold_program(A100, A100.backend("triton"), "resident", 2, 1, "float32", 32, 16)
+    program = fold_program(
+        A100, A100.backend("triton"), "streamed", 2, Heads(4, 1, 32, "float32"), page_tokens=16, slots=1
+    )
     found = usage(A100, program, "--override-directive-values", "--maxrregcount=24")
     assert found.tensor_instructions == 0
     assert found.spilled_bytes > 0
@@ -55,14 +84,11 @@ def test_spills_and_a_lack_of_tensor_cores_are_noticed():
 def test_one_request_of_any_width_fills_the_gpu_with_half_the_heads(card, group):
     shape = shape_on(card, 2, dataclasses.replace(QWEN3_0_6B, query_heads=8 * group))
 
-    def underfilled(kind):
-        widths = [*range(1, 66), 128, 129, 257, 513, 1025, 2048]
-        fitting = [width for width in widths if width <= most_tokens(shape, kind)]
-        return [width for width in fitting if busy_blocks(shape, kind, width) < card.multiprocessors]
-
-    assert not underfilled("resident")
-    assert not underfilled("quantised")
-    assert max(underfilled("streamed"), default=0) <= MOST_UNDERFILLED_STREAMED_TOKENS
+    for kind in KINDS:
+        widths = [
+            width for width in (*range(1, 66), 128, 129, 257, 513, 1025, 2048) if width <= most_tokens(shape, kind)
+        ]
+        assert not [width for width in widths if busy_blocks(shape, kind, width) < card.multiprocessors], kind
 
 
 @pytest.mark.parametrize(("card", "dtype", "tile"), [(H100, "float16", 16), (RTX_4090, "float32", 64)], ids=str)
@@ -77,4 +103,6 @@ def test_the_grouped_matmul_compiles_for_sizes_that_fill_no_block(card, dtype, t
 def test_a_kernel_that_overflows_shared_memory_is_refused(backend):
     card = dataclasses.replace(RTX_4090, shared_bytes=1 << 10)
     with pytest.raises(Exception, match=r"(?i)shared memory"):
-        usage(card, fold_program(card, card.backend(backend), "resident", 2, 1, head_dim=32, page_tokens=16))
+        usage(
+            card, fold_program(card, card.backend(backend), "resident", 2, Heads(4, 1, 32, "bfloat16"), page_tokens=16)
+        )

@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 from offload import KVLayout
-from pallas_kernels import Source, choose_backend, empty_state
+from pallas_kernels import Source, choose_backend
 from pallas_kernels.runtime import Program
 from tests.gpu.absent import A100
 from tests.gpu.schedule import device_bytes, spanned
@@ -20,9 +21,9 @@ def compiled(function, argument, result, donate=()):
 def fold_over(move):
     def fold(host):
         queries, work = jnp.ones((2, 2, 1, 16), jnp.bfloat16), jnp.array([[0, 0, 2, 0, 64]])
-        return choose_backend("auto", "gpu").fold(empty_state(1, queries.shape), queries, [Source(move(host))], work)[1]
+        return choose_backend("auto", "gpu").first_fold(2, queries, [Source(move(host))], work).total
 
-    return compiled(fold, HOST, LAYOUT.devices.spec((1, 2, 2, 1), jnp.float32))
+    return compiled(fold, HOST, LAYOUT.devices.spec((2, 2, 1), jnp.float32))
 
 
 def test_a_kernel_that_reads_host_memory():
@@ -63,3 +64,17 @@ def test_a_transpose_of_a_pool():
 
 def test_a_copy_in_another_type():
     assert compiled(lambda pool: pool.astype("float32"), PAGES, PAGES.update(dtype="float32")).copies_of([PAGES])
+
+
+@pytest.mark.parametrize(
+    ("function", "waits"),
+    [
+        (lambda x: jax.lax.cond(x[0] > 0, jnp.flip, jnp.cumsum, x), 1),
+        (lambda x: jax.lax.while_loop(lambda x: x[0] < 9, jnp.exp, x), 1),
+        (lambda x: jax.lax.fori_loop(0, 99, lambda _, x: jnp.exp(x[::-1]), x), 0),
+    ],
+    ids=["a branch", "a loop that its data ends", "a loop of fixed length"],
+)
+def test_what_the_host_must_decide(function, waits):
+    vector = LAYOUT.devices.spec((8,), jnp.float32)
+    assert len(compiled(function, vector, vector).host_decisions()) == waits
