@@ -15,7 +15,7 @@ SAMPLED = but(temperature=0.9, seed=3, logprobs=2)
 @pytest.fixture(scope="module")
 def resident(talking_model):
     """With room for 160 tokens, so that long outputs preempt each other."""
-    options = {"chunk_tokens": 16, "host_kv_bytes": 0, "max_context": 160, "device_kv_bytes": 100_000}
+    options = {"chunk_tokens": 16, "host_kv_bytes": 0, "max_context": 160, "device_kv_bytes": 200_000}
     with tiny.load(talking_model, tiny.small_gpu(), **options) as llm:
         yield llm
 
@@ -108,8 +108,8 @@ def test_the_first_transfer_crosses_before_its_round(configure):
 
 
 def test_large_transfer_batches_follow_a_small_one(talking_model, plain):
-    program_set, prompt = tiny.small_gpu(transfer_bytes=5 * 4096), random_prompt(16 * 16 + 3, 48)
-    with tiny.load(talking_model, program_set, **tiny.OFFLOADED) as llm:
+    program_set, prompt = tiny.small_gpu(transfer_bytes=5 * 8192), random_prompt(16 * 16 + 3, 48)
+    with tiny.load(talking_model, program_set, **tiny.OFFLOADED | {"device_kv_bytes": "4MiB"}) as llm:
         executor = engine_of(llm).executor
         stream = llm.stream(prompt, GREEDY)
         tokens = next(stream).token_ids
