@@ -7,6 +7,7 @@ A float32 is a bfloat16 and 16 more bits, which are kept as they are.
 The result is one flat array of 16-bit words, so that it crosses the link as one copy.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -46,7 +47,10 @@ class Packing:
 
         # Unused entries repeat the last value, which is harmless.
         seen = (exponents < base).ravel().cumsum(dtype=jnp.int32)
-        index = jnp.minimum(jnp.searchsorted(seen, jnp.arange(1, most + 1)), values.size - 1)
+        # A GPU's host would issue each turn of a loop.
+        unrolled = functools.partial(jnp.searchsorted, method="scan_unrolled")
+        index = lax.platform_dependent(seen, jnp.arange(1, most + 1), cpu=jnp.searchsorted, default=unrolled)
+        index = jnp.minimum(index, values.size - 1)
         exceptions = jnp.stack([index & 0xFFFF, index >> 16, values.ravel()[index]])
         parts = [body, base, exceptions, *[bits & 0xFFFF] * self._wide]
         return jnp.concatenate([part.astype(jnp.uint16).ravel() for part in parts]), seen[-1:] <= most

@@ -20,6 +20,8 @@ class Completion(Handler):
 
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:
         known = (*COMMON_FIELDS, "prompt", "add_special_tokens")
+        if body.get("prompt", "") is None:
+            body = body | {"prompt": ""}
         given = fields.read({"max_tokens": _DEFAULT_MAX_TOKENS} | body, known, needed=["prompt"])
         prompt = given["prompt"]
         self._prompts = (
@@ -34,11 +36,19 @@ class Completion(Handler):
         params = fields.sampling_params(self._given, **({"max_tokens": 1} if self._asks_for_nothing else {}))
         special = fields.flag(self._given, "add_special_tokens", True)
         for prompt in self._prompts:
-            ids = self._maker.encode_text(prompt, special) if isinstance(prompt, str) else self._maker.encode(prompt)
+            ids = self._encode(prompt, special)
             self._add_requests(ids, params)
             if params.logprobs is not None and self._maker.tokenizer:
                 choices = self.requests[len(self._aligners) :]
                 self._aligners += [Aligner(self._maker.speller(ids), each.stop_tokens) for each in choices]
+
+    def _encode(self, prompt: object, add_special_tokens: bool) -> list[int]:
+        if prompt == "":  # by OpenAI's spec, the start of a new document
+            tokenizer = self._maker.need_tokenizer("An empty prompt")
+            return [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
+        if isinstance(prompt, str):
+            return self._maker.encode_text(prompt, add_special_tokens)
+        return self._maker.encode(prompt)
 
     def _numbered(self, index: int, delta: Delta) -> Json | None:
         if self._asks_for_nothing:  # the engine always samples a token

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 
+import numpy as np
+
 from specstream_jax.text.added_tokens import TokenMatcher
 from specstream_jax.text.backend import SPACE_MARK, Backend, byte_level_bytes, sentencepiece_bytes
 from specstream_jax.text.config import TokenizerConfig
@@ -18,6 +20,8 @@ _READERS: dict[str, Callable[[Path, TokenizerConfig], Backend]] = {
     "tokenizer.model": SentencePieceBackend,
     "vocab.json": read_vocab_and_merges,
 }
+_PART = 1024  # characters. Normalising keeps the GIL, and takes quadratic time on a run of accents.
+_CUT_TOKENS = 16  # the most that a cut between a letter and its accents can add
 
 
 class Tokenizer:
@@ -62,16 +66,23 @@ class Tokenizer:
         _check_text(text)
         if len(text) <= limit:
             return
-        # The tokenizer may normalise first, and so shorten the text.
-        forms = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFKC", text)}
-        fewest = int(
-            min(sum(data.count(byte) / size for byte, size in self._longest.items()) for data in map(str.encode, forms))
-        )
-        if fewest > limit:
-            raise ValueError(
-                f"The prompt's {len(text)} characters make at least {fewest} tokens, "
-                f"but the maximum context length is {limit}. Shorten the prompt."
-            )
+        fewest = 0.0
+        for start in range(0, len(text), _PART):
+            part = text[start : start + _PART]
+            # The tokenizer may normalise first, and so shorten the text.
+            forms = {part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFKC", part)}
+            fewest += min(self._shares[np.frombuffer(form.encode(), np.uint8)].sum() for form in forms)
+            fewest -= 0 if part[0].isascii() else _CUT_TOKENS
+            if fewest >= limit + 1 + _CUT_TOKENS:
+                raise ValueError(
+                    f"The prompt's {len(text)} characters make more than {limit} tokens, "
+                    f"but the maximum context length is {limit}. Shorten the prompt."
+                )
+
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        """The least part of a token that each byte takes up."""
+        return np.array([1 / self._longest[byte] if byte in self._longest else 0 for byte in range(0x100)])
 
     @cached_property
     def _longest(self) -> dict[int, int]:

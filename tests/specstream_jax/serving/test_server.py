@@ -202,6 +202,13 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     assert [server.call(path, key="wrong")[0] for path in paths] == [401, 401, 200, 200]
 
 
+@pytest.mark.parametrize("prompt", ["", None])
+def test_an_empty_prompt_starts_a_new_document(server, llm, prompt):
+    [expected] = llm.generate([2], SamplingParams(max_tokens=16, temperature=0))
+    [choice] = server.client.completions.create(model="m", prompt=prompt, temperature=0).choices
+    assert choice.text == expected.text
+
+
 def test_a_prompt_is_found_cached_only_by_the_same_client(server):
     prompt = tiny.random_prompt(40, seed=77)
     clients = [{}, {"key": OTHER_KEY}, {"cache_salt": "a"}, {"user": "a"}, {"user": "b"}, {"safety_identifier": "a"}]

@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+import unicodedata
 
 import pytest
 
@@ -210,3 +211,17 @@ def test_a_draft_may_have_more_or_fewer_tokens_but_not_other_ones(bpe, bpe_folde
     assert len(same_size.vocabulary()) == len(bpe.vocabulary())
     with pytest.raises(ValueError, match=r"id 256 is 'abc' in the draft and 'ab' in the target\. Choose a draft_model"):
         check_draft_tokenizer(bpe, same_size)
+
+
+def test_a_texts_length_is_checked_in_parts_and_only_until_it_is_too_long(talking_model, monkeypatch):
+    sizes = []
+
+    def normalize(form, text, real=unicodedata.normalize):
+        sizes.append(len(text))
+        return real(form, text)
+
+    tokenizer = load_tokenizer(talking_model)
+    monkeypatch.setattr(unicodedata, "normalize", normalize)
+    with pytest.raises(ValueError, match="maximum context length is 1000"):
+        tokenizer.check_length("a" + "\u0301" * 40_000 + "\u0316" * 40_000, 1000)
+    assert max(sizes) <= 1024 and sum(sizes) < 40_000
