@@ -1,6 +1,7 @@
 """Prefill and plain decoding through the real engine, with all KV on the device."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import tempfile
@@ -25,6 +26,7 @@ from specstream_jax.engine.engine import Engine
 from specstream_jax.executor import ExecutorShape
 from specstream_jax.models import ShardedConfig, Weights, layer_specs, shared_specs
 
+_MOST_KV_BYTES = 8 << 30  # a check's allocator grows piece by piece, and may not reach the whole card
 _SETTLING_ROUNDS = 4
 _SPARE_TOKENS = 64  # that the first requests of a batch may decode while the last are prefilled
 
@@ -41,12 +43,15 @@ def measure_engine() -> Iterator[Finding]:
         drafter="none",
         host_kv_bytes=0,
         max_context=max(load.prompt_tokens for load in cases) + max_tokens,
-        device_kv_bytes=None if on_gpu else 1 << 20,
     )
+    program_set, most_kv_bytes = (None, _MOST_KV_BYTES) if on_gpu else (program_sets.SMALL, 1 << 20)
     try:
-        plan = plan_for_this_machine(options, checkpoint.config, None, None if on_gpu else program_sets.SMALL)
+        plan = plan_for_this_machine(options, checkpoint.config, None, program_set)
     except ValueError as reason:
         raise Skip(f"the model does not fit this card. {reason}") from None
+    if plan.device_kv_bytes > most_kv_bytes:
+        options = dataclasses.replace(options, device_kv_bytes=most_kv_bytes)
+        plan = plan_for_this_machine(options, checkpoint.config, None, program_set)
     maker = RequestMaker(checkpoint, None, None, plan.target.model.max_context, plan.longest_request)
     params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
     with contextlib.closing(build_engine(options, plan, checkpoint, None, Parts(weights=_draw_weights))) as engine:
