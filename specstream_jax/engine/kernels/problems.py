@@ -96,13 +96,14 @@ class RandomKV:
         xla = XlaBackend()
 
         def attend(arrays: _Arrays, queries: Array, mask: TreeMask, work: Array) -> Array:
-            def one_row(inputs: tuple[Array, Array, Array]) -> Array:
-                query, order, line = inputs
+            def one_query(query: Float[Array, "kv_heads head_dim"], order: Array, line: Array) -> Array:
                 sources = _resident_sources(arrays, mask._replace(order=order[None])) + _quantised_sources(arrays)
-                state = xla.first_fold(1, query[:, None], sources, line[None])
-                return xla.finish(state, line[None], jnp.float32)[0]
+                state = xla.first_fold(1, query[:, None, None], sources, line[None])
+                return xla.finish(state, line[None], jnp.float32)[0, :, 0]
 
-            return lax.map(one_row, (queries, mask.order, work))[None]
+            # Given a whole group, XLA's fold joins its sums in a way that needs more shared memory than a GPU has.
+            one_row = jax.vmap(one_query, in_axes=(1, None, None), out_axes=1)
+            return lax.map(lambda inputs: one_row(*inputs), (queries, mask.order, work))[None]
 
         kv_heads, group, head_dim, dtype = self.shape.heads
         spec = self.shape.model.devices.spec
