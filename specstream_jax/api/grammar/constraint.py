@@ -1,5 +1,6 @@
 """A request's `LogitsProcessor` under a grammar. Threads compute its masks, so that a slow one delays nobody else."""
 
+import logging
 import time
 from collections.abc import Sequence
 from concurrent import futures
@@ -14,6 +15,8 @@ _ROUND_SECONDS = 0.02  # how long a round waits for one request's masks
 _PATIENT_SECONDS = 1.0
 
 Job = futures.Future[Mask | str | None]
+
+_log = logging.getLogger("specstream")
 
 
 class Workers:
@@ -36,6 +39,7 @@ class Constraint:
         self._running: Job | None = None  # the last that a thread got; one runs at a time
         self._allowance: float | None = None  # what is left of the round's wait; None for no limit
         self._patient = False
+        self._failure: str | None = None
 
     def ready(self, tokens: Sequence[int], patient: bool) -> bool:
         """Before each round. A `patient` one serves nobody else, so its course need not depend on timing."""
@@ -94,8 +98,15 @@ class Constraint:
         return tokens
 
     def _compute(self, new: list[int], path: tuple[int, ...]) -> Mask | str | None:
+        if self._failure:
+            return self._failure
         began = time.thread_time()
-        self._masks.commit(new)
-        mask = self._masks.at(path)
+        try:
+            self._masks.commit(new)
+            mask = self._masks.at(path)
+        except Exception:  # in a round, it would end the engine and all other requests
+            _log.exception("A grammar's mask has failed")
+            self._failure = f"{self._masks.compiled.owner} cannot be enforced on this reply; the log says why."
+            return self._failure
         self._masks.compiled.slow = time.thread_time() - began > _ROUND_SECONDS
         return mask

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,7 @@ class _Open:
     start: int  # of the current member
     index: int = 0
     key: str = ""
-    values: frozenset[Hashable] = frozenset()
+    values: frozenset[bytes] = frozenset()
     repeats: Trie | None = None  # the members so far, from after a comma up to the next or the bracket
     echo: Trie | None = None  # how far the current member has followed one of them
 
@@ -40,6 +40,7 @@ class Reader:
     repeated: bool = False
     in_string: bool = False
     _escaped: bool = False
+    _blank: bool = True  # whether all that was read is white space
     _text: bytes = b""  # the latest, as far back as it may be needed
     _definitions: Schema = field(default_factory=dict)
     _open: list[_Open] = field(default_factory=list)
@@ -56,6 +57,7 @@ class Reader:
                 self._inside(byte)
             else:
                 self._outside(byte)
+                self._blank = self._blank and byte in b" \n"
 
     def in_a_set(self) -> bool:
         return any(each.unique for each in self._open)
@@ -67,12 +69,12 @@ class Reader:
     def _outside(self, byte: int) -> None:
         if byte in b"[{":
             for opening, root in self.roots.items():
-                if self._text.endswith(opening) if opening else not self._text.strip():
+                if self._text.endswith(opening) if opening else self._blank:
                     self._definitions = root["$defs"]
                     self._text = bytes([byte])
                     self._begin([root], byte)
                     return
-        self._text = self._text[-max(map(len, self.roots)) - 8 :] + bytes([byte])
+        self._text = self._text[-max(map(len, self.roots)) - 1 :] + bytes([byte])
 
     def _inside(self, byte: int) -> None:
         top = self._open[-1]
@@ -101,7 +103,7 @@ class Reader:
     def _end_member(self, top: _Open) -> None:
         member = self._text[top.start : -1].strip() if top.unique else b""
         if member:
-            value = _hashable(json.loads(member, parse_int=float if len(member) > 4000 else int))
+            value = _canonical(member)
             self.repeated |= value in top.values
             top.values |= {value}
             for spelling in (b"0", b"-0") if member in (b"0", b"-0") else (member,):
@@ -190,8 +192,14 @@ def _members(container: _Open) -> list[Any]:
     return members
 
 
-def _hashable(value: Any) -> Hashable:
+def _canonical(member: bytes) -> bytes:
     """Equal where JSON Schema says so: 1 is 1.0 but not true, and keys have no order."""
-    if isinstance(value, dict):
-        return frozenset((key, _hashable(item)) for key, item in value.items())
-    return tuple(map(_hashable, value)) if isinstance(value, list) else (isinstance(value, bool), value)
+    try:
+        return json.dumps(json.loads(member, parse_float=_number), sort_keys=True).encode()
+    except (RecursionError, ValueError):  # deeper, or with more digits, than Python reads
+        return member
+
+
+def _number(digits: str) -> int | float:
+    value = float(digits)
+    return int(value) if value.is_integer() else value

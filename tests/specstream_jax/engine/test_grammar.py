@@ -179,3 +179,13 @@ def test_a_round_does_not_wait_for_a_slow_mask(talking_model, monkeypatch):
         go_on.set()
     assert constraint.ready(tokens[:1], patient=True)
     assert np.array_equal(model.allowed(constraint, tokens[:1]), expected)
+
+
+def test_a_mask_that_raises_fails_only_its_own_reply(talking_model, monkeypatch):
+    model = Model(talking_model, 272)
+    failing, other = model.constraint(FORMAT), model.constraint(FORMAT)
+    with monkeypatch.context() as patch:
+        patch.setattr(Masks, "at", lambda masks, path: 1 / 0)
+        assert failing.ready([], patient=True) and not model.allowed(failing, []).size
+    assert "response_format cannot be enforced" in failing.fault([])
+    assert model.can_say(other, GOOD)

@@ -172,6 +172,28 @@ def test_dates_are_those_of_the_calendar(model, text):
     assert model.can_say(constraint, f'"{text}T23:59:59.5+01:00"') == exists
 
 
+def test_a_calls_text_is_not_taken_for_the_answers_set(model):
+    tools = tool_rule([function("run", record(code={"type": "string"}))], "auto")
+    constraint = model.constraint(json_format(record(tags={"type": "array", "uniqueItems": True})), tools)
+    call = json.dumps({"name": "run", "arguments": {"code": "x =" + " " * 20 + "{a: 1}"}})
+    assert model.can_say(constraint, f"<tool_call>\n{call}\n</tool_call>")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "differ"),
+    [
+        ("1", "1.0", False),
+        ("1", "true", True),
+        (str(2**60), str(2**60 + 1), True),
+        ('{"a": 1, "b": 2}', '{"b": 2, "a": 1}', False),
+        pytest.param("[" * 1100 + "]" * 1100, "1", True, id="deep", marks=pytest.mark.slow),
+    ],
+)
+def test_a_sets_members_are_compared_as_values(model, first, second, differ):
+    constraint = model.constraint(json_format({"type": "array", "uniqueItems": True}))
+    assert model.can_say(constraint, f"[{first}, {second}]") == differ
+
+
 def test_a_set_holds_every_order_and_no_repeat(model):
     schema = {"type": "array", "uniqueItems": True, "items": {"enum": ["a", "ab", 1, 12, [0]]}}
     assert model.can_say(model.constraint(json_format(schema)), '["ab", 12, "a", [0], 1]')
