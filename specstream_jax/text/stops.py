@@ -53,27 +53,35 @@ class StopString:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self._borders = array("I", [0, 0])  # for each size of a match, the longest shorter one that it ends in
+        self._fallbacks = array("I", [0])  # for each size of a match, the next to try when a character does not fit
+        self._border = 0  # the longest shorter match that the longest one so far ends in
 
     def advance(self, matched: int, text: str) -> tuple[int, int | None]:
         """How much matches after `text`, and the index in it at which the first whole match starts, maybe negative."""
         pattern = self.text
-        borders = self._borders
+        fallbacks = self._fallbacks
         start = None
         if not matched and pattern[0] not in text:
             return 0, None
         for end, character in enumerate(text, start=1):
             matched = self._step(matched, character)
-            if matched == len(borders):
-                borders.append(self._step(borders[-1], character))
+            if matched == len(fallbacks):
+                self._grow(character)
             if matched == len(pattern):
                 start = end - matched if start is None else start
-                matched = borders[matched]
+                matched = fallbacks[matched]
         return matched, start
+
+    def _grow(self, character: str) -> None:
+        """Skips a match that needs the same next character, so that no one character takes more than a few steps."""
+        size = len(self._fallbacks)
+        self._border = border = self._step(self._border, character) if size > 1 else 0
+        needs_the_same = size < len(self.text) and self.text[border] == self.text[size]
+        self._fallbacks.append(self._fallbacks[border] if needs_the_same else border)
 
     def _step(self, matched: int, character: str) -> int:
         while self.text[matched] != character:
             if not matched:
                 return 0
-            matched = self._borders[matched]
+            matched = self._fallbacks[matched]
         return matched + 1

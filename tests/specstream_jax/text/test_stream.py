@@ -95,6 +95,21 @@ def test_long_stop_strings_that_overlap_the_output_take_linear_work(bpe):
     stop, text = StopString(Counted("a" * 4095 + "b")), "a" * 10_000 + "c" + "a" * 5000 + "b"
     assert stop.advance(0, text) == (0, len(text) - 4096)
     assert Counted.reads < 4 * len(text)
+    # A special token is tried and then passed over, so each may meet the same long match.
+    Counted.reads = 0
+    assert stop.advance(4095, "<|im_start|>") == (0, None)
+    assert Counted.reads < 30
+
+
+@given(st.text("ab", min_size=1, max_size=9), st.lists(st.text("abc", max_size=12), max_size=8))
+def test_a_stop_string_is_found_where_python_finds_it(pattern, pieces):
+    stop, matched, text = StopString(pattern), 0, ""
+    for piece in pieces:
+        matched, start = stop.advance(matched, piece)
+        found = (text + piece).find(pattern, max(len(text) - len(pattern) + 1, 0))
+        assert start == (None if found < 0 else found - len(text))
+        text += piece
+        assert matched == max(size for size in range(len(pattern)) if text.endswith(pattern[:size]))
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
