@@ -63,6 +63,14 @@ def flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
     return default if fields.get(name) is None else checks.boolean(name, fields[name])
 
 
+def json_object(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Unlike a flag's value, it cannot be JSON text, which would be parsed outside the body's limits."""
+    value = fields.get(name, {})
+    if not isinstance(value, dict):
+        raise checks.invalid(name, value, "a JSON object")
+    return value
+
+
 def sampling_params(fields: Mapping[str, Any], **overrides: Any) -> SamplingParams:
     given: dict[str, Any] = {name: fields.get(name) for name in SAMPLING} | overrides
     if given["stop"] == "":  # how some clients say none

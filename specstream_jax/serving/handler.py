@@ -38,7 +38,7 @@ class Handler(abc.ABC):
         self._head = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._n = checks.integer("n", given.get("n", 1), 1, 128)
         self._with_ids = fields.flag(given, "return_token_ids")
-        options = checks.json_object("stream_options", given.get("stream_options", {}))
+        options = fields.json_object(given, "stream_options")
         self._final_usage = fields.flag(options, "include_usage")
         self._running_usage = self._final_usage and fields.flag(options, "continuous_usage_stats")
         self._output_tokens = 0

@@ -22,7 +22,7 @@ def tokenize(body: Json, maker: RequestMaker) -> Json:
         ids = tokenizer.encode(given["prompt"], add_special_tokens=fields.flag(given, "add_special_tokens", True))
     else:
         variables = {"add_generation_prompt": fields.flag(given, "add_generation_prompt", True)}
-        variables |= checks.json_object("chat_template_kwargs", given.get("chat_template_kwargs", {}))
+        variables |= fields.json_object(given, "chat_template_kwargs")
         ids = maker.encode_chat(given["messages"], given.get("tools"), variables)
     _check_count("The prompt", ids, maker)
     spelled = fields.flag(given, "return_token_strs")

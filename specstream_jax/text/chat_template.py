@@ -11,7 +11,7 @@ from specstream_jax.text.dialect import JINJA, Dialect
 from specstream_jax.text.escapes import Escapes
 from specstream_jax.text.files import damaged, read_json, read_text, reading
 from specstream_jax.text.fitting import Chat, fit
-from specstream_jax.text.messages import check_size, normalize_messages, normalize_tools
+from specstream_jax.text.messages import check_size, check_values, normalize_messages, normalize_tools
 from specstream_jax.text.reply import END_THINK, THINK
 from specstream_jax.text.tokenizer import Tokenizer
 
@@ -44,6 +44,7 @@ class ChatTemplate:
         One that is plainly past `limit` tokens is refused before it is tokenised.
         """
         check_size(messages, limit)
+        check_values(messages, tools, template_kwargs)
         for name, value in (("messages", messages), ("tools", tools), ("chat_template_kwargs", template_kwargs)):
             checks.shallow(name, value)
         chat = Chat(normalize_messages(messages), normalize_tools(tools))

@@ -10,6 +10,9 @@ Message = dict[str, Any]
 
 MAX_MESSAGES = 32_768  # a template is a slow program, which reads them all
 MAX_PARTS_AND_CALLS = 65_536
+MAX_VALUES = 1 << 19  # each takes two tokens or more
+
+_MAX_DIGITS = 400  # an integer takes quadratic time, with the GIL held
 
 
 class Parts(str):
@@ -40,6 +43,28 @@ def check_size(messages: object, max_context: int | None) -> None:
         raise ValueError(f"messages holds {count} parts and calls, and the limit is {MAX_PARTS_AND_CALLS}. {remedy}")
 
 
+def check_values(*parts: object) -> None:
+    """The same for all that a template gets. Arguments in JSON text count by their commas and brackets."""
+    pending = list(parts)
+    count = 0
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping):
+            texts = [text for key in ARGUMENT_KEYS if isinstance(text := value.get(key), str)]
+            count += sum(text.count(mark) for text in texts for mark in ",[{")
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value
+        else:
+            continue
+        count += len(value)
+        if count > MAX_VALUES:
+            raise ValueError(
+                f"messages, tools and chat_template_kwargs hold more than {MAX_VALUES:,} JSON values. "
+                "Offer fewer tools, or leave out the oldest turns."
+            )
+
+
 def normalize_messages(messages: object) -> list[Message]:
     """Copies of the messages, each with a role, and with a string or None as its content."""
     if not isinstance(messages, list | tuple) or not messages:
@@ -68,9 +93,15 @@ def with_arguments(message: Message, convert: Callable[[Any], Any]) -> Message:
 
 def as_object(arguments: Any) -> Any:
     try:
-        return json.loads(arguments)
+        return json.loads(arguments, parse_int=_integer)
     except (TypeError, ValueError, RecursionError):
         return arguments  # an object already, or a model's malformed call, which must not end the conversation
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > _MAX_DIGITS:
+        raise ValueError("The integer is too long.")
+    return int(digits)
 
 
 def as_text(value: Any) -> str:

@@ -14,6 +14,8 @@ from specstream_jax.serving.completions import Completion
 from specstream_jax.serving.errors import ApiError
 from specstream_jax.serving.tokens import detokenize, tokenize
 
+HI = [{"role": "user", "content": "Hi"}]
+
 
 @pytest.fixture
 def maker(talking_model):
@@ -78,3 +80,10 @@ def test_fields_of_openais_that_ask_for_nothing_are_taken(maker):
     assert Completion({"prompt": "a", "n": 2} | idle, maker, "m").choices == 2
     with pytest.raises(ApiError, match="best_of is not supported"):
         Completion({"prompt": "a"} | idle, maker, "m")
+
+
+def test_no_field_smuggles_json_past_the_bodys_limits(maker):
+    with pytest.raises(ValueError, match="stream_options must be a JSON object"):
+        Completion({"prompt": "a", "stream_options": "{}"}, maker, "m")
+    with pytest.raises(ValueError, match="chat_template_kwargs must be a JSON object"):
+        tokenize({"messages": HI, "chat_template_kwargs": "{}"}, maker)

@@ -282,3 +282,37 @@ def test_the_renderings_do_not_grow_with_the_messages(real, monkeypatch):
     with pytest.raises(ValueError, match="does not know the role 'r0'"):
         template.encode([{"role": f"r{index}", "content": "Hi"} for index in range(1000)])
     assert len(calls) == 1
+
+
+def calling(arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"messages": HI * 101, "limit": 100}, "101 messages, but the maximum context length is 100"),
+        ({"messages": HI * 32_769}, "the limit is 32768"),
+        ({"messages": HI, "tools": TOOLS * 600_000}, "524,288 JSON values"),
+        ({"messages": HI, "template_kwargs": {"documents": [""] * 600_000}}, "524,288 JSON values"),
+        ({"messages": calling("[" + "[]," * 300_000 + "0]")}, "524,288 JSON values"),
+    ],
+)
+def test_an_oversized_conversation_is_refused_before_it_is_rendered(bpe, tmp_path, monkeypatch, given, message):
+    template = load_chat_template(tmp_path, bpe, "{{ messages }}{{ tools }}")
+    monkeypatch.delattr(Dialect, "translate")
+    with pytest.raises(ValueError, match=message):
+        template.encode(**given)
+
+
+def test_ten_times_a_long_agents_conversation_is_served(real):
+    model = real("qwen3")
+    messages = HI + [*calling(CALL["function"]["arguments"]), {"role": "tool", "content": "Sun"}] * 1000
+    ids = model.template.encode(messages, tools=TOOLS * 1280, limit=1 << 20)
+    assert ids.count(model.tokenizer.vocabulary()["<tool_response>"]) == 1000
+
+
+def test_arguments_with_a_huge_integer_stay_text(render):
+    source = "{% set f = messages[0].tool_calls[0].function %}{{ f.name }}{{ f.arguments | tojson }}"
+    assert render(source, calling(f"[{'9' * 400}]")).startswith("f[9")
+    assert render(source, calling(f"[{'9' * 401}]")).startswith('f"[9')
