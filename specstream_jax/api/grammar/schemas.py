@@ -87,6 +87,8 @@ class Rewriter:
     def _keyword(self, part: Located, keyword: str) -> Schema:
         value = part.value[keyword]
         match keyword:
+            case _ if value is None and keyword != "const":  # how typed clients write an unset keyword
+                return {}
             case "type":
                 types = value if isinstance(value, list | tuple) else [value]
                 self._expect(all(each in _TYPES for each in types), part, keyword, f"of {', '.join(_TYPES)}")
@@ -115,6 +117,8 @@ class Rewriter:
                 self._expect(isinstance(value, Mapping), part, keyword, "an object")
                 self._budget.spend("properties", len(value))
                 return {keyword: dict(zip(value, map(self._schema, part.children(keyword)), strict=True))}
+            case "required" if isinstance(value, bool) and part.value.get("type", "object") != "object":
+                return {}  # often written as in draft 3; later drafts apply it only to objects
             case "required":
                 names = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
                 self._expect(names, part, keyword, "a list of names")
@@ -200,7 +204,7 @@ class Rewriter:
         key = (part.path, *also_required)
         if key not in self._names:
             self._budget.spend("$ref targets", 1)
-            if also_required and isinstance(required := part.value.get("required", []), list | tuple):
+            if also_required and isinstance(required := part.value.get("required") or [], list | tuple):
                 part = part._replace(value={**part.value, "required": [*required, *also_required]})
             self._names[key] = self._new_name()
             self._queue.append((self._names[key], part))

@@ -172,6 +172,14 @@ def test_dates_are_those_of_the_calendar(model, text):
     assert model.can_say(constraint, f'"{text}T23:59:59.5+01:00"') == exists
 
 
+def test_keywords_that_ask_for_nothing_are_passed_over(model):
+    unset = dict.fromkeys(["items", "enum", "minimum", "pattern", "anyOf", "$ref", "additionalProperties"])
+    schema = json_format(record(a={"type": "string", "required": True} | unset, b={"const": None}))
+    assert model.can_say(model.constraint(schema), '{"a": "x", "b": null}')
+    assert not model.can_say(model.constraint(schema), '{"a": 1, "b": null}')
+    assert not model.can_say(model.constraint(schema), '{"a": "x", "b": 1}')
+
+
 def test_a_calls_text_is_not_taken_for_the_answers_set(model):
     tools = tool_rule([function("run", record(code={"type": "string"}))], "auto")
     constraint = model.constraint(json_format(record(tags={"type": "array", "uniqueItems": True})), tools)
