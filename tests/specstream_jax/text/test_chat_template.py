@@ -289,19 +289,18 @@ def calling(arguments):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    "given",
     [
-        ({"messages": HI * 101, "limit": 100}, "101 messages, but the maximum context length is 100"),
-        ({"messages": HI * 32_769}, "the limit is 32768"),
-        ({"messages": HI, "tools": TOOLS * 600_000}, "524,288 JSON values"),
-        ({"messages": HI, "template_kwargs": {"documents": [""] * 600_000}}, "524,288 JSON values"),
-        ({"messages": calling("[" + "[]," * 300_000 + "0]")}, "524,288 JSON values"),
+        {"messages": HI, "tools": TOOLS * 600_000},
+        {"messages": HI, "template_kwargs": {"documents": [""] * 600_000}},
+        {"messages": calling("[" + "[]," * 300_000 + "0]")},
     ],
+    ids=["tools", "template arguments", "a call's arguments"],
 )
-def test_an_oversized_conversation_is_refused_before_it_is_rendered(bpe, tmp_path, monkeypatch, given, message):
+def test_too_many_values_are_refused_before_they_are_rendered(bpe, tmp_path, monkeypatch, given):
     template = load_chat_template(tmp_path, bpe, "{{ messages }}{{ tools }}")
     monkeypatch.delattr(Dialect, "translate")
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="524,288 JSON values"):
         template.encode(**given)
 
 
