@@ -80,10 +80,12 @@ class RequestMaker:
         tools: ToolRule | None = None,
         count: int = 1,
         cancelled: threading.Event | None = None,
+        grammars: dict[Thinking, Grammar] | None = None,
     ) -> list[Request]:
         """Requests that differ only in their seeds. What they share is checked and compiled once.
 
         The output is a chat's reply if `prompt` is as `encode_chat` gave it.
+        Prompts with the same `params` and `tools` may share a dict as `grammars`, to read their schemas once.
         """
         if not prompt:
             raise ValueError("The prompt is empty. Give at least one token.")
@@ -97,7 +99,7 @@ class RequestMaker:
         stops = Stops(self.need_tokenizer("A stop string"), params.stop) if params.stop else None
         stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._stop_tokens)
         max_length = self._max_length(len(prompt), params.max_tokens)
-        grammar = self._grammar(prompt, params, tools, cancelled)
+        grammar = self._grammar(prompt, params, tools, cancelled, {} if grammars is None else grammars)
         processors = logits_processors_for(params, prompt, self._suppressed)
         return [
             Request(
@@ -129,6 +131,11 @@ class RequestMaker:
         continues = not isinstance(prompt, ChatPrompt) and not tokenizer.special_ids.issuperset(prompt)
         return Speller(tokenizer, continues)
 
+    def prepare_for_grammars(self) -> None:
+        """Now, rather than in the first request with one, where it would pause all the others."""
+        if self.tokenizer:
+            self._grammars.index_vocabulary()
+
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(
@@ -143,7 +150,12 @@ class RequestMaker:
         return TextStream(self.speller(prompt), stops, thinking)
 
     def _grammar(
-        self, prompt: Sequence[int], params: SamplingParams, tools: ToolRule | None, cancelled: threading.Event | None
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        tools: ToolRule | None,
+        cancelled: threading.Event | None,
+        known: dict[Thinking, Grammar],
     ) -> Grammar | None:
         if not needs_grammar(params, tools):
             return None
@@ -152,7 +164,11 @@ class RequestMaker:
         thinking = self.thinking(prompt)
         if thinking is Thinking.POSSIBLE and not self._known_to_think:
             thinking = Thinking.OVER  # or a first "<" would be made into a thought, which the model may never close
-        return self._grammars.compile(params.response_format, tools, thinking, cancelled, params.cache_salt)
+        if thinking not in known:
+            known[thinking] = self._grammars.compile(
+                params.response_format, tools, thinking, cancelled, params.cache_salt
+            )
+        return known[thinking]
 
     @property
     def _known_to_think(self) -> bool:

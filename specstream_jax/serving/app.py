@@ -34,6 +34,7 @@ class Service:
         llm_engine.engine.warm_up.in_background()
         self.names = options.served_model_name or (llm_engine.options.model,)
         self._maker = llm_engine.requests
+        self._maker.prepare_for_grammars()
         self._created = int(time.time())
         self._cache_by_user = options.cache_by_user
         self._reading = Lanes("read")

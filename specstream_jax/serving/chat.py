@@ -35,6 +35,8 @@ class Chat(Handler):
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:
         super().__init__(fields.read(without_special_tokens(body), _FIELDS, needed=["messages"]), maker, model)
         self._parallel = fields.flag(self._given, "parallel_tool_calls", True)
+        self._tools = tool_rule(self._given.get("tools"), self._given.get("tool_choice"), self._parallel)
+        self.constrained |= bool(self._tools and self._tools.constrains)
         self._parsers: list[ReplyParser] = []
         self._aligners: list[Aligner] = []
         self._calls: Counter[int] = Counter()
@@ -42,7 +44,7 @@ class Chat(Handler):
     def prepare(self) -> None:
         given = self._given
         params = self._params()
-        tools = tool_rule(given.get("tools"), given.get("tool_choice"), self._parallel)
+        tools = self._tools
         prompt = self._maker.encode_chat(given["messages"], given.get("tools"), given.get("chat_template_kwargs"))
         may_call = bool(tools and tools.functions)
         if may_call and not (tools and tools.required) and CALL.encode() not in b"".join(map(self._spelling, prompt)):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, ClassVar
 
+from specstream_jax.api.grammar import Grammar
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
 from specstream_jax.core.request import Request
@@ -15,6 +16,7 @@ from specstream_jax.core.results import Delta
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.serving import fields
 from specstream_jax.serving.json_text import Encoded, encode_in_pieces
+from specstream_jax.text.reply import Thinking
 from specstream_jax.text.tools import ToolRule
 
 Json = dict[str, Any]
@@ -43,11 +45,12 @@ class Handler(abc.ABC):
         self._running_usage = self._final_usage and fields.flag(options, "continuous_usage_stats")
         self._output_tokens = 0
         self._started: set[int] = set()
+        self._grammars: dict[Thinking, Grammar] = {}
         self.stream = fields.flag(given, "stream")
         self.choices = prompts * self._n
         self.requests: list[Request] = []
         self.cancelled = threading.Event()  # stops the work on a thread
-        self.constrained = bool(given.get("response_format") or given.get("tools"))  # it may have a grammar to compile
+        self.constrained = given.get("response_format") not in (None, {"type": "text"})  # it has a grammar to compile
 
     @abc.abstractmethod
     def prepare(self) -> None:
@@ -86,7 +89,7 @@ class Handler(abc.ABC):
     def _add_requests(self, prompt: Sequence[int], params: SamplingParams, tools: ToolRule | None = None) -> None:
         self._check_wanted()
         self._check_size(prompt, params)
-        self.requests += self._maker.make_choices(prompt, params, tools, self._n, self.cancelled)
+        self.requests += self._maker.make_choices(prompt, params, tools, self._n, self.cancelled, self._grammars)
 
     def _check_wanted(self) -> None:
         if self.cancelled.is_set():

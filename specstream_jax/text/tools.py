@@ -17,6 +17,10 @@ class ToolRule(NamedTuple):
     strict: frozenset[str] = frozenset()  # the functions whose schemas must hold in full
     narrowed: bool = False  # whether the prompt offers tools that may not be called
 
+    @property
+    def constrains(self) -> bool:
+        return self.required or bool(self.strict) or self.narrowed
+
 
 def tool_rule(tools: Any, tool_choice: Any, parallel: bool = True) -> ToolRule | None:
     """None where no tools are offered."""

@@ -23,7 +23,7 @@ from specstream_jax.text.tools import ToolRule
 
 
 def needs_grammar(params: SamplingParams, tools: ToolRule | None) -> bool:
-    return bool(params.response_format or (tools and (tools.required or tools.strict or tools.narrowed)))
+    return bool(params.response_format or (tools and tools.constrains))
 
 
 class Grammar(NamedTuple):
@@ -42,6 +42,11 @@ class Grammars:
         self._vocabulary = Vocabulary(tokenizer, vocab_size, stop_tokens)
         self._cache: Cache[Compiled] = Cache()
         self._workers = Workers()
+
+    def index_vocabulary(self) -> None:
+        """Else the first grammar does. llguidance keeps the GIL for it, about a second for 150,000 tokens."""
+        if self._vocabulary.stop_tokens:
+            _ = self._vocabulary.native
 
     def compile(
         self,

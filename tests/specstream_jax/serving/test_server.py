@@ -285,6 +285,14 @@ async def post(service, body, send=None, path="/v1/completions"):
     return messages
 
 
+def test_the_vocabulary_is_indexed_before_any_request(llm, request, monkeypatch):
+    maker = llm._llm_engine.requests
+    vars(maker).pop("_grammars", None)
+    request.getfixturevalue("service")
+    monkeypatch.delattr("llguidance.LLTokenizer")
+    assert maker.make([5], SamplingParams(response_format=FORMAT)).logits_processors
+
+
 @pytest.mark.parametrize(
     "slow", [{"response_format": FORMAT}, {"user": "u" * 100_000}], ids=["schemas", "large bodies"]
 )
@@ -292,7 +300,7 @@ def test_slow_preparations_hold_up_no_quick_one_and_stop_when_nobody_waits(servi
     maker = llm._llm_engine.requests
     begun = queue.SimpleQueue()
 
-    def make_choices(prompt, params, tools, count, cancelled, real=maker.make_choices):
+    def make_choices(prompt, params, tools, count, cancelled, grammars, real=maker.make_choices):
         if params.seed == 13:
             begun.put(cancelled)
             cancelled.wait(60)

@@ -5,6 +5,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 from checkpoints_convert import open_checkpoint
+from specstream_jax.api.grammar.budget import Budget
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.options import Options
 from specstream_jax.engine.opening import load_text
@@ -87,3 +88,20 @@ def test_no_field_smuggles_json_past_the_bodys_limits(maker):
         Completion({"prompt": "a", "stream_options": "{}"}, maker, "m")
     with pytest.raises(ValueError, match="chat_template_kwargs must be a JSON object"):
         tokenize({"messages": HI, "chat_template_kwargs": "{}"}, maker)
+
+
+def test_only_a_request_with_a_grammar_waits_behind_other_schemas(maker):
+    def waits(strict=False, **more):
+        tools = [{"type": "function", "function": {"name": "f", "strict": strict}}]
+        return Chat({"messages": HI, "tools": tools} | more, maker, "m").constrained
+
+    assert not waits() and not waits(response_format={"type": "text"})
+    assert waits(strict=True) and waits(tool_choice="required") and waits(response_format={"type": "json_object"})
+
+
+def test_a_calls_schema_is_read_once_for_all_its_prompts(maker, monkeypatch):
+    measure, measured = Budget.measure, []
+    monkeypatch.setattr(Budget, "measure", lambda *arguments: measured.append(1) or measure(*arguments))
+    call = Completion({"prompt": ["a", "b", "c"], "response_format": {"type": "json_object"}}, maker, "m")
+    call.prepare()
+    assert len(measured) == 1 and all(request.logits_processors for request in call.requests)
