@@ -79,9 +79,9 @@ def test_the_fastest_sound_settings_are_stored_where_the_engine_finds_them(folde
     monkeypatch.setattr(transfers, "first_fault", thorough_check)
     script_times(monkeypatch, lambda setting: {refused: 0.1, wrong: 0.1, fast: 0.5}.get(setting, 1.0))
 
-    said = "\n".join(map(str, tune(options(), PROGRAMS)))
-    assert "stages 6      it does not compile (too much shared memory)" in said
-    assert "stages 7      it differs from XLA's" in said
+    said = " ".join(word for news in tune(options(), PROGRAMS) for word in str(news).split())
+    assert "stages 6 it does not compile (too much shared memory)" in said
+    assert "stages 7 it differs from XLA's" in said
     assert checked == [(fast, 1, ["RESIDENT", "STREAMED"]), (fast, 2, ["STREAMED"])]
     shape = planned()
     assert shape.backend.tuned == default._replace(decode=fast)
