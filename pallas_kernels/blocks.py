@@ -58,9 +58,9 @@ ARCHITECTURES = {
     100: Architecture(148, _usual(decode_tile=64, prefill_stages=3), _wide(Launch(64, 8, 2))),  # B200
     120: Architecture(170, _usual(decode_tile=32, prefill_stages=2), _wide(Launch(64, 8, 1))),  # RTX 5090
 }
-# On any card. Its products use no tensor core, and need far more registers.
-_FLOAT32 = Launches(*[Launch(32, 8, 1)] * 3)
-_WIDE_FLOAT32 = Launches(*[Launch(16, 8, 1)] * 3)
+# On any card. Its products use no tensor core, and need far more registers, so these only spill less than others.
+_FLOAT32 = Launches(*[Launch(32, 16, 1)] * 3)
+_WIDE_FLOAT32 = Launches(*[Launch(16, 16, 1)] * 3)
 _WIDEST_USUAL_HEAD = 128
 _DEFAULT = 89  # it asks for the least shared memory
 _INTERPRETED_LINES = 4  # they run in turn: just enough to exercise the split

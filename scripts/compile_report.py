@@ -10,17 +10,20 @@ Run it from a checkout, after `make test` has installed the CUDA plugin and Trit
   programs  no program copies a weight or a pool, reads host memory in a kernel, or makes the host wait
 """
 
+# ruff: noqa: E402 (JAX is set up before the modules that import it)
 import os
-import sys
 
-os.environ["JAX_PLATFORMS"] = "cpu"  # before JAX starts. A GPU that is there would change nothing, and be taken
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+from specstream_jax.core.cuda_notices import import_jax_quietly, without_cuda_notices
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU that is there would change no figure, and its memory would be taken
+import_jax_quietly()
 
 import argparse
 import dataclasses
 import itertools
 import multiprocessing
 import re
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -136,4 +139,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with without_cuda_notices():
+        main()

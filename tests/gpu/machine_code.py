@@ -88,7 +88,9 @@ def attention_programs(card, backend, shape):
     for form, buckets in forms:
         for rows in buckets:
             launch = backend.launch(rows, heads, quantised=form == "4-bit")
-            programs[form, launch] = fold_program(card, backend, form, rows, heads, **sizes)
+            programs[form, "{} queries, {} warps, {} stages".format(*launch)] = fold_program(
+                card, backend, form, rows, heads, **sizes
+            )
     if backend.name == "pallas":  # the other backend merges with the same kernel
         programs["merge", "decode"] = merge_program(card, backend, program_set.buckets[0], heads)
         programs["merge", "prefill"] = merge_program(card, backend, program_set.max_tokens, heads)

@@ -206,7 +206,7 @@ def test_offloading_some_layers_takes_only_dmas_and_the_working_memory_of_a_few(
     assert sorted(schedule.events()) == sorted(spanned(copies))
     assert schedule.host_bytes_written == (0 if behind else offloaded_bytes)
     assert schedule.undonated_bytes == pytest.approx(offloaded_bytes if behind else 0, abs=1 << 10)
-    assert not schedule.kernels_on_host_memory() + schedule.host_decisions()
+    assert not schedule.kernels_on_host_memory() + schedule.loops()
     assert not schedule.rewrites_of(pool_of(shape)) + schedule.copies_of([pool_of(shape)])
     # Packing counts its exceptions in 32 bits for each value.
     assert schedule.temporary_bytes < (6 if packs else 1.1) * layers * buffer_bytes(shape) / SLOTS
