@@ -51,7 +51,7 @@ class ResumableResults(Results):
 
     def begin(self, run: Mapping[str, Any]) -> None:
         if any(not stored.failed for stored in self._stored):  # errors alone bind nobody to their settings
-            self._note.check(run, self._requests.path)
+            self._note.check(run)
         self._run_text = json.dumps(json.loads(json.dumps(run)), sort_keys=True)
         claims = self._claims([*self._stored, *_index(self._superseded)])
         kept = claims[: len(self._stored)]
@@ -114,10 +114,11 @@ class ResumableResults(Results):
             if checksum := self._checksum(line):
                 label = json.dumps(self._label(line))
                 unanswered[label] = _Claim(line.number, label, checksum)
+        unmarked = {place for place, answer in enumerate(self._stored) if not answer.failed and not answer.checksum}
+        unchanged_lines = self._note.unchanged_lines(self._requests.path) if unmarked else 0
         for place, answer in enumerate(stored):
             claim = unanswered.get(answer.label)
-            is_vouched_for = answer.checksum is None and place < len(self._stored) and self._note.vouches_for_input
-            if claim and not answer.failed and (answer.checksum == claim.checksum or is_vouched_for):
+            if claim and (answer.checksum == claim.checksum or (place in unmarked and claim.line <= unchanged_lines)):
                 claims[place] = unanswered.pop(answer.label)
         moved: dict[str | None, list[_Claim]] = defaultdict(list)
         for claim in reversed(unanswered.values()):

@@ -16,6 +16,7 @@ from checkpoints_convert import open_checkpoint
 from launch.main import run
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.request import SampledToken
+from specstream_jax.core.text_files import checksum
 from specstream_jax.files import answering
 from specstream_jax.files.requests import RequestFile, RequestLine
 from specstream_jax.files.resuming import open_results
@@ -198,6 +199,25 @@ def test_a_run_of_the_first_release_resumes_and_may_then_change(batch, tmp_path)
     after = [{name: each[name] for name in old} for old, each in zip(before, read(Path("out.jsonl")), strict=False)]
     assert after == before and len(before) == 3
     assert "secret" not in Path("out.jsonl.run").read_text()
+
+
+@pytest.mark.parametrize("end", ["\n", ""])
+def test_a_run_of_the_first_release_may_have_gained_lines(batch, tmp_path, end):
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    lines, before = read(Path("in.jsonl")), answers()
+    Path("in.jsonl").write_text(Path("in.jsonl").read_text().rstrip() + end)
+    note = Path("out.jsonl.run")
+    note.write_text(note.read_text().replace(checksum([RELEASED / "in.jsonl"]), checksum(["in.jsonl"])))
+    assert batch([*lines, ask(23)], status=1) == [24, 23]
+    assert answers() == before | {5: [24, 10], 6: [23, 11]}
+
+
+def test_a_run_of_the_first_release_may_change_once_its_answers_have_checksums(batch, tmp_path):
+    """A kill may come before its note is replaced."""
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    batch(status=1)
+    shutil.copy(RELEASED / "out.jsonl.run", tmp_path)
+    assert batch([ask(21), ask(25)]) == [25]
 
 
 def test_a_run_of_the_first_release_is_not_matched_by_guess(batch, tmp_path, capsys):
