@@ -46,7 +46,7 @@ def _read(path: str) -> Iterator[Argument]:
             value = _value(text)
             if value is None or (between[-1].isspace() and _NO_VALUE.match(text)):
                 raise ValueError(
-                    f"{origin}put each flag and comment on a line of its own, "
+                    f"{origin}put each flag and comment on a line of its own, with one value, "
                     "or put the value in quotes of a kind that it does not hold."
                 )
             line = f"{name}={value}"
@@ -54,12 +54,15 @@ def _read(path: str) -> Iterator[Argument]:
 
 
 def _value(text: str) -> str | None:
-    """None if a comment or another flag may follow. Unlike in a shell, inner quotes and backslashes are plain text."""
+    """None if a comment, flag or value may follow. Unlike in a shell, inner quotes and backslashes are plain text."""
     with contextlib.suppress(ValueError, RecursionError):
         if text.startswith(_QUOTES):
-            [word] = shlex.split(text, comments=True, posix=False)
-            if text[len(word) :][:1] != "#":  # as in "a"#b"
+            word, *others = shlex.split(text, comments=True, posix=False)
+            rest = text.removeprefix(word)
+            if not others and not rest.startswith("#"):  # as in "a"#b"
                 return word[1:-1]
+            if rest.startswith((" ", "\t", ",")) and rest.endswith(_QUOTES):  # as in "a" "b"
+                return None
         elif isinstance(json.loads(text), dict):
             return text
     if _MORE_THAN_A_VALUE.search(text):
