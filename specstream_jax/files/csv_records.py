@@ -14,6 +14,7 @@ IsHeader = Callable[[list[str]], bool]
 
 _SEPARATORS = ",\t;|"
 _MOST_TITLE_LINES = 20
+_NAME = re.compile(r"[^\W\d][\w\s-]{0,15}")
 
 _log = logging.getLogger("specstream")
 
@@ -38,6 +39,10 @@ class _Row(NamedTuple):
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell]
 
+    @property
+    def could_be_names(self) -> bool:
+        return all(map(_NAME.fullmatch, self.filled))
+
 
 def csv_records(path: FilePath, lines: Lines, is_header: IsHeader, remedy: str) -> Iterator[tuple[int, Any]]:
     """Each has the cells of a row by their columns' names, and None for an empty one. A bad row is a ValueError.
@@ -45,28 +50,46 @@ def csv_records(path: FilePath, lines: Lines, is_header: IsHeader, remedy: str) 
     `remedy` is for a file in which no line `is_header`.
     """
     csv.field_size_limit(2**31 - 1)
-    header = _find_header(path, lines, is_header, remedy)
+    lines, ahead = itertools.tee(lines)
+    top = list(itertools.islice(_lone_rows(path, ahead), _MOST_TITLE_LINES + 1))
+    del ahead  # or it would keep every line
+    in_doubt = _starts_in_doubt(top, is_header)
+    header = top[0] if in_doubt else _find_header(path, top, is_header, remedy)
     names = header.cells
     if len(set(header.filled)) < len(header.filled):
         raise ValueError(f"{path}, line {header.number}: two columns have the same name. Rename one.")
-    text = (line for _, line in lines)
+    if in_doubt:
+        _log.info("Line %d of %s may be a header or data, and is kept as data: %s", header.number, path, names)
+    first = header.number if in_doubt else header.number + 1
+    # Joined files repeat their header, and one pasted from Markdown ends with a fence.
+    no_data = [["```"]] if in_doubt else [["```"], names]
+    text = (line for number, line in lines if number >= first)
     rows = csv.reader(text, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
-    number = header.number + 1
+    number = first
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
-            # Joined files repeat their header, and one pasted from Markdown ends with a fence.
-            if any(cells) and cells not in (names, ["```"]):
+            if any(cells) and cells not in no_data:
                 yield number, _record(names, row, header.separator)
-            number = header.number + 1 + rows.line_num
+            number = first + rows.line_num
     except csv.Error as error:
         raise ValueError(f"{path}, line {number}: this is not valid CSV ({error}). Check its quotes.") from None
 
 
-def _find_header(path: FilePath, lines: Lines, is_header: IsHeader, remedy: str) -> _Row:
-    """Takes the lines up to it."""
+def _starts_in_doubt(top: list[_Row], is_header: IsHeader) -> bool:
+    """Nothing tells the header "Frage,Antwort" from the row "Hello,Hi". Both name the columns, and count as data."""
+    if not top or is_header(top[0].filled):
+        return False
+    first, *below = top[:3]
+    width = len(first.filled)
+    is_title = bool(below) and all(len(row.filled) > width for row in below)
+    is_above_header = any(row.could_be_names and is_header(row.filled) for row in below)
+    return first.could_be_names and width == len(set(first.filled)) <= 2 and not is_title and not is_above_header
+
+
+def _find_header(path: FilePath, top: list[_Row], is_header: IsHeader, remedy: str) -> _Row:
     above: list[_Row] = []
-    for row in itertools.islice(_lone_rows(path, lines), _MOST_TITLE_LINES + 1):
+    for row in top:
         if not is_header(row.filled):
             above.append(row)
             continue

@@ -148,6 +148,10 @@ class Journal:
         elif difference := first_difference(self._run, run):
             raise self.refusal(difference)
 
+    def began_with(self, name: str) -> Any:
+        """One of the run's settings, if there are records that are bound to it."""
+        return self._run.get(name) if self.records else None
+
     def refusal(self, difference: str) -> ValueError:
         return another_run(self.path, difference)
 

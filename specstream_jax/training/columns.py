@@ -15,27 +15,16 @@ NO_HEADER = f"Start it with the header prompt,completion or prompt. If it has a 
 _PROMPTS = ("prompt", "question", "instruction", "query", "input", "source", "mr")  # the first that is there counts
 _COMPLETIONS = ("completion", "answer", "response", "output", "target", "reference", "ref")
 _ID = re.compile(r"([a-z]+_)?id|idx|index|unnamed:_0")
+_SNAKE_CASE = re.compile(r"[a-z]+(_[a-z\d]+)+")
 _TAGS = {"category", "split"}
 _ALPACA = {"instruction", "input", "output", "text"}  # whose text only repeats the others
 _OF_REQUESTS = {*RequestLine.FIELDS, "completion_ids"} - {"prompt"}
 _ONLY_IN_JSON = {"prompt_ids", "completion_ids", "messages", "system"}
-# Without these, a header cannot be told from a first pair such as "Hello,Hi".
-_HEADER_WORDS = {
-    *_PROMPTS,
-    *_COMPLETIONS,
-    "col",
-    "column",
-    "src",
-    "tgt",
-    "text",
-    "sentence",
-    "content",
-    "label",
-    "category",
-}
+# These tell a header from a first pair such as "Hello,Hi".
+_HEADER_WORDS = {*_PROMPTS, *_COMPLETIONS, "col", "column", "src", "tgt", "text", "sentence", "content", "label"}
 _HEADER_WORDS |= {"article", "document", "summary", "title", "problem", "solution", "original", "translation", "note"}
 _HEADER_WORDS |= {"user", "human", "assistant", "bot", "message", "request", "reply", "context", "continuation"}
-_HEADER_WORDS |= {"english", "french", "german", "spanish", "chinese", "en", "fr", "de", "es", "zh"}
+_HEADER_WORDS |= {"english", "french", "german", "spanish", "chinese", "en", "fr", "de", "es", "zh", "category"}
 
 
 class Roles(NamedTuple):
@@ -74,6 +63,7 @@ class Columns:
 
     prompt: Sequence[str] = ()
     completion: str | None = None
+    first_line_is_header: bool = False  # whatever it holds
 
     def __post_init__(self) -> None:
         if self.completion and not self.prompt:
@@ -82,7 +72,10 @@ class Columns:
     def is_header(self, cells: list[str]) -> bool:
         names = [plain_name(cell) for cell in cells]
         known = {*map(plain_name, self.prompt), *_PROMPTS, *_COMPLETIONS, *_ONLY_IN_JSON}
-        return not known.isdisjoint(names) or _in_order(names) is not None
+        if self.first_line_is_header or not known.isdisjoint(names):
+            return True
+        is_marked = names[0] == "id" or all(map(_SNAKE_CASE.fullmatch, cells))
+        return _in_order(names) is not None and (is_marked or all(map(_is_common, names)))
 
     def roles(self, names: Sequence[str], is_csv: bool) -> Roles:
         """`names` are plain. Those of a JSON record may also be a request's fields, which take no role."""
@@ -123,12 +116,16 @@ def _by_name(names: Sequence[str]) -> tuple[tuple[str, ...], str | None]:
 
 
 def _in_order(names: Sequence[str]) -> tuple[tuple[str, ...], str | None] | None:
-    """One or two columns, if their names are plainly names."""
+    """If there are one or two columns."""
     columns = [name for name in names if not _ID.fullmatch(name)]
-    words = [word for name in columns for word in name.rstrip("0123456789").rstrip("_").split("_")]
-    if len(columns) not in (1, 2) or not all(word in _HEADER_WORDS or re.fullmatch("[a-z]", word) for word in words):
+    if len(columns) not in (1, 2):
         return None
     return (columns[0],), columns[1] if len(columns) == 2 else None
+
+
+def _is_common(name: str) -> bool:
+    words = name.rstrip("0123456789").rstrip("_").split("_")
+    return bool(_ID.fullmatch(name)) or all(word in _HEADER_WORDS or re.fullmatch("[a-z]", word) for word in words)
 
 
 def _unplaced(name: str, is_csv: bool) -> ValueError:

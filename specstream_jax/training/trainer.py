@@ -33,12 +33,13 @@ from specstream_jax.training.forward import read_frozen
 from specstream_jax.training.learner import Learner, State
 from specstream_jax.training.options import TrainingOptions
 from specstream_jax.training.pairs import LONGEST_PAIR, Pair, hold_out, read_pairs
-from specstream_jax.training.workspace import Progress, Workspace
+from specstream_jax.training.workspace import Progress, Workspace, began_with
 
 STREAM_RANK, EXIT_RANK, MAIN_RANK = 16, 8, 32
 SAVE_SECONDS = 30
 _EPOCHS, _FEWEST_STEPS, _REPORTS = 3, 50, 5
 _BATCH_TOKENS = {"gpu": 4096, "cpu": 512}  # for each device
+_PAIRS = "the pairs' checksum"
 
 _log = logging.getLogger("specstream")
 
@@ -55,10 +56,13 @@ def train_streams(
     context = options.max_context or config.context_length
     maker = RequestMaker(base, tokenizer, template, context, context)
     pairs = read_pairs(file, maker, training.own_completions, columns)
+    if began_with(output, _PAIRS) == _digest(pairs[1:]):  # Release 0.1.0 took a first line in doubt for a header.
+        as_begun = dataclasses.replace(columns or Columns(), first_line_is_header=True)
+        pairs = read_pairs(file, maker, training.own_completions, as_begun)
     if training.mode == "lossless" and any(pair.completion for pair in pairs):
         _log.info("Lossless streams guess what the model says. If that is unlike the file, add --own_completions.")
     base_fingerprints = fingerprints(base)
-    checksums = {"the model's checksum": _digest(base_fingerprints), "the pairs' checksum": _digest(pairs)}
+    checksums = {"the model's checksum": _digest(base_fingerprints), _PAIRS: _digest(pairs)}
     run = {**checksums, "max_tokens": training.max_tokens, "rope_scaling": options.rope_scaling}
     runtime.start_jax(options)
     with contextlib.closing(Workspace(output, run)) as workspace:

@@ -13,6 +13,8 @@ import numpy as np
 from specstream_jax.files.journal import Journal, another_run, first_difference, replacing
 
 VERSION = 1
+_KIND = "specstream_training"
+_JOURNAL_FILE = "journal.jsonl"
 
 
 class Progress(NamedTuple):
@@ -21,16 +23,29 @@ class Progress(NamedTuple):
     settings: Mapping[str, Any]
 
 
+def began_with(output: Path, name: str) -> Any:
+    """A setting of the unfinished training of `output`, if there is one."""
+    path = _folder(output) / _JOURNAL_FILE
+    if not path.exists():
+        return None
+    with contextlib.closing(Journal(path, _KIND, VERSION)) as journal:
+        return journal.began_with(name)
+
+
+def _folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.unfinished")
+
+
 class Workspace:
     """A journal of the model's own completions, and the latest state."""
 
     def __init__(self, output: Path, run: Mapping[str, Any]) -> None:
-        self.folder = output.with_name(f"{output.name}.unfinished")
+        self.folder = _folder(output)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ValueError(f"Cannot write {self.folder}: {error.strerror}. Choose another output.") from None
-        self._journal = Journal(self.folder / "journal.jsonl", "specstream_training", VERSION)
+        self._journal = Journal(self.folder / _JOURNAL_FILE, _KIND, VERSION)
         self._state = self.folder / "state.npz"
         try:
             self._journal.begin(run)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from launch.main import run
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.options import Options
 from specstream_jax.core.proposal import Proposal
@@ -13,6 +14,7 @@ from specstream_jax.engine.opening import open_models
 from specstream_jax.executor.metadata import AttentionMetadata
 from specstream_jax.executor.pruning import Guide, likeliest
 from specstream_jax.files.requests import RequestFile
+from specstream_jax.training import trainer
 from specstream_jax.training.batches import PackShape, VocabularySampler, batches, fit_shape, shuffled
 from specstream_jax.training.columns import Columns
 from specstream_jax.training.pairs import Pair, hold_out, read_pairs
@@ -89,6 +91,43 @@ def test_every_column_that_matters_is_used(tmp_path, maker, form, record, column
     assert [maker.tokenizer.decode(ids) for ids in (pair.prompt, pair.completion[:-1])] == [prompt, "A"]
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Hello,Hi\nHow are you?,Fine\nHello,Hi\n", [["Hello", "Hi"], ["How are you?", "Fine"], ["Hello", "Hi"]]),
+        ("Frage;Antwort\nWer?;Ich\n", [["Frage", "Antwort"], ["Wer?", "Ich"]]),
+        ("Utterance,Intent\nWhy?,question\n", [["Utterance", "Intent"], ["Why?", "question"]]),
+        ('cat\n"dog, bird"\nfish; ant\n', [["cat", ""], ["dog, bird", ""], ["fish; ant", ""]]),
+        ("id,Frage,Antwort\n1,Wer?,Ich\n", [["Wer?", "Ich"]]),
+        ("customer_says,agent_says\nWho?,Me\n", [["Who?", "Me"]]),
+    ],
+)
+def test_any_short_names_make_a_header_and_one_that_may_be_a_pair_is_kept(tmp_path, maker, text, expected):
+    (tmp_path / "pairs").write_text(text)
+    pairs = read_pairs(RequestFile(tmp_path / "pairs"), maker)
+    decode = maker.tokenizer.decode
+    assert [[decode(prompt), decode(completion[:-1])] for prompt, completion in pairs] == expected
+
+
+def test_a_training_that_began_without_its_first_line_resumes(tmp_path, talking_model, monkeypatch):
+    """Release 0.1.0 took any short names for a header."""
+    learned = []
+
+    def learn(model, devices, base, pairs, training, workspace):
+        learned.append(pairs)
+        workspace.save(Progress(1, 2, {}), [])
+        raise KeyboardInterrupt
+
+    def train(text):
+        (tmp_path / "pairs").write_text(text)
+        return run(["train_streams", str(talking_model), f"--input={tmp_path / 'pairs'}", f"--output={tmp_path / 'o'}"])
+
+    monkeypatch.setattr(trainer, "_learn", learn)
+    assert train("prompt,completion\nWer?,Ich\n") == train("Frage,Antwort\nWer?,Ich\n") == 130
+    assert learned[0] == learned[1]
+    assert train("prompt,completion\nFrage,Antwort\nWer?,Ich\n") == 2
+
+
 def test_a_finished_training_removes_only_its_own_files(tmp_path):
     workspace = Workspace(tmp_path / "out", {})
     workspace.save(Progress(1, 1, {}), [np.zeros(1)])
@@ -115,8 +154,8 @@ def test_a_conversation_may_end_with_its_answer(tmp_path, maker):
         ("prompt,completion\n", "holds no pairs"),
         ("a,b,c\n1,2,3\n", "line 1 has .'a', 'b', 'c'"),
         ("In Paris, what should I see?\nHi\n", "Start it with the header"),
-        ("Hello,Hi\nHow are you?,Fine\n", "Start it with the header"),
-        ("cat\ndog\n", "Start it with the header"),
+        ("Hello!,Hi\nHow are you?,Fine\n", "Start it with the header"),
+        ("My pairs\nFrage;Antwort\n1;2\n", "Start it with the header"),
         ("Hello,Hi\nquestion,answer\n1,2\n", "line 1: this is above the header"),
         ("passage,question,answer\n1,2,3\n", "'passage' would be left out.*--prompt_columns"),
         ('{"passage": "1", "question": "2"}', "no field 'passage'.*--prompt_columns"),
