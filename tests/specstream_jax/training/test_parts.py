@@ -224,5 +224,5 @@ def test_the_early_exit_overrules_the_draft_and_keeps_a_tree(believed, kept):
     enter, leave = np.array([0, 1, 2, 3, 4, 0, 1, 0]), np.array([5, 3, 3, 5, 5, 2, 2, 0])
     guide = Guide.of(trees, [[3] * 3, [3]], 8, 16)
     logits = np.where((guide.parent[:, None] == 0) & (tokens == 2), believed, 0.0)
-    plan = AttentionMetadata(tokens, None, None, enter, enter, leave, None, None)
+    plan = AttentionMetadata(tokens, None, None, enter, enter, leave, None, None, None)
     assert np.flatnonzero(likeliest(logits, plan, guide)).tolist() == [*kept, 5]
