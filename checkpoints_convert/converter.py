@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.hf_weights import HuggingFaceWeights
 from checkpoints_convert.lora import Adapter
 from checkpoints_convert.shards import list_tensors
-from checkpoints_convert.side_files import choose_side_files, list_side_files, write_side_files
+from checkpoints_convert.side_files import choose_side_files, keep_earlier_side_files, list_side_files, write_side_files
 from checkpoints_convert.staging import check_stageable, staged
 from checkpoints_convert.stored import cast
 
@@ -55,11 +55,13 @@ def convert(
         source = _adapted(source, lora, dtype)
     side_files = choose_side_files(source.folder, lora.folder if lora else None)
     about = {"source": _describe_source(source, lora), "side_files": sorted(side_files)}
-    replaced = _replaced_files(output, side_files) if overwrite else set()
+    replaced = _replaced_files(output) if overwrite else set()
     with staged(output, replaced) as folder:
         _check_space(folder, source.config, dtype)
         _write_weights(source, folder, about, dtype, verify, progress or (lambda done, total: None))
         write_side_files(source, side_files, folder, dtype)
+        if replaced and not converted.side_files(output):
+            keep_earlier_side_files(output, folder)
     return output
 
 
@@ -77,14 +79,14 @@ def _checked_output(output: str | os.PathLike[str], overwrite: bool) -> Path:
     return path
 
 
-def _replaced_files(output: Path, new_side_files: Collection[str]) -> set[str]:
+def _replaced_files(output: Path) -> set[str]:
     """Those that an earlier conversion wrote to `output`."""
     if not converted.is_converted(output):
         return set()
     try:
         weights = converted.item_files(output)
-        # The first manifests do not list them.
-        side_files = converted.side_files(output) or new_side_files
+        # The first manifests do not list them, so `keep_earlier_side_files` copies any that may be the user's.
+        side_files = converted.side_files(output) or list(list_side_files(output))
     except CheckpointError as error:
         raise CheckpointError(
             f"The {converted.MANIFEST_FILE} of {output} is damaged or too new to tell which files are the "

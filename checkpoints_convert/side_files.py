@@ -1,6 +1,8 @@
 """The files of a converted checkpoint besides its weights."""
 
+import filecmp
 import json
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +14,9 @@ from checkpoints_convert.hub import SIDE_FILES
 from checkpoints_convert.shards import WEIGHTS_KEY
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+_EARLIER = "replaced"
+
+_log = logging.getLogger("specstream")
 
 
 def list_side_files(folder: Path) -> dict[str, Path]:
@@ -40,3 +45,13 @@ def write_side_files(source: Checkpoint, files: Mapping[str, Path], folder: Path
     settings = {key: value for key, value in original.items() if key not in ("torch_dtype", WEIGHTS_KEY)}
     settings |= {"dtype": dtype or source.config.dtype, "tie_word_embeddings": source.config.tied_embeddings}
     (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def keep_earlier_side_files(output: Path, new: Path) -> None:
+    """Copies those that `new` lacks, or has with other contents, to where no model reads them."""
+    for name, path in list_side_files(output).items():
+        is_same = (new / name).exists() and filecmp.cmp(path, new / name, shallow=False)
+        if name != CONFIG_FILE and not is_same:
+            (new / _EARLIER / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, new / _EARLIER / name)
+            _log.warning("The earlier %s may be your own, and is kept in %s.", name, output / _EARLIER)

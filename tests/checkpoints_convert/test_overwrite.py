@@ -58,12 +58,24 @@ def test_the_old_models_side_files_go_and_a_users_are_never_lost(tmp_path):
     assert open_checkpoint(convert(TINY / "llama", output, overwrite=True)).sampling_defaults == {}
 
 
-@pytest.mark.parametrize(("name", "message"), [("tokenizer.json", "may be your own"), ("specstream.json", "damaged")])
-def test_where_the_manifest_cannot_tell_nothing_is_replaced(output, name, message):
-    (output / name).write_text("mine")
-    with pytest.raises(CheckpointError, match=message):
+def test_side_files_that_the_first_release_did_not_list_are_moved_aside(output, tmp_path):
+    source = copy_tiny("llama", tmp_path / "source")
+    for name in ("chat_template.jinja", "merges.txt"):
+        (source / name).write_text("new")
+    earlier = {"chat_template.jinja": "mine", "tokenizer.json": "old"}
+    for name, text in (earlier | {"merges.txt": "new"}).items():
+        (output / name).write_text(text)
+    convert(source, output, overwrite=True)
+    assert {path.name: path.read_text() for path in (output / "replaced").iterdir()} == earlier
+    assert (output / "chat_template.jinja").read_text() == "new"
+    assert not (output / "tokenizer.json").exists()
+
+
+def test_under_a_damaged_manifest_nothing_is_replaced(output):
+    (output / "specstream.json").write_text("mine")
+    with pytest.raises(CheckpointError, match="damaged"):
         convert(TINY / "llama", output, overwrite=True)
-    assert (output / name).read_text() == "mine"
+    assert (output / "specstream.json").read_text() == "mine"
 
 
 def test_a_swap_that_was_killed_halfway_is_undone(output):
