@@ -66,9 +66,11 @@ class KVCache:
 
     def reserve(self, history: History, tokens: int) -> bool:
         """Makes room to commit so many more tokens. False if both tiers are full."""
-        missing = self.missing_pages(history, tokens)
-        if not missing:
+        layout = self.layout
+        held = len(history.chunks) * layout.chunk_tokens + len(history.pages) * layout.page_tokens
+        if history.length + tokens <= held:
             return True
+        missing = self.missing_pages(history, tokens)
         if not self.placement.make_room(missing):
             return False
         history.pages += self.pages.take(missing)

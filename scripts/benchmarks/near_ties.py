@@ -1,6 +1,6 @@
 """Counts how often rounding makes the default engine leave plain decoding's greedy tokens, and by how close a tie.
 
-    PYTHONPATH=. python scripts/benchmarks/near_ties.py --model=HuggingFaceTB/SmolLM2-135M-Instruct --input=REQUESTS.jsonl
+    PYTHONPATH=. python scripts/benchmarks/near_ties.py --model=MODEL --input=REQUESTS.jsonl
 
 After each difference it goes on from plain decoding's token, so that every position is compared.
 """

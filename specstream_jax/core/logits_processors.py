@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import Bool, Int
 
 from specstream_jax.core.sampling_params import SamplingParams
 
@@ -20,7 +20,7 @@ class LogitsEdit(NamedTuple):
     # Token id; its uses, 0 if unseen and else 1 more than its count in the output; and the bits of its bias.
     entries: Int[np.ndarray, "entries 3"] | None = None
     allowed: Bool[np.ndarray, "vocab"] | None = None
-    repeated: UInt8[np.ndarray, "bytes"] | None = None  # a bit for each token that is in the text and has no entry
+    repeated: bytes | bytearray | None = None  # a bit for each token that is in the text and has no entry
 
 
 class LogitsProcessor(Protocol):
@@ -61,8 +61,7 @@ class Penalties:
             self._row_of = self._row_of | new_rows if new_rows else self._row_of
             self._counted = len(tokens)
         entries, bits, _ = self._after(path) if path else (self._entries, self._bits, None)
-        repeated = np.frombuffer(bits, np.uint8) if self._repeats else None
-        return LogitsEdit(entries if len(entries) else None, repeated=repeated)
+        return LogitsEdit(entries if len(entries) else None, None, bits if self._repeats else None)
 
     def fork(self) -> "Penalties":
         """For another choice of the same prompt. They share the tables, which are replaced and never changed."""
@@ -76,7 +75,7 @@ class Penalties:
 
     def _after(self, output: Sequence[int]) -> tuple[np.ndarray, Any, dict[int, int]]:
         """The entries and the bits with these tokens added, and the rows of the new entries."""
-        listed = [token for token in output if self._counts or token in self._row_of]
+        listed = output if self._counts else [token for token in output if token in self._row_of]
         entries = self._entries
         new_rows: dict[int, int] = {}
         if listed:
@@ -89,11 +88,13 @@ class Penalties:
         if not self._repeats:
             return entries, self._bits, new_rows
         bits = bytearray(self._bits)
-        bits += bytes(max(0, max(output) // 8 + 1 - len(bits)))
         for token in output:
+            byte = token // 8
             bit = 128 >> token % 8
+            if byte >= len(bits):
+                bits += bytes(byte + 1 - len(bits))
             has_entry = self._counts or token in self._row_of
-            bits[token // 8] = bits[token // 8] & ~bit if has_entry else bits[token // 8] | bit
+            bits[byte] = bits[byte] & ~bit if has_entry else bits[byte] | bit
         return entries, bits, new_rows
 
 

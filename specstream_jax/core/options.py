@@ -91,7 +91,10 @@ class Options:
         _drafter,
     )
     proposal_shape: str = _one_of(
-        "Of the draft model's proposals; auto is a tree if it is inline, or a chain where that is faster.", "auto", "chain", "tree"
+        "Of the draft model's proposals; auto is a tree if it is inline, or a chain where that is faster.",
+        "auto",
+        "chain",
+        "tree",
     )
     prune_ratio: float = checks.field(
         2.0,

@@ -8,7 +8,7 @@ from specstream_jax.core.request import Request
 NO_TOKEN = -1  # sampled where the logits hold NaN, or allow nothing
 
 
-def deferred(index: int) -> int:
+def deferred(index: Any) -> Any:
     """Stands for a token that is still on the device, at this index of those that were sampled."""
     return -2 - index
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 
 from specstream_jax.core.batch import Batch, Entry
-from specstream_jax.core.proposal import Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.drafting.draft_context import Contexts
 from specstream_jax.executor import DraftExecutor
@@ -80,7 +79,7 @@ class DraftModel:
                 room -= len(chunk)
         if not entries:
             return False
-        pending = self.executor.submit(Batch(entries), [Proposal.chain(entry.known[-1:]) for entry in entries])
+        pending = self.executor.submit(Batch(entries))
         pending.issue()
         if waits:
             pending.result()

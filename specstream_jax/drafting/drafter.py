@@ -12,7 +12,7 @@ from specstream_jax.executor import Executor, Pending
 class Drafter:
     """Sees the whole round, and can change only its speed. This base class is plain decoding: it proposes nothing."""
 
-    sits_out = True  # a round of width 1 may start before the last one is observed, and then asks for no proposals
+    sits_out = True  # a round of width 1 asks it for no proposals, and may start before the last one is observed
 
     def open(self, request: Request) -> None:
         """The request has started to run. After a preemption it is closed, and opened again later."""

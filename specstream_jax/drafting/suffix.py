@@ -1,7 +1,6 @@
 """Drafts by copying: what followed the longest earlier occurrence of the text's end is likely to follow again."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,9 +16,7 @@ _PRIOR_RELIABILITY = [max(length - 0.5, 0) / (length + 2) for length in range(LO
 _CHARACTERS = 0x110000
 
 
-class Match(NamedTuple):
-    length: int
-    end: int  # where the token that followed it lies
+Match = tuple[int, int]  # its length, and where the token that followed it lies
 
 
 class Text:
@@ -31,14 +28,13 @@ class Text:
     def __init__(self, tokens: Sequence[int]) -> None:
         codes = np.array(tokens, "<u4") % _CHARACTERS
         self._string = codes.tobytes().decode("utf-32-le", "surrogatepass")
-        self.match = _search(self._string, self._string, len(tokens) - 1, LONGEST_SEARCH)
-
-    def __len__(self) -> int:
-        return len(self._string)
+        self.length = len(tokens)
+        self.match = _search(self._string, self._string, len(tokens) - 1, min(len(tokens), LONGEST_SEARCH))
 
     def append(self, token: int) -> None:
         self._string += chr(token % _CHARACTERS)
-        self.match = self._extended(self.match, self._string, len(self._string) - 1)
+        self.match = self._extended(self.match, self._string, self.length)
+        self.length += 1
 
     def match_after(self, ahead: Sequence[int]) -> Match:
         """The first occurrence in the text of the longest end of the text and `ahead`."""
@@ -52,21 +48,22 @@ class Text:
     def _extended(self, match: Match, whole: str, limit: int) -> Match:
         length, end = match
         if length and end < limit and self._string[end] == whole[-1]:
-            return Match(length + 1, end + 1)
-        return _search(self._string, whole, limit, min(length + 1, LONGEST_SEARCH))
+            return length + 1, end + 1
+        return _search(self._string, whole, limit, length + 1 if length < LONGEST_SEARCH else LONGEST_SEARCH)
 
 
 def _search(text: str, whole: str, limit: int, longest: int) -> Match:
     """The longest end of `whole` in `text[:limit]`. A longer one ends no sooner, so one pass finds it."""
     length = 0
     end = 0
-    while length < min(longest, len(whole)):
-        start = text.find(whole[-length - 1 :], max(end - length - 1, 0), limit)
+    start = 0
+    while length < longest:
+        start = text.find(whole[-length - 1 :], start and start - 1, limit)
         if start < 0:
             break
         length += 1
         end = start + length
-    return Match(length, end)
+    return length, end
 
 
 class SuffixDrafter(Proposer):
@@ -82,18 +79,18 @@ class SuffixDrafter(Proposer):
     def propose_from(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
         proposals = []
         for start, width in zip(starts, widths, strict=True):
-            links = self._copy(start, width - 1, LEAST_CHANCE)
-            proposals.append(Proposal.chain([start.token, *(token for token, _ in links)]))
+            tokens, _ = self._copy(start, width - 1, LEAST_CHANCE)
+            proposals.append(Proposal([start.token, *tokens], range(-1, len(tokens))))
         return proposals
 
     def candidates(self, start: Node, width: int) -> Candidate:
         root = Candidate(())
-        root.add_chain(self._copy(start, width - 1, least_chance=0))
+        root.add_chain(zip(*self._copy(start, width - 1, least_chance=0), strict=True))
         return root
 
     def is_sure(self, request: Request) -> bool:
         """Whether the match is so long that a longer one would be trusted no more."""
-        return self._caught_up(request).match.length >= LONGEST_MATCH
+        return self._caught_up(request).match[0] >= LONGEST_MATCH
 
     def forget(self) -> None:
         self._reliability = list(_PRIOR_RELIABILITY)
@@ -101,35 +98,34 @@ class SuffixDrafter(Proposer):
     def recover(self) -> None:
         self._texts.clear()
 
-    def _copy(self, start: Node, count: int, least_chance: float) -> list[tuple[int, float]]:
-        """Tokens, each with its chance if those before it are accepted."""
+    def _copy(self, start: Node, count: int, least_chance: float) -> tuple[list[int], list[float]]:
+        """Tokens, and the chance of each if those before it are accepted."""
         if not count:
-            return []
-        tokens = start.request.tokens
+            return [], []
         text = self._caught_up(start.request)
         length, end = text.match_after(start.path) if start.path else text.match
-        ahead = list(start.path)
-        links = []
+        chances = []
         reach = 1.0
-        for step in range(count if length else 0):
-            chance = self._reliability[min(length + step, LONGEST_MATCH)]
+        for level in range(length, length + count if length else 0):
+            chance = self._reliability[level if level < LONGEST_MATCH else LONGEST_MATCH]
             reach *= chance
             if reach < least_chance:
                 break
-            # A copy may run into itself, and then repeats.
-            ahead.append(tokens[end + step] if end + step < len(tokens) else ahead[end + step - len(tokens)])
-            links.append((ahead[-1], chance))
-        return links
+            chances.append(chance)
+        copied = start.request.tokens[end : end + len(chances)]
+        if len(copied) < len(chances):  # a copy may run into itself, and then repeats
+            copied = ([*copied, *start.path] * len(chances))[: len(chances)]
+        return copied, chances
 
     def _caught_up(self, request: Request) -> Text:
         """After many rounds with no drafts, it is quicker to start again than to learn from every token."""
         tokens = request.tokens
         text = self._texts.get(request)
-        if text is None or len(tokens) - len(text) > LONGEST_SEARCH:
+        if text is None or len(tokens) - text.length > LONGEST_SEARCH:
             text = self._texts[request] = Text(tokens)
-        for token in tokens[len(text) :]:
+        for token in tokens[text.length :]:
             length, end = text.match
-            level = min(length, LONGEST_MATCH)
+            level = length if length < LONGEST_MATCH else LONGEST_MATCH
             self._reliability[level] += ((tokens[end] == token) - self._reliability[level]) / 32
             text.append(token)
         return text

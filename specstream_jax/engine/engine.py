@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class _Round(NamedTuple):
 
     load: Load
     batch: Batch
-    proposals: Sequence[Proposal]
+    proposals: Sequence[Proposal]  # none at width 1
     draft_seconds: float | None
     pending: Pending
 
@@ -127,11 +127,12 @@ class Engine:
         if current is None:
             return Batch([])
         # One that was issued ahead may hold requests that have ended since.
-        live = [self.scheduler.history(entry.request) is entry.history for entry in current.batch.entries]
+        live = [entry.request in self.scheduler.running for entry in current.batch.entries]
         batch = current.batch._replace(entries=list(compress(current.batch.entries, live)))
         self.scheduler.advance(batch)
-        if self._may_run_ahead(batch):
-            self._ahead = self._start(current.pending.issue().next_roots)
+        if self._may_run_ahead(current):
+            self.scheduler.await_tokens(current.pending.issue().next_tokens())
+            self._ahead = self._start(ahead=True)
         with TraceAnnotation("verify" if batch.decoding else "prefill"):
             result = current.pending.result()
         result = result._replace(accepted=list(compress(result.accepted, live)))
@@ -139,7 +140,7 @@ class Engine:
             self._counters.note_memory(self.drafter)
             taken = self.scheduler.update(batch, result)
             self._observe(batch, result)
-            self._counters.record(batch, list(compress(current.proposals, live)), taken)
+            self._counters.record(batch, current.proposals, taken)
             self._counters.note_memory(self.drafter)
         self._record_width(current, batch, result)
         with TraceAnnotation("offload"):
@@ -149,32 +150,31 @@ class Engine:
             self._prefetch(batch)
         return batch
 
-    def _start(self, roots: Mapping[Request, Proposal] | None = None) -> _Round | None:
-        """Issues a round, if one can run. With `roots`, which are still on the device, it can only be of width 1."""
+    def _start(self, ahead: bool = False) -> _Round | None:
+        """Issues a round, if one can run. One that is `ahead` of the last one's result can only be of width 1."""
         clock = self.executor.clock
         with TraceAnnotation("schedule"):
-            load, batch = self._schedule(ahead=roots is not None)
+            load, batch = self._schedule(ahead)
         if not batch.entries:
             return None
         with TraceAnnotation("propose"):
             mark = clock.mark()
-            proposals = self._propose(batch) if roots is None else _without_drafts(batch, roots)
+            proposals = [] if batch.width == 1 and self.drafter.sits_out else self._propose(batch)
             draft_seconds = clock.since(mark)
         with TraceAnnotation("verify" if batch.decoding else "prefill"):
             pending = self.executor.submit(batch, proposals)
-            if batch.decoding and roots is None:
+            if proposals and batch.decoding:
                 self.drafter.while_verifying(pending)
             pending.issue()
         return _Round(load, batch, proposals, draft_seconds, pending)
 
-    def _may_run_ahead(self, batch: Batch) -> bool:
+    def _may_run_ahead(self, current: _Round) -> bool:
         """Without drafts, the lengths after a round are known. A logits processor would need the tokens too."""
-        if not (self.executor.shape.program_set.runs_ahead and self.drafter.sits_out):
+        if current.proposals or not self.executor.shape.program_set.runs_ahead:
             return False
-        for entry in batch.entries:
-            if entry.max_drafts or (entry.request.logits_processors and entry.logits != "none"):
-                return False
-        return self.scheduler.may_run_ahead()
+        sampled = [entry.request for entry in current.batch.entries if entry.logits != "none"]
+        has_processors = any(request.logits_processors for request in sampled)
+        return not has_processors and self.scheduler.may_run_ahead(gives_tokens=bool(sampled))
 
     def _schedule(self, ahead: bool) -> tuple[Load, Batch]:
         if self.scheduler.prefill_is_next():
@@ -196,7 +196,7 @@ class Engine:
     def _load(self, decoding: dict[Request, History]) -> Load:
         streaming = decoding.values() if self.executor.cache.chunks.any_in_use else ()
         offloaded = {chunk for history in streaming for chunk in history.offloaded_chunks()}
-        tokens = sum(history.length for history in decoding.values())
+        tokens = sum([history.length for history in decoding.values()])
         return Load(len(decoding), tokens, self.executor.transfer_seconds(offloaded))
 
     def _open_drafts(self, batch: Batch) -> None:
@@ -216,22 +216,27 @@ class Engine:
         """For each entry. That of a prefill chunk is its last token alone."""
         decoding = batch.decoding
         requests = [entry.request for entry in decoding]
-        widths = [entry.max_tokens for entry in decoding]
-        drafted = iter(self.drafter.propose(requests, widths) if requests else ())
+        widths = [1 + entry.max_drafts for entry in decoding]
+        proposals = self.drafter.propose(requests, widths) if requests else []
+        if len(decoding) == len(batch.entries):
+            return proposals
+        drafted = iter(proposals)
         return [Proposal.chain(entry.known[-1:]) if entry.prefill else next(drafted) for entry in batch.entries]
 
     def _observe(self, batch: Batch, result: RoundResult) -> None:
         """Scheduling the round ahead may have preempted some of its requests."""
-        if self._ahead:
-            still_open = [self._drafting.get(entry.request) is entry.history for entry in batch.entries]
+        if self._ahead and not all(entry.request in self._drafting for entry in batch.entries):
+            still_open = [entry.request in self._drafting for entry in batch.entries]
             batch = batch._replace(entries=list(compress(batch.entries, still_open)))
             result = result._replace(accepted=list(compress(result.accepted, still_open)))
         self.drafter.observe(batch, result)
 
     def _prefetch(self, batch: Batch) -> None:
         """If this round held all that run, so will the next, unless a request arrives."""
+        if self._ahead or not self.executor.cache.chunks.any_in_use:
+            return
         histories = [entry.history for entry in batch.entries if not entry.request.done]
-        if not self._ahead and len(histories) == len(self.scheduler.running):
+        if len(histories) == len(self.scheduler.running):
             self.executor.prefetch(histories)
 
     def _release(self, batch: Batch) -> None:
@@ -245,10 +250,10 @@ class Engine:
                 self.remove(request)
 
     def _record_width(self, issued: _Round, batch: Batch, result: RoundResult) -> None:
-        offers = []
-        for entry, accepted in zip(batch.entries, result.accepted, strict=True):
-            if not entry.prefill:
-                offers.append((entry.max_tokens, accepted.path))
+        if len(self.widths.widths) == 1:
+            return
+        pairs = zip(batch.entries, result.accepted, strict=True)
+        offers = [(1 + entry.max_drafts, accepted.path) for entry, accepted in pairs if not entry.prefill]
         if offers and issued.draft_seconds is not None and result.seconds is not None:
             verify_seconds = result.seconds * self.executor.decoding_share(batch)
             self.widths.record(batch.width, issued.load, Measurement(issued.draft_seconds, verify_seconds, offers))
@@ -274,7 +279,3 @@ class Engine:
             self.executor.recover()
             self.drafter.recover()
             self._damaged = False
-
-
-def _without_drafts(batch: Batch, roots: Mapping[Request, Proposal]) -> list[Proposal]:
-    return [roots.get(entry.request) or Proposal.chain(entry.known[-1:]) for entry in batch.entries]

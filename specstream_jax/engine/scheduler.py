@@ -2,12 +2,11 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from offload import History, KVCache, PrefixKeys
 from specstream_jax.core.batch import Batch, Entry, RoundResult
-from specstream_jax.core.proposal import NO_TOKEN
 from specstream_jax.core.request import Request
 from specstream_jax.engine import prefill
 from specstream_jax.engine.admission import LOOKAHEAD_ROUNDS, Limits, about_to_offload, fit_together
@@ -40,7 +39,7 @@ class Scheduler:
         self._held: set[Request] = set()  # they wait for programs that are being compiled, or for a mask
         self._turns = itertools.count(1)
         self._passed_over = False  # the last round decoded, and had no room for a prefill chunk
-        self._awaited: Collection[Request] = ()  # a round in flight is to give each of them one more token
+        self._awaited: Mapping[Request, int] = {}  # the deferred token that a round in flight is to give each
         self._just_preempted = False
         self._can_offload = True
 
@@ -71,7 +70,7 @@ class Scheduler:
             else:
                 self.waiting.appendleft(request)
         self.running.clear()
-        self._awaited = ()
+        self._awaited = {}
 
     def admit(self, can_offload: bool = True) -> None:
         """Until the engine `can_offload`, a request that would need to sits out, and the others pass it."""
@@ -93,8 +92,9 @@ class Scheduler:
         """A request whose mask is still being computed sits this round out. Returns whether any does."""
         unready = set()
         for request in self.running:
-            if not all(each.ready(request.tokens, self.one_call) for each in request.logits_processors):
-                unready.add(request)
+            for processor in request.logits_processors:
+                if not processor.ready(request.tokens, self.one_call):
+                    unready.add(request)
         self._held |= unready
         return bool(unready)
 
@@ -103,9 +103,8 @@ class Scheduler:
 
     def decoding(self) -> dict[Request, History]:
         found = self._runnable(prefilling=False)
-        for request in self._awaited:
-            if len(request.tokens) + 1 == request.max_length:
-                found.pop(request, None)
+        for request in [request for request in self._awaited if len(request.tokens) + 1 == request.max_length]:
+            found.pop(request, None)
         return found
 
     def prefill_is_next(self) -> bool:
@@ -127,7 +126,8 @@ class Scheduler:
         widths = {}
         for request in self._next_to_decode(width, groups):
             self.running[request].last_turn = next(self._turns)
-            widths[request] = min(width, request.max_length - len(request.tokens))
+            left = request.max_length - len(request.tokens)
+            widths[request] = width if width < left else left
         rows = sum(widths.values()) * self.limits.rows_per_node
         # A second group drafts in the rows that this round leaves.
         shares = groups == 1 and 2 * rows <= self.limits.max_tokens and not self._just_preempted
@@ -141,11 +141,14 @@ class Scheduler:
         """Takes in the known tokens of a round that has been issued. Its result is not needed for those."""
         for entry in batch.entries:
             self.cache.grow(entry.history, len(entry.known))
-        self._awaited = {entry.request for entry in batch.entries if entry.logits != "none"}
 
-    def may_run_ahead(self) -> bool:
+    def await_tokens(self, deferred: Mapping[Request, int]) -> None:
+        """Until `update`, these requests are scheduled as if they had taken these tokens."""
+        self._awaited = deferred
+
+    def may_run_ahead(self, gives_tokens: bool) -> bool:
         """Whether another round may be scheduled before the result of one with no drafts is read."""
-        if self._awaited:  # to issue a streamed pass takes as long as to run it, and those tokens would wait
+        if gives_tokens:  # to issue a streamed pass takes as long as to run it, and those tokens would wait
             return not self.cache.chunks.any_in_use
         if self._repeats():  # a repeat has no round in flight when its last prefill chunk is scheduled
             return bool(prefill.cacheable_parts(self._runnable(prefilling=True), self.cache.layout.page_tokens))
@@ -153,7 +156,7 @@ class Scheduler:
 
     def update(self, batch: Batch, result: RoundResult) -> list[int]:
         """Appends tokens, applies stops and takes in accepted drafts. Returns how many tokens each request took."""
-        self._awaited = ()
+        self._awaited = {}
         all_taken = []
         for entry, accepted in zip(batch.entries, result.accepted, strict=True):
             tokens = accepted.tokens
@@ -183,10 +186,11 @@ class Scheduler:
             self.cache.placement.load_back(max(pages_ahead, len(self.running) * growth))
 
     def _next_to_decode(self, width: int, groups: int) -> list[Request]:
-        by_wait = sorted(self.decoding(), key=lambda request: self.running[request].last_turn)
+        decoding = self.decoding()
         room = max(1, self.limits.max_tokens // (width * self.limits.rows_per_node))
-        if groups == 1 and len(by_wait) <= room:
-            return by_wait
+        if groups == 1 and len(decoding) <= room:
+            return list(decoding)
+        by_wait = sorted(decoding, key=lambda request: self.running[request].last_turn)
         documents: dict[object, list[Request]] = {}
         for request in by_wait:
             documents.setdefault(self._document(request), []).append(request)
@@ -224,25 +228,29 @@ class Scheduler:
         return prefill.share_chunk(left, cut if cut > 0 else room)
 
     def _entries(self, widths: dict[Request, int], chunks: prefill.Tokens) -> list[Entry]:
-        """For those that find room. The known token of an awaited request is left for its proposal to say."""
+        """Reserves room for so many more tokens of each request, the oldest first. Gives those that got it."""
         entries = []
-        for request, history, tokens in self._reserve(widths | chunks):
+        wanted = widths | chunks
+        for request, state in list(self.running.items()):
+            history = state.history
+            tokens = wanted.get(request)
+            while tokens and request in self.running and not self.cache.reserve(history, tokens):
+                self._preempt_youngest()
+            if not (tokens and request in self.running):
+                continue
             if request in widths:
-                known = [NO_TOKEN] if request in self._awaited else request.tokens[-1:]
-                entries.append(Entry(request, history, known, tokens - 1))
+                entries.append(Entry(request, history, [self._awaited.get(request) or request.tokens[-1]], tokens - 1))
                 continue
             end = history.length + tokens
-            last = end == len(request.tokens)
-            self.running[request].prefilling = not last
+            state.prefilling = end < len(request.tokens)
             known = request.tokens[history.length : end]
-            entries.append(Entry(request, history, known, logits="last" if last else "none", prefill=True))
+            entries.append(Entry(request, history, known, logits="none" if state.prefilling else "last", prefill=True))
         return entries
 
     def _runnable(self, prefilling: bool) -> dict[Request, History]:
-        found = {}
-        for request, state in self.running.items():
-            if state.prefilling == prefilling and request not in self._held:
-                found[request] = state.history
+        found = {request: state.history for request, state in self.running.items() if state.prefilling is prefilling}
+        for request in self._held:
+            found.pop(request, None)
         return found
 
     def _repeats(self) -> bool:
@@ -284,18 +292,6 @@ class Scheduler:
             if nearly_read and self._document(request) in documents:
                 return True
         return False
-
-    def _reserve(self, tokens: dict[Request, int]) -> list[tuple[Request, History, int]]:
-        """Room for so many more tokens of each request, the oldest first. Returns those that got it."""
-        reserved = []
-        for request, state in list(self.running.items()):
-            if request not in tokens:
-                continue
-            while request in self.running and not self.cache.reserve(state.history, tokens[request]):
-                self._preempt_youngest()
-            if request in self.running:
-                reserved.append((request, state.history, tokens[request]))
-        return reserved
 
     def _preempt_youngest(self) -> None:
         assert len(self.running) > 1, "a request that cannot fit alone is refused when it arrives"

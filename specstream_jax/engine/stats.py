@@ -33,20 +33,19 @@ class Counters:
         """`taken` are the tokens that each request added to its output."""
         streamed = self._executor.streamed_bytes - self._bytes_counted
         self._bytes_counted += streamed
-        if batch.decoding:
+        prefills = [(len(entry.known), own) for entry, own in zip(batch.entries, taken, strict=True) if entry.prefill]
+        decoding = len(batch.entries) - len(prefills)
+        if decoding:
             self._rounds += 1
             self._streamed_bytes += streamed
         else:
             self._prefill_streamed_bytes += streamed
-        for entry, proposal, tokens in zip(batch.entries, proposals, taken, strict=True):
-            self._output_tokens += tokens
-            if entry.prefill:
-                self._prefill_tokens += len(entry.known)
-                continue
-            self._request_rounds += 1
-            self._decoded_tokens += tokens
-            self._draft_tokens += len(proposal.tokens) - 1
-            self._accepted_tokens += max(tokens - 1, 0)
+        self._output_tokens += sum(taken)
+        self._prefill_tokens += sum(known for known, _ in prefills)
+        self._request_rounds += decoding
+        self._decoded_tokens += sum(taken) - sum(own for _, own in prefills)
+        self._draft_tokens += sum([len(proposal.tokens) for proposal in proposals]) - len(proposals)
+        self._accepted_tokens += sum(taken) - (len(taken) - taken.count(0))
 
     def note_memory(self, drafter: Drafter) -> None:
         self._peak_bytes = max(self._peak_bytes, self._device_bytes(drafter))

@@ -1,7 +1,6 @@
 """Copies the KV of accepted tokens from the frontier to the pool. The device decides which they are."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,52 +9,47 @@ from jaxtyping import Array, Bool, Int
 
 from offload import KVStore, read_tokens, write_tokens
 from pallas_kernels.runtime import Program
-from specstream_jax.core.proposal import NO_TOKEN, Proposal
+from specstream_jax.core.proposal import NO_TOKEN
+from specstream_jax.executor.forest import Forest
 from specstream_jax.executor.program_set import bucket_for
 from specstream_jax.executor.sampler_programs import Tokens, looked_up, sampled_spec
 from specstream_jax.executor.shapes import ExecutorShape
-from specstream_jax.executor.trees import tree_shape
-
-CERTAIN = -1  # in place of a node's order, for a token that was known
 
 
 class Drafts(NamedTuple):
-    """A round's draft tokens. Nodes are counted through all its proposals, as the sampled tokens are."""
+    """A round's draft tokens. A node's order is its place in all the round's trees, each numbered depth first."""
 
     tokens: Any  # [drafts]
-    parents: Any  # [drafts]: the node whose sampled token each must equal
+    parents: Any  # [drafts]: the index of the sampled token that each must equal
     enter: Any  # [drafts], with `leave`: the orders of itself and its descendants. Padding has none
     leave: Any
 
+    @classmethod
+    def of(
+        cls, forest: Forest, is_draft: Bool[np.ndarray, "nodes"], sampled_index: Int[np.ndarray, "nodes"]
+    ) -> "Drafts":
+        drafts = is_draft.nonzero()[0]
+        if not len(drafts):
+            return NO_DRAFTS
+        firsts = forest.firsts[forest.owners[drafts]]
+        tokens = forest.tokens[drafts]
+        parents = sampled_index[firsts + forest.parents[drafts]]
+        if forest.branches:  # of equal siblings, the first wins
+            _, distinct = np.unique((parents << 32) + tokens, return_index=True)
+            tokens[np.setdiff1d(np.arange(len(tokens)), distinct)] = NO_TOKEN
+        return cls(tokens, parents, firsts + forest.enter[drafts], firsts + forest.leave[drafts])
 
-class Moves:
-    """Every row of the frontier that a round may commit, and where it would go."""
 
-    def __init__(self) -> None:
-        self.rows: list[int] = []
-        self.slots: list[int] = []
-        self.orders: list[int] = []
-        self.drafts = Drafts([], [], [], [])
+NO_DRAFTS = Drafts((), (), (), ())
 
-    def add_known(self, rows: Sequence[int], slots: Sequence[int]) -> None:
-        self.rows += rows
-        self.slots += slots
-        self.orders += [CERTAIN] * len(rows)
 
-    def add_tree(self, proposal: Proposal, rows: Sequence[int], slots: Sequence[int], first_node: int) -> None:
-        """`slots` are those of each depth. Of the nodes that share one, only one can be accepted."""
-        depths, enter, leave = tree_shape(proposal.parents)
-        self.rows += rows
-        self.slots += [slots[depth] for depth in depths]
-        self.orders += [first_node + order for order in enter]
-        siblings = set()
-        for node in range(1, len(depths)):
-            child = (proposal.parents[node], proposal.tokens[node])
-            self.drafts.tokens.append(NO_TOKEN if child in siblings else child[1])  # of equal siblings, the first wins
-            self.drafts.parents.append(first_node + child[0])
-            self.drafts.enter.append(first_node + enter[node])
-            self.drafts.leave.append(first_node + leave[node])
-            siblings.add(child)
+class Moves(NamedTuple):
+    """Every row of the frontier that a round may commit. Of the rows that share a slot, only one can be accepted."""
+
+    rows: Any  # [moves]
+    slots: Any  # [moves], in the pool
+    orders: Any  # [moves]
+    drafts: Drafts = NO_DRAFTS
 
 
 def rejected_orders(drafts: Drafts, sampled: Tokens, deferred_from: Tokens) -> Bool[Array, "capacity"]:
@@ -71,7 +65,7 @@ def commit_program(shape: ExecutorShape, num_tokens: int) -> Program:
     def commit(pools: list[Array], frontiers: list[Array], plan: Int[Array, "size"], *tokens: Tokens) -> list[Array]:
         rows, slots, orders = plan[: 3 * num_tokens].reshape(3, -1)
         rejected = rejected_orders(Drafts(*plan[3 * num_tokens :].reshape(4, -1)), *tokens)
-        slots = jnp.where((orders != CERTAIN) & rejected[orders], -1, slots)
+        slots = jnp.where(rejected[orders], -1, slots)
         moved = [read_tokens(frontier, rows) for frontier in frontiers]
         return [write_tokens(pool, slots, kv) for pool, kv in zip(pools, moved, strict=True)]
 

@@ -48,19 +48,15 @@ class PassCosts:
         buckets = [BucketCost.parse(each) for each in stored["buckets"]]
         return cls(buckets, checks.number("wait_seconds", stored["wait_seconds"], 0))
 
-    def seconds(self, num_tokens: int, requests: Sequence[tuple[int, int]]) -> float:
-        """Of a pass of this bucket. Each request is given as its new tokens and the length of its history."""
-        total = self._at(num_tokens, [each.seconds for each in self.buckets])
-        contexts: dict[int, int] = {}
-        for tokens, context in requests:
-            contexts[tokens] = contexts.get(tokens, 0) + context
-        rates = [each.seconds_per_context_token for each in self.buckets]
-        return total + sum(context * self._at(tokens, rates) for tokens, context in contexts.items())
+    def seconds(self, num_tokens: int, counts: Sequence[int] | np.ndarray, contexts: Sequence[int]) -> float:
+        """Of a pass of this bucket. Each request has a count of new tokens, and so many in its history."""
+        rates = self._at(np.asarray(counts), [each.seconds_per_context_token for each in self.buckets])
+        return float(self._at(num_tokens, [each.seconds for each in self.buckets]) + (rates * contexts).sum())
 
-    def _at(self, tokens: int, values: list[float]) -> float:
+    def _at(self, tokens: Any, values: list[float]) -> Any:
         """Past the largest bucket that was timed, arithmetic is the limit."""
         sizes = [each.tokens for each in self.buckets]
-        return float(np.interp(tokens, sizes, values)) * max(1, tokens / sizes[-1])
+        return np.interp(tokens, sizes, values) * np.maximum(1, tokens / sizes[-1])
 
 
 @dataclass

@@ -10,7 +10,7 @@ from specstream_jax.core.proposal import Proposal, deferred
 from specstream_jax.core.request import Request
 from specstream_jax.executor.commit import Moves, commit
 from specstream_jax.executor.executor import DraftStep, Executor, KVView
-from specstream_jax.executor.sampler import Role
+from specstream_jax.executor.sampler import Nodes, Role
 
 
 class DraftExecutor(Executor):
@@ -36,8 +36,9 @@ class DraftExecutor(Executor):
                 if index < length:
                     steps.append(DraftStep(entry, Proposal.chain([entry.known[-1], *drafts[entry.request]]), wanted=1))
             earlier = self._chained
-            self._chained = self._sampler.sample(*self._draft_logits(steps, KVView.EXACT, earlier), Role.DRAFT, earlier)
-            for place, step in enumerate(steps, len(earlier.nodes)):
+            tiles, nodes = self._draft_logits(steps, KVView.EXACT, earlier)
+            self._chained = self._sampler.sample(tiles, Nodes.of(nodes), Role.DRAFT, earlier)
+            for place, step in enumerate(steps, earlier.size):
                 drafts[step.entry.request].append(deferred(place))
         return drafts
 
@@ -47,19 +48,21 @@ class DraftExecutor(Executor):
 
     def resolve(self, values: Sequence[int]) -> None:
         """Takes the values of `chained`, which the target's round has read."""
-        if self._chained.nodes:
+        if self._chained.size:
             self._frontier.resolve(values)
             self._chained = self._sampler.nothing
 
     def keep(self, entries: Sequence[Entry]) -> None:
         """Commits as many of each entry's known tokens as the frontier has KV for, into reserved room."""
-        moves = Moves()
+        rows: list[int] = []
+        slots: list[int] = []
         counts = []
         for entry in entries:
-            rows = self._frontier.take(entry.request, entry.history, entry.known)
-            moves.add_known(rows, self.cache.next_slots(entry.history, len(rows)))
-            counts.append(len(rows))
-        commit(self.shape, self._store, moves, self.chained, self.chained)
+            own = self._frontier.take(entry.request, entry.history, entry.known)
+            rows += own
+            slots += self.cache.next_slots(entry.history, len(own))
+            counts.append(len(own))
+        commit(self.shape, self._store, Moves(rows, slots, orders=[0] * len(rows)), self.chained, self.chained)
         for entry, count in zip(entries, counts, strict=True):
             self.cache.grow(entry.history, count)
 

@@ -13,26 +13,26 @@ from jax.profiler import TraceAnnotation
 from jaxtyping import Array
 
 from offload import Chunk, ChunkStore, History, KVCache, KVStore, Staging, Tiering, fetch
-from specstream_jax.core.batch import Accepted, Batch, Entry, RoundResult
-from specstream_jax.core.proposal import NO_TOKEN, Node, Proposal, accept, deferred
+from specstream_jax.core.batch import Batch, Entry, RoundResult
+from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.executor.clock import Clock, Mark
-from specstream_jax.executor.commit import Moves, commit
+from specstream_jax.executor.commit import commit
 from specstream_jax.executor.ends import head_program
-from specstream_jax.executor.forward import Forward, Rows, Started
+from specstream_jax.executor.forward import Forward, Started
 from specstream_jax.executor.frontier import Frontier
 from specstream_jax.executor.halves import HiddenBuffer
+from specstream_jax.executor.metadata import Segments, count_tokens
 from specstream_jax.executor.passes import Pass
 from specstream_jax.executor.pending import Issued, Pending
 from specstream_jax.executor.program_set import cover
-from specstream_jax.executor.sampler import Children, Role, Sampled, Sampler, SamplingScript, Tile
+from specstream_jax.executor.sampler import Children, Nodes, Role, Sampled, Sampler, SamplingScript, Tile
 from specstream_jax.executor.shapes import ExecutorShape
 from specstream_jax.executor.stream_forward import StreamForward
 from specstream_jax.executor.streaming import Streaming
 from specstream_jax.executor.timing import Timing
+from specstream_jax.executor.verification import Verification
 from specstream_jax.models import Weights
-
-_ROOT = range(-1, 0)  # the parents of a proposal with no drafts
 
 
 class KVView(enum.Enum):
@@ -92,24 +92,25 @@ class Executor:
         self._frontier = Frontier(shape.max_requests)
         self._submitted: Pass | None = None  # until its commit is issued
         self._submitted_rows = 0
+        self._last_sampled = self._sampler.nothing.tokens
 
-    def submit(self, batch: Batch, proposals: Sequence[Proposal]) -> Pending:
-        """Plans the pass that verifies a proposal for each entry, whose root is the entry's last known token."""
+    def submit(self, batch: Batch, proposals: Sequence[Proposal] = ()) -> Pending:
+        """Plans the pass that verifies a proposal for each entry, whose root is the entry's last known token.
+
+        With no proposals, that token may be a deferred one of the last round.
+        """
         mark = self.clock.mark()
         self._frontier.clear()
-        deferred_from = next((each.sampled for each in proposals if each.sampled is not None), None)
-        started = self._forward.start(batch, proposals, self._or_blank(deferred_from))
-        requests = []
-        for entry, proposal in zip(batch.entries, proposals, strict=True):
-            requests.append((len(entry.known) - 1 + len(proposal.tokens), entry.history))
+        drafted = next((each.sampled for each in proposals if each.sampled is not None), None)
+        started = self._forward.start(batch, proposals, self._last_sampled if drafted is None else drafted)
         self._submitted = started.target
-        self._submitted_rows = sum(tokens for tokens, _ in requests)
-        self._timing.charge(started.target.stack.shape.num_tokens, requests, streams=True)
-        return Pending(started.target, functools.partial(self._issue, batch, started, deferred_from, mark))
+        self._submitted_rows = count_tokens(started.segments)
+        self._timing.charge(started.target.stack.shape.num_tokens, started.segments, streams=True)
+        return Pending(started.target, functools.partial(self._issue, batch, started, drafted, mark))
 
     def prefetch(self, histories: Sequence[History]) -> None:
         """Starts the first transfer of a round over these, so that it crosses while the host plans that round."""
-        if self.shape.program_set.runs_ahead and self.cache.chunks.any_in_use:
+        if self.shape.program_set.runs_ahead:
             self._forward.prefetch(histories)
 
     def hold(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -127,7 +128,8 @@ class Executor:
         role = Role.SELF_DRAFT if view is KVView.QUANTISED else Role.DRAFT
         sampled = []
         for part in self._draft_passes(steps, view):
-            sampled += self._sampler.sample(*self._draft_logits(part, view), role).read()[0]
+            tiles, nodes = self._draft_logits(part, view)
+            sampled += self._sampler.sample(tiles, Nodes.of(nodes), role).read()[0]
         tokens = (each.token for each in sampled)
         return [list(itertools.islice(tokens, step.wanted)) for step in steps]
 
@@ -158,7 +160,7 @@ class Executor:
 
         def verify(entry: Entry, proposal: Proposal) -> Array:
             self._frontier.clear()
-            started = self._forward.start(Batch([entry]), [proposal], self._or_blank(None))
+            started = self._forward.start(Batch([entry]), [proposal], self._last_sampled)
             return self._sample([entry], started)[-1].tokens
 
         self._timing.load(verify)
@@ -200,81 +202,37 @@ class Executor:
     def _drop_all(self) -> None:
         self.cache.clear()
         self._frontier.clear()
+        self._last_sampled = self._sampler.nothing.tokens
         self._submitted = None
         self._submitted_rows = 0
 
-    def _issue(self, batch: Batch, started: Started, deferred_from: Array | None, mark: Mark) -> Issued:
-        hidden, all_rows, sampled = self._sample(batch.entries, started)
-        moves = Moves()
-        next_roots = {}
-        first_node = 0
-        for entry, rows in zip(batch.entries, all_rows, strict=True):
-            nodes = len(rows.proposal.tokens)
-            slots = self.cache.next_slots(entry.history, len(rows.stem) + nodes)
-            if nodes > 1:
-                moves.add_known(rows.stem, slots[: len(rows.stem)])
-                moves.add_tree(rows.proposal, rows.nodes, slots[len(rows.stem) :], first_node)
-            else:
-                moves.add_known([*rows.stem, rows.starts[0]], slots)
-            if entry.logits != "none":
-                if nodes == 1 and self.shape.program_set.runs_ahead:
-                    next_roots[entry.request] = Proposal([deferred(first_node)], _ROOT, (), sampled.tokens)
-                first_node += nodes
-        commit(self.shape, self._store, moves, sampled.tokens, self._or_blank(deferred_from))
+    def _issue(self, batch: Batch, started: Started, drafted: Array | None, submitted: Mark) -> Issued:
+        hidden, verification, sampled = self._sample(batch.entries, started)
+        commit(self.shape, self._store, verification.moves(), sampled.tokens, started.target.stack.inputs.sampled)
         self._submitted = None
         self._submitted_rows = 0
+        self._last_sampled = sampled.tokens
+        issued = self.clock.mark()
         # A round with nothing to sample still ends with its pass, so that progress is true and the next is timed alone.
-        beside = deferred_from, None if sampled.nodes else started.target.stack.markers[-1]
-        marks = mark, self.clock.mark()
-        return Issued(next_roots, functools.partial(self._read, batch, all_rows, hidden, sampled, beside, marks))
+        end = None if sampled.size else started.target.stack.markers[-1]
 
-    def _read(
-        self,
-        batch: Batch,
-        all_rows: Sequence[Rows],
-        hidden: HiddenBuffer,
-        sampled: Sampled,
-        beside: tuple[Array | None, Array | None],
-        marks: tuple[Mark, Mark],
-    ) -> RoundResult:
-        tokens, (deferred_array, _) = sampled.read(beside)
-        seconds = self.clock.round_seconds(*marks)
-        values = () if deferred_array is None else deferred_array.tolist()
-        accepted = []
-        end = 0
-        with TraceAnnotation("accept"):
-            for entry, rows in zip(batch.entries, all_rows, strict=True):
-                proposal = rows.proposal
-                own = tokens[end : end + len(proposal.tokens)] if entry.logits != "none" else []
-                end += len(own)
-                path = [0]
-                if len(own) > 1:  # the device has come to the same path, and committed it
-                    path = accept(proposal.resolved(values) if values else proposal, [each.token for each in own])
-                    own = [own[node] for node in path]
-                accepted.append(Accepted(path, own, rows.stream_rows(path[-1])))
-        return RoundResult(accepted, hidden, seconds, values)
+        def read() -> RoundResult:
+            tokens, (drafts, _) = sampled.read((drafted, end))
+            seconds = self.clock.round_seconds(submitted, issued)
+            values = () if drafts is None else drafts.tolist()
+            with TraceAnnotation("accept"):
+                return RoundResult(verification.accepted(tokens, values), hidden, seconds, values)
 
-    def _sample(self, entries: Sequence[Entry], started: Started) -> tuple[HiddenBuffer, list[Rows], Sampled]:
-        """Ends a pass. Gives each entry's rows, and the token sampled at each node of all."""
+        return Issued(verification.next_tokens, read)
+
+    def _sample(self, entries: Sequence[Entry], started: Started) -> tuple[HiddenBuffer, Verification, Sampled]:
+        """Ends a pass, and samples a token at each node."""
         hidden = started.target.finish()
-        all_rows = started.rows()
-        chosen: list[int] = []
-        nodes: list[Node] = []
-        for entry, rows in zip(entries, all_rows, strict=True):
-            if entry.logits == "none":
-                continue
-            chosen += rows.nodes
-            root = rows.proposal.tokens[0]
-            if root < NO_TOKEN:  # the request has yet to take this token, and it has no drafts
-                nodes.append(Node(entry.request, (root,)))
-            else:
-                nodes += [Node(entry.request, path) for path in rows.proposal.paths()]
-        if not nodes:
-            return hidden, all_rows, self._sampler.nothing
-        return hidden, all_rows, self._sampler.sample(self._logits(hidden, chosen), nodes, Role.TARGET)
-
-    def _or_blank(self, sampled: Array | None) -> Array:
-        return self._sampler.nothing.tokens if sampled is None else sampled
+        verification = Verification(entries, started.plan, started.kept())
+        if not len(verification.sampled_rows):
+            return hidden, verification, self._sampler.nothing
+        tiles = self._logits(hidden, verification.sampled_rows)
+        return hidden, verification, self._sampler.sample(tiles, verification.nodes(), Role.TARGET)
 
     def _draft_passes(self, steps: Sequence[DraftStep], view: KVView) -> Iterator[Sequence[DraftStep]]:
         """The steps, in as few passes as the view's largest bucket allows."""
@@ -307,18 +265,16 @@ class Executor:
             end += segments[-1].num_tokens
             chosen += range(end - step.wanted, end)
             nodes += (Node(request, path) for path in step.proposal.paths()[-step.wanted :])
+        columns = Segments.of(segments)
         if view is KVView.QUANTISED:
-            target = self._forward.quantised(segments, sampled, beside=self._submitted)
+            target = self._forward.quantised(columns, sampled, beside=self._submitted)
         else:
-            target = self._forward.exact(segments, sampled)
+            target = self._forward.exact(columns, sampled)
         if self._submitted is None:
-            requests = [(segment.num_tokens, segment.history) for segment in segments]
-            self._timing.charge(
-                target.stack.shape.num_tokens, requests, streams=view is KVView.EXACT, waits=not chained
-            )
+            self._timing.charge(target.stack.shape.num_tokens, columns, streams=view is KVView.EXACT, waits=not chained)
         return self._logits(target.finish(), chosen), nodes
 
-    def _logits(self, hidden: HiddenBuffer, rows: Sequence[int]) -> Iterator[Tile]:
+    def _logits(self, hidden: HiddenBuffer, rows: Sequence[int] | np.ndarray) -> Iterator[Tile]:
         """Lazily, so that few tiles exist at once."""
         for bucket, run in cover(rows, self.shape.program_set.head_buckets):
             padded = np.zeros(bucket, np.int32)

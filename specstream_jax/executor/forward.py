@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Int
 
 from offload import History, KVStore, Staging
 from specstream_jax.core.batch import Batch, Entry
 from specstream_jax.core.proposal import Proposal
+from specstream_jax.executor.forest import Forest
 from specstream_jax.executor.fused import FusedStack
 from specstream_jax.executor.halves import HiddenBuffer
 from specstream_jax.executor.layerwise import LayerwiseStack
-from specstream_jax.executor.metadata import PassPlan, Segment, count_tokens, lay_out
+from specstream_jax.executor.metadata import PassPlan, Segments, count_tokens, lay_out
 from specstream_jax.executor.passes import Pass, QuantisedPass, ResidentPass, Transfer
 from specstream_jax.executor.shapes import ExecutorShape, PassShape
 from specstream_jax.executor.stack import Inputs, Stack
@@ -19,28 +21,25 @@ from specstream_jax.executor.streaming import Streaming
 from specstream_jax.models import Weights
 
 
-class Rows(NamedTuple):
-    """Where a pass put one entry's tokens. A row is the same in the hidden states and in the frontier."""
+class Kept(NamedTuple):
+    """The tokens that reached the end of a pass. A row is the same in the hidden states and in the frontier."""
 
-    stem: Sequence[int]  # of the known tokens before the root
-    proposal: Proposal  # what the pass kept of it
-    starts: Sequence[int]  # of each node, and the end of the last. The rows between are the node's streams
-
-    @property
-    def nodes(self) -> Sequence[int]:
-        return self.starts[:-1]
-
-    def stream_rows(self, node: int) -> range:
-        return range(self.starts[node] + 1, self.starts[node + 1])
+    forest: Forest  # for each entry, its known tokens and then its drafts
+    rows: Int[np.ndarray, "nodes"]
+    proposals: Sequence[Proposal]  # none if there were no drafts
+    streams: Int[np.ndarray, "nodes"] | None = None  # how many rows follow each node's own
 
 
 class Started(NamedTuple):
     target: Pass
-    rows: Callable[[], list[Rows]]  # for each entry. It may wait for the device
+    segments: Segments
+    plan: PassPlan
+    kept: Callable[[], Kept]  # it may wait for the device
 
 
 class Uploaded(NamedTuple):
     shape: PassShape
+    plan: PassPlan
     inputs: Inputs
     transfers: Sequence[Transfer]
 
@@ -64,17 +63,16 @@ class Forward:
 
     def start(self, batch: Batch, proposals: Sequence[Proposal], sampled: Array) -> Started:
         segments = whole_segments(batch.entries, proposals)
-        rows = []
-        for entry, proposal, segment in zip(batch.entries, proposals, segments, strict=True):
-            root = segment.first_row + len(entry.known) - 1
-            rows.append(Rows(range(segment.first_row, root), proposal, range(root, root + len(proposal.tokens) + 1)))
-        return Started(self.exact(segments, sampled, carried=batch.groups > 1), lambda: rows)
+        shape = self._shape.exact_pass(count_tokens(segments), segments.streamed)
+        uploaded = self.upload(segments, shape, sampled, carried=batch.groups > 1)
+        kept = Kept(segments.forest, np.arange(len(segments.forest.nodes)), proposals)
+        return Started(self.over(self._layers, uploaded, self._weights), segments, uploaded.plan, lambda: kept)
 
-    def exact(self, segments: Sequence[Segment], sampled: Array, carried: bool = False) -> Pass:
-        shape = self._shape.exact_pass(count_tokens(segments), is_streamed(segments))
-        return self.over(self._layers, self.upload(segments, shape, sampled, carried), self._weights)
+    def exact(self, segments: Segments, sampled: Array) -> Pass:
+        shape = self._shape.exact_pass(count_tokens(segments), segments.streamed)
+        return self.over(self._layers, self.upload(segments, shape, sampled), self._weights)
 
-    def quantised(self, segments: Sequence[Segment], sampled: Array, beside: Pass | None) -> Pass:
+    def quantised(self, segments: Segments, sampled: Array, beside: Pass | None) -> Pass:
         """Over the 4-bit copies. Its KV is not exact, and must never be committed."""
         shape = self._shape.quantised_pass(count_tokens(segments))
         plan = PassPlan(segments, shape, quantised=True)
@@ -83,17 +81,17 @@ class Forward:
         stack = self._stack_type(shape, self._weights, self._store, Inputs(flat, flat[: shape.num_tokens], sampled))
         return QuantisedPass(stack, self._layers, quantised, beside)
 
-    def upload(self, segments: Sequence[Segment], shape: PassShape, sampled: Array, carried: bool = False) -> Uploaded:
+    def upload(self, segments: Segments, shape: PassShape, sampled: Array, carried: bool = False) -> Uploaded:
         """If the transfers are to be `carried` by another pass's layers, all are small."""
         plan = PassPlan(segments, shape)
         flat = plan.metadata()
         inputs = Inputs(flat, flat[: shape.num_tokens], sampled)  # the tokens come first in it
         if not plan.streams:
-            return Uploaded(shape, inputs, [])
+            return Uploaded(shape, plan, inputs, [])
         large = shape.small_batch if carried else shape.large_batch
-        batches = self._streaming.batches([segment.history for segment in segments], shape.small_batch, large)
+        batches = self._streaming.batches(segments.histories, shape.small_batch, large)
         works = self._shape.model.devices.upload(plan.transfer_work(batches))
-        return Uploaded(shape, inputs, list(map(Transfer, batches, works)))
+        return Uploaded(shape, plan, inputs, list(map(Transfer, batches, works)))
 
     def over(
         self,
@@ -104,7 +102,7 @@ class Forward:
         streams: bool = False,
     ) -> Pass:
         """A pass through some layers. It consumes `hidden`, or else starts from the tokens."""
-        shape, inputs, transfers = uploaded
+        shape, _, inputs, transfers = uploaded
         stack: Stack = self._stack_type(shape, weights, self._store, inputs, hidden, streams)
         if transfers:
             return self._streaming.start(stack, layers, self._staging, transfers)
@@ -121,12 +119,14 @@ class Forward:
         self._weights.layers.clear()
 
 
-def whole_segments(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list[Segment]:
+def whole_trees(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list[Proposal]:
     """Each entry's known tokens, and its drafts after them."""
     pairs = zip(entries, proposals, strict=True)
-    trees = [proposal.after(entry.known[:-1]) if len(entry.known) > 1 else proposal for entry, proposal in pairs]
-    return lay_out([entry.history for entry in entries], trees)
+    return [proposal.after(entry.known[:-1]) if len(entry.known) > 1 else proposal for entry, proposal in pairs]
 
 
-def is_streamed(segments: Sequence[Segment]) -> bool:
-    return any(segment.history.offloaded_chunks() for segment in segments)
+def whole_segments(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> Segments:
+    histories = [entry.history for entry in entries]
+    if proposals:
+        return lay_out(histories, whole_trees(entries, proposals))
+    return Segments.end_to_end(histories, Forest.of_chains([entry.known for entry in entries]))

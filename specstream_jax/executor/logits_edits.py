@@ -1,6 +1,7 @@
 """Takes what the requests' logits processors change to the device, a tile at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from specstream_jax.core.proposal import NO_TOKEN, Node
 
 _ENTRIES_PER_ROW = 256  # on average, in one call; more take further calls
 
-Bits = UInt8[np.ndarray, "bytes"]
+Bits = Any  # eight tokens to a byte, in any buffer
 
 
 def edit_specs(devices: Devices, vocab_size: int, rows: int) -> tuple[Spec, ...]:
@@ -41,7 +42,7 @@ class LogitsEditor:
             params = request.params
             own = (params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty)
             penalties[3 * row : 3 * row + 3] = own
-            known = [token for token in path if token != NO_TOKEN]
+            known = [token for token in path if token != NO_TOKEN] if NO_TOKEN in path else path
             for processor in request.logits_processors:
                 edit = processor.edit(request.tokens, known)
                 if edit.entries is not None:
@@ -60,8 +61,10 @@ class LogitsEditor:
 
     def _bit_table(self, bits: dict[int, Bits]) -> UInt8[np.ndarray, "rows bytes"]:
         table = np.zeros((self._rows, self._bytes), np.uint8)
+        flat = table.data.cast("B")
         for row, own in bits.items():
-            table[row, : len(own)] = own[: self._bytes]
+            size = min(len(own), self._bytes)
+            flat[row * self._bytes : row * self._bytes + size] = own[:size]
         return table
 
     def _padded(self, entries: Sequence[tuple[int, Int[np.ndarray, "entries 3"]]]) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """Turns the requests of a pass into the integer arrays that direct it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ from jaxtyping import Array, Int
 from offload import SINK_TOKENS, Chunk, History
 from pallas_kernels import MERGE_FIELDS, Splits, work_shape
 from specstream_jax.core.proposal import Proposal
+from specstream_jax.executor.forest import Forest
 from specstream_jax.executor.shapes import PassShape
-from specstream_jax.executor.trees import tree_shape
 
-Shapes = Sequence[tuple[int, ...]]
+Shapes = tuple[tuple[int, ...], ...]
 Flat = Int[Array | np.ndarray, "size"]
 
 
@@ -29,6 +30,34 @@ class Segment(NamedTuple):
     @property
     def num_tokens(self) -> int:
         return len(self.tree.tokens) - self.computed
+
+
+class Segments(NamedTuple):
+    """Those of a whole pass, as columns."""
+
+    histories: Sequence[History]
+    forest: Forest
+    first_rows: Int[np.ndarray, "segments"]
+    computed: Int[np.ndarray, "segments"]
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> "Segments":
+        histories, trees, first_rows, computed = zip(*segments, strict=True)
+        return cls(histories, Forest.of(trees), np.array(first_rows), np.array(computed))
+
+    @classmethod
+    def end_to_end(cls, histories: Sequence[History], forest: Forest) -> "Segments":
+        """From the frontier's first row. A token then has the same row in the pass."""
+        return cls(histories, forest, forest.firsts, np.zeros_like(forest.firsts))
+
+    @property
+    def counts(self) -> Int[np.ndarray, "segments"]:
+        """Of the tokens to compute."""
+        return self.forest.sizes - self.computed
+
+    @property
+    def streamed(self) -> bool:
+        return any(history.offloaded_chunks() for history in self.histories if history.chunks)
 
 
 class AttentionMetadata(NamedTuple):
@@ -67,7 +96,7 @@ def quantised_shapes(shape: PassShape) -> QuantisedMetadata:
 
 
 def flat_size(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes))
+    return _parts(shapes)[-1].stop
 
 
 def unpack_metadata(flat: Flat, shape: PassShape) -> AttentionMetadata:
@@ -78,37 +107,37 @@ def unpack_quantised(flat: Flat, shape: PassShape) -> QuantisedMetadata:
     return QuantisedMetadata(*_split(flat, quantised_shapes(shape)))
 
 
-def lay_out(histories: Sequence[History], trees: Sequence[Proposal]) -> list[Segment]:
-    """End to end, from the frontier's first row. A token then has the same row in the pass."""
-    segments = []
-    row = 0
-    for history, tree in zip(histories, trees, strict=True):
-        segments.append(Segment(history, tree, row))
-        row += len(tree.tokens)
-    return segments
+def lay_out(histories: Sequence[History], trees: Sequence[Proposal]) -> Segments:
+    return Segments.end_to_end(histories, Forest.of(trees))
 
 
-def count_tokens(segments: Sequence[Segment]) -> int:
-    return sum(segment.num_tokens for segment in segments)
+def count_tokens(segments: Segments) -> int:
+    return int(segments.counts.sum())
 
 
 class PassPlan:
     """The arrays of one pass. They share its cut of rows into query blocks, and of keys into KV splits."""
 
-    def __init__(self, segments: Sequence[Segment], shape: PassShape, quantised: bool = False) -> None:
+    def __init__(self, segments: Segments, shape: PassShape, quantised: bool = False) -> None:
         self._segments = segments
         self._shape = shape
         self._layout = layout = shape.executor.layout
-        self._offloaded = [segment.history.offloaded_chunks() for segment in segments]
-        lengths = np.array([segment.history.length for segment in segments])
+        histories = segments.histories
+        self._offloaded = [history.offloaded_chunks() if history.chunks else [] for history in histories]
         self.streams = any(self._offloaded)
-        offloaded_tokens = np.array(list(map(len, self._offloaded))) * layout.chunk_tokens
-        self._resident_tokens = lengths - offloaded_tokens
-        self._first_rows = np.array([segment.first_row for segment in segments])
-        self._counts = np.array([segment.num_tokens for segment in segments])
-        self._blocks, self._owners, seen = _query_blocks(self._counts, shape.tiling.query_rows)
+        self.lengths = np.array([history.length for history in histories])
+        offloaded_tokens = np.fromiter(map(len, self._offloaded), np.int64) * layout.chunk_tokens
+        self._resident_tokens = self.lengths - offloaded_tokens
+
+        # With the pages that are only reserved, so that the commit can use the same table.
+        pages = [history.resident_pages() if history.chunks else history.pages for history in histories]
+        page_counts = np.fromiter(map(len, pages), np.int64)
+        self._page_table = np.fromiter(itertools.chain.from_iterable(pages), np.int32)
+        self._first_tokens = (page_counts.cumsum() - page_counts) * layout.page_tokens
+
+        self._blocks, self._owners, seen = _query_blocks(segments.counts, shape.tiling.query_rows)
         # No node sees a later one, so a block reads the frontier only as far as its own last row.
-        self._frontier_tokens = seen + np.array([segment.computed for segment in segments])[self._owners]
+        self._frontier_tokens = seen + segments.computed[self._owners]
         if not quantised:  # one fold reads no more than a transfer batch
             offloaded_tokens = np.minimum(offloaded_tokens, shape.large_batch * layout.chunk_tokens)
         keys = (self._resident_tokens + offloaded_tokens)[self._owners] + self._frontier_tokens
@@ -118,18 +147,22 @@ class PassPlan:
         flat = np.zeros(flat_size(metadata_shapes(self._shape)), np.int32)
         metadata = unpack_metadata(flat, self._shape)
         self._describe_tokens(metadata)
-        page_tokens = self._layout.page_tokens
-        page_counts = -(-self._resident_tokens // page_tokens)
-        pages: list[int] = []
-        for segment, count in zip(self._segments, page_counts.tolist(), strict=True):
-            pages += segment.history.resident_pages()[:count]
-        metadata.page_table[: len(pages)] = pages
-
-        starts = np.column_stack([(page_counts.cumsum() - page_counts) * page_tokens, self._first_rows])[self._owners]
-        sizes = np.column_stack([self._resident_tokens[self._owners], self._frontier_tokens])
-        metadata.work[:] = self._splits.work(np.stack([starts, starts + sizes], -1), first=True)
+        metadata.page_table[: len(self._page_table)] = self._page_table
+        owners = self._owners
+        spans = np.empty((len(owners), 2, 2), np.int64)
+        spans[:, 0] = self._first_tokens[owners, None]
+        spans[:, 1] = self._segments.first_rows[owners, None]
+        spans[:, 0, 1] += self._resident_tokens[owners]
+        spans[:, 1, 1] += self._frontier_tokens
+        metadata.work[:] = self._splits.work(spans, first=True)
         metadata.merges[:] = self._splits.merges(self._shape.num_tokens)
         return flat
+
+    def pool_slots(self, owners: Int[np.ndarray, "tokens"], depths: Int[np.ndarray, "tokens"]) -> np.ndarray:
+        """Where tokens go that lie so far past the ends of these segments' histories, in reserved room."""
+        page_tokens = self._layout.page_tokens
+        pages, offsets = np.divmod((self._first_tokens + self._resident_tokens)[owners] + depths, page_tokens)
+        return self._page_table[pages] * page_tokens + offsets
 
     def quantised_metadata(self) -> Int[np.ndarray, "size"]:
         """Every offloaded chunk must have its 4-bit copy."""
@@ -160,52 +193,41 @@ class PassPlan:
                 readers.setdefault(chunk, []).append(owner)
         works = []
         for batch in batches:
-            spans = np.zeros((len(self._segments), self._shape.large_batch, 2), np.int32)
+            spans = np.zeros((len(self.lengths), self._shape.large_batch, 2), np.int32)
             for slot, chunk in enumerate(batch):
                 spans[readers[chunk], slot, 1] = self._layout.chunk_tokens
             works.append(self._splits.work(spans[self._owners]))
         return works
 
     def _describe_tokens(self, metadata: AttentionMetadata) -> None:
-        """In lists, since NumPy takes longer over a few values than Python does."""
-        tokens: list[int] = []
-        depths: list[int] = []
-        enter: list[int] = []
-        leave: list[int] = []
-        for segment in self._segments:
-            tree = tree_shape(segment.tree.parents)
-            tokens += segment.tree.tokens
-            depths += tree.depths
-            enter += tree.enter
-            leave += tree.leave
-        facts = [(len(tree.tokens), history.length, computed) for history, tree, _, computed in self._segments]
-        sizes, lengths, computed = np.array(facts).T
-        owners = np.repeat(np.arange(len(sizes)), sizes)
-        nodes = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
-        slots = self._first_rows[owners] + nodes
-        columns = np.array([tokens, depths, enter, leave])
-        columns[1] += lengths[owners]
-        metadata.enter[slots], metadata.leave[slots] = columns[2:]
-
-        new = nodes >= computed[owners]
-        count = self._counts.sum()
-        metadata.tokens[:count], metadata.positions[:count], metadata.order[:count] = columns[:3, new]
-        metadata.slot_mapping[:count] = slots[new]
-        metadata.slot_mapping[count:] = -1
+        segments = self._segments
+        forest = segments.forest
+        slots = segments.first_rows[forest.owners] + forest.nodes
+        metadata.enter[slots] = forest.enter
+        metadata.leave[slots] = forest.leave
+        new = (forest.nodes >= segments.computed[forest.owners]).nonzero()[0]
+        rows = slice(len(new))
+        metadata.tokens[rows] = forest.tokens[new]
+        metadata.positions[rows] = (self.lengths[forest.owners] + forest.depths)[new]
+        metadata.order[rows] = forest.enter[new]
+        metadata.slot_mapping[rows] = slots[new]
+        metadata.slot_mapping[len(new) :] = -1
 
 
 def _split(flat: Flat, shapes: Shapes) -> list[Any]:
-    parts = []
-    start = 0
-    for shape in shapes:
-        end = start + math.prod(shape)
-        parts.append(flat[start:end].reshape(shape))
-        start = end
-    return parts
+    return [flat[part].reshape(shape) for part, shape in zip(_parts(shapes), shapes, strict=True)]
+
+
+@functools.cache
+def _parts(shapes: Shapes) -> list[slice]:
+    ends = list(itertools.accumulate(map(math.prod, shapes)))
+    return list(map(slice, [0, *ends], ends))
 
 
 def _query_blocks(counts: Int[np.ndarray, "segments"], size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each block's first row and row count; its segment; and that segment's rows as far as the block's end."""
+    if counts.max() <= size:  # as in most decoding rounds
+        return np.array([counts.cumsum() - counts, counts]).T, np.arange(len(counts)), counts
     blocks = -(-counts // size)
     owners = np.repeat(np.arange(len(counts)), blocks)
     before = (np.arange(len(owners)) - (blocks.cumsum() - blocks)[owners]) * size

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specstream_jax.core.batch import RoundResult
-from specstream_jax.core.proposal import Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.executor.passes import Pass
 
@@ -12,7 +11,7 @@ from specstream_jax.executor.passes import Pass
 class Issued(NamedTuple):
     """A round of which the device has every program, up to the commit."""
 
-    next_roots: dict[Request, Proposal]  # the token that a request gets, deferred, where it had no drafts
+    next_tokens: Callable[[], dict[Request, int]]  # deferred. Only for a round with no drafts
     read: Callable[[], RoundResult]
 
 

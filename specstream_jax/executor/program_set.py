@@ -4,8 +4,8 @@ This is all that a GPU's rounds do differently from a CPU's, and it is data, so 
 """
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -112,7 +112,7 @@ def bucket_for(tokens: int, buckets: Buckets) -> int:
     return next(size for size in buckets if size >= tokens)
 
 
-def cover(items: Sequence[int], buckets: Buckets) -> list[tuple[int, Sequence[int]]]:
+def cover(items: Any, buckets: Buckets) -> list[tuple[int, Any]]:
     """Cuts the items into runs, each with its bucket. All but the last fill the largest."""
     runs = [items[first : first + buckets[-1]] for first in range(0, len(items), buckets[-1])]
     return [(bucket_for(len(run), buckets), run) for run in runs]

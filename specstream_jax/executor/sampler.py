@@ -1,9 +1,11 @@
 """Samples the next token at nodes of a proposal, for target and drafter alike."""
 
 import enum
+import functools
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from pallas_kernels.runtime import Devices, zeros
 from specstream_jax.core.proposal import Node
-from specstream_jax.core.request import SampledToken
+from specstream_jax.core.request import Request, SampledToken
 from specstream_jax.executor.logits_edits import LogitsEditor
 from specstream_jax.executor.program_set import ProgramSet
 from specstream_jax.executor.sampler_programs import FIELDS, sampled_spec, sampler_programs
@@ -42,20 +44,40 @@ class SamplingScript:
         raise NotImplementedError
 
 
+@dataclass
+class Nodes:
+    """Those that are sampled together, as columns. Only logits processors and scripts need each one's path."""
+
+    requests: Sequence[Request]
+    owners: Int[np.ndarray, "nodes"]  # among the requests
+    positions: Int[np.ndarray, "nodes"]  # of the token that is sampled
+    list_them: Callable[[], Sequence[Node]]
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node]) -> "Nodes":
+        positions = np.array([len(request.tokens) + len(path) for request, path in nodes])
+        return cls([node.request for node in nodes], np.arange(len(nodes)), positions, lambda: nodes)
+
+    @functools.cached_property
+    def listed(self) -> Sequence[Node]:
+        return self.list_them()
+
+
 class Sampled(NamedTuple):
     """Tokens on the device, where a later pass can take them from: one for each node, in order."""
 
     tokens: Int[Array, "capacity"]
-    nodes: Sequence[Node] = ()
-    logprobs: Sequence[tuple[range, Any]] = ()  # of the tiles in which they are wanted
+    size: int = 0
+    logprobs: Sequence[tuple[int, Sequence[int | None], Any]] = ()  # a tile's first index, its counts and its arrays
 
     def read(self, beside: Any = None) -> tuple[list[SampledToken], Any]:
         """Waits for the device, once. Also gives the values of the arrays `beside` it."""
-        tokens, logprobs, values = jax.device_get((self.tokens, [arrays for _, arrays in self.logprobs], beside))
-        sampled = list(map(SampledToken, tokens[: len(self.nodes)].tolist()))
-        for (indices, _), arrays in zip(self.logprobs, logprobs, strict=True):
-            for index, own, ids, top in zip(indices, *(part.tolist() for part in arrays), strict=False):
-                if (count := self.nodes[index].request.params.logprobs) is not None:
+        tokens, logprobs, values = jax.device_get((self.tokens, [arrays for *_, arrays in self.logprobs], beside))
+        sampled = list(map(SampledToken, tokens[: self.size].tolist()))
+        for (first, counts, _), arrays in zip(self.logprobs, logprobs, strict=True):
+            rows = zip(counts, *(part.tolist() for part in arrays), strict=False)
+            for index, (count, own, ids, top) in enumerate(rows, first):
+                if count is not None:
                     sampled[index] = SampledToken(sampled[index].token, own, list(zip(ids, top[:count], strict=False)))
         return sampled, values
 
@@ -72,27 +94,28 @@ class Sampler:
         self._editor = LogitsEditor(devices, vocab_size, self._rows, self._programs.process)
         self.nothing = Sampled(zeros(sampled_spec(devices, program_set)))
 
-    def sample(self, tiles: Iterable[Tile], nodes: Sequence[Node], role: Role, after: Sampled | None = None) -> Sampled:
+    def sample(self, tiles: Iterable[Tile], nodes: Nodes, role: Role, after: Sampled | None = None) -> Sampled:
         """Waits for nothing. The tokens follow those that it comes `after`."""
         tokens, earlier, _ = after or self.nothing
-        requests = {node.request for node in nodes}
-        edits = any(request.logits_processors for request in requests)
-        reports = role is Role.TARGET and any(request.params.logprobs is not None for request in requests)
+        edits = any(request.logits_processors for request in nodes.requests)
+        wanted = [request.params.logprobs for request in nodes.requests] if role is Role.TARGET else []
+        reports = wanted.count(None) < len(wanted)
         logprobs = []
-        for first, raw, part, settings in self._parts(tiles, nodes, role):
-            indices = range(len(earlier) + first, len(earlier) + first + len(part))
-            offset = np.int32(indices.start)
+        for part, raw, settings in self._parts(tiles, nodes, role):
+            offset = np.int32(earlier + part.start)
             choose = self._programs.draw if settings[:, 0].any() else self._programs.greedy
-            tokens = choose(self._editor.edited(raw, part) if edits else raw, settings, offset, tokens)
-            if reports and (counts := [count for node in part if (count := node.request.params.logprobs) is not None]):
-                logprobs.append((indices, self._programs.log_probabilities(raw, tokens, offset, np.int32(max(counts)))))
-        return Sampled(tokens, [*earlier, *nodes], logprobs)
+            tokens = choose(self._editor.edited(raw, nodes.listed[part]) if edits else raw, settings, offset, tokens)
+            counts = [wanted[owner] for owner in nodes.owners[part]] if reports else []
+            if given := [count for count in counts if count is not None]:
+                arrays = self._programs.log_probabilities(raw, tokens, offset, np.int32(max(given)))
+                logprobs.append((int(offset), counts, arrays))
+        return Sampled(tokens, earlier + len(nodes.owners), logprobs)
 
     def rank(self, tiles: Iterable[Tile], nodes: Sequence[Node]) -> list[Children]:
         """Waits for the device."""
         issued = []
-        for _, tile, part, settings in self._parts(tiles, nodes, Role.DRAFT):
-            issued.append(self._programs.rank(self._editor.edited(tile, part), settings))
+        for part, tile, settings in self._parts(tiles, Nodes.of(nodes), Role.DRAFT):
+            issued.append(self._programs.rank(self._editor.edited(tile, nodes[part]), settings))
         results = jax.device_get(issued)
         ranked = []
         for index, node in enumerate(nodes):
@@ -104,19 +127,19 @@ class Sampler:
         return ranked
 
     def _parts(
-        self, tiles: Iterable[Tile], nodes: Sequence[Node], role: Role
-    ) -> Iterator[tuple[int, Tile, Sequence[Node], UInt32[np.ndarray, "sampler_rows fields"]]]:
-        """For each tile, the index of its first node, itself, its nodes and their settings. Floats are their bits."""
-        packed = {request: _packed(request.params) for request in {node.request for node in nodes}}
-        table = np.zeros((len(nodes) + self._rows, FIELDS), np.uint32)
-        rows = table[: len(nodes)]
-        joined = b"".join([packed[node.request] for node in nodes])
-        rows[:, :-2] = np.frombuffer(joined, "<u4").reshape(len(nodes), -1)
-        rows[:, -2] = [len(request.tokens) + len(path) for request, path in nodes]
+        self, tiles: Iterable[Tile], nodes: Nodes, role: Role
+    ) -> Iterator[tuple[slice, Tile, UInt32[np.ndarray, "sampler_rows fields"]]]:
+        """For each tile, its nodes, itself and their settings. Floats are their bits."""
+        packed = b"".join([_packed(request.params) for request in nodes.requests])
+        count = len(nodes.owners)
+        table = np.zeros((count + self._rows, FIELDS), np.uint32)
+        table[:count, :-2] = np.frombuffer(packed, "<u4").reshape(len(nodes.requests), -1)[nodes.owners]
+        table[:count, -2] = nodes.positions
         if self._script:
-            rows[:, -1] = [self._script.token(role, node) + 1 for node in nodes]
-        for first, tile in zip(range(0, len(nodes), self._rows), tiles, strict=False):
-            yield first, tile, nodes[first : first + self._rows], table[first : first + self._rows]
+            table[:count, -1] = [self._script.token(role, node) + 1 for node in nodes.listed]
+        for first, tile in zip(range(0, count, self._rows), tiles, strict=False):
+            part = slice(first, first + self._rows)
+            yield part, tile, table[part]
 
 
 def _packed(params: Any) -> bytes:

@@ -31,7 +31,7 @@ class ExecutorShape:
     def frontier_pages(self) -> int:
         return self.layout.pages_for(self.max_tokens)
 
-    @property
+    @functools.cached_property
     def fixed_kv_bytes(self) -> int:
         """What is on each device however few pages are in use: the frontier, staging, and a leaving chunk."""
         leaving = self.layout.offloaded_bytes if self.offloading.behind else 0

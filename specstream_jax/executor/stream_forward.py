@@ -4,7 +4,6 @@ How many nodes each request keeps is known beforehand, so both parts are issued 
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import jax
@@ -14,8 +13,9 @@ from jaxtyping import Array, Bool
 from offload import KVStore, Staging
 from specstream_jax.core.batch import Batch, Entry
 from specstream_jax.core.proposal import Proposal
-from specstream_jax.executor.forward import Forward, Rows, Started, Uploaded, is_streamed, whole_segments
-from specstream_jax.executor.metadata import Segment, count_tokens, lay_out
+from specstream_jax.executor.forest import Forest
+from specstream_jax.executor.forward import Forward, Kept, Started, Uploaded, whole_trees
+from specstream_jax.executor.metadata import Segments, count_tokens, lay_out
 from specstream_jax.executor.passes import Pass
 from specstream_jax.executor.program_set import Buckets, bucket_for
 from specstream_jax.executor.pruning import Guide, branching_program
@@ -54,8 +54,10 @@ class StreamForward(Forward):
 
     def start(self, batch: Batch, proposals: Sequence[Proposal], sampled: Array) -> Started:
         entries = batch.entries
-        segments = whole_segments(entries, proposals)
-        streamed = is_streamed(segments)
+        proposals = proposals or [Proposal.chain(entry.known[-1:]) for entry in entries]
+        trees = whole_trees(entries, proposals)
+        segments = lay_out([entry.history for entry in entries], trees)
+        streamed = segments.streamed
         buckets = self._shape.exact_buckets(streamed)
         counts = self._stream_counts(entries, segments, buckets)
         # Only the size of these counts: the device fills in the trees.
@@ -65,23 +67,24 @@ class StreamForward(Forward):
         upper = self._shape.exact_pass(max(count_tokens(wide), count_tokens(segments)), streamed)
         fewest = lower_buckets(upper.num_tokens, buckets)[0]
         lower = self._shape.exact_pass(max(count_tokens(segments), fewest), streamed)
-        guide = Guide.of([segment.tree for segment in segments], counts, lower.num_tokens, upper.num_tokens)
-        target, kept = self._issue(self.upload(segments, lower, sampled), self.upload(wide, upper, sampled), guide)
-        return Started(target, functools.partial(_rows, entries, proposals, segments, counts, kept))
+        guide = Guide.of(trees, counts, lower.num_tokens, upper.num_tokens)
+        below = self.upload(segments, lower, sampled)
+        target, kept = self._issue(below, self.upload(wide, upper, sampled), guide)
+        return Started(
+            target, segments, below.plan, functools.partial(_kept, entries, proposals, segments, counts, kept)
+        )
 
     def close(self) -> None:
         super().close()
         self._streams.shared.clear()
         self._streams.layers.clear()
 
-    def _stream_counts(
-        self, entries: Sequence[Entry], segments: Sequence[Segment], buckets: Buckets
-    ) -> list[list[int]]:
+    def _stream_counts(self, entries: Sequence[Entry], segments: Segments, buckets: Buckets) -> list[list[int]]:
         """For each token that an entry is to keep, how many streams it gets."""
         streams = self._shape.model.rows_per_node - 1
         counts = []
-        for entry, segment in zip(entries, segments, strict=True):
-            kept = min(entry.max_tokens, segment.num_tokens)
+        for entry, tokens in zip(entries, segments.counts.tolist(), strict=True):
+            kept = min(entry.max_tokens, tokens)
             counts.append([0 if entry.prefill else streams] * kept)
         # A prompt's last token gets streams where there are rows to spare. Others draft a round later.
         used = sum(len(own) + sum(own) for own in counts)
@@ -115,23 +118,21 @@ class StreamForward(Forward):
         return self.over(self._upper, above, top, hidden, streams=True), kept
 
 
-def _rows(
+def _kept(
     entries: Sequence[Entry],
     proposals: Sequence[Proposal],
-    segments: Sequence[Segment],
+    segments: Segments,
     counts: Sequence[Sequence[int]],
     kept: Bool[Array, "num_tokens"],
-) -> list[Rows]:
-    prunes = sum(map(len, counts)) < count_tokens(segments)
-    kept_on_host = jax.device_get(kept) if prunes else None
-    rows = []
-    end = 0
-    for entry, proposal, segment, own in zip(entries, proposals, segments, counts, strict=True):
-        starts = list(itertools.accumulate((1 + count for count in own), initial=end))
-        end = starts[-1]
-        root = len(entry.known) - 1
-        if kept_on_host is not None:
-            flags = kept_on_host[segment.first_row + root : segment.first_row + segment.num_tokens]
-            proposal = proposal.pruned(np.flatnonzero(flags).tolist())
-        rows.append(Rows(starts[:root], proposal, starts[root:]))
-    return rows
+) -> Kept:
+    forest = segments.forest
+    streams = np.concatenate(counts)
+    if len(streams) < count_tokens(segments):
+        flags = jax.device_get(kept)
+        pruned = []
+        for entry, proposal, first in zip(entries, proposals, forest.firsts, strict=True):
+            root = first + len(entry.known) - 1
+            pruned.append(proposal.pruned(np.flatnonzero(flags[root : root + len(proposal.tokens)]).tolist()))
+        proposals = pruned
+        forest = Forest.of(whole_trees(entries, pruned))
+    return Kept(forest, (1 + streams).cumsum() - 1 - streams, proposals, streams)

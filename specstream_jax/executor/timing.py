@@ -15,6 +15,7 @@ from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.executor.clock import Clock
 from specstream_jax.executor.costs import BucketCost, LinkCost, PassCosts, best_seconds, remembered
+from specstream_jax.executor.metadata import Segments
 from specstream_jax.executor.shapes import ExecutorShape
 
 _CONTEXT_PASSES = 8  # the history over which attention is timed, in passes of the largest bucket
@@ -38,15 +39,14 @@ class Timing:
         if self._passes is None:
             self._passes = remembered(self._folder, self._shape, PassCosts, lambda: self._measure_passes(verify))
 
-    def charge(
-        self, num_tokens: int, requests: Sequence[tuple[int, History]], streams: bool, waits: bool = True
-    ) -> None:
-        """For a pass of this bucket. Each request is given as its new tokens and its history."""
+    def charge(self, num_tokens: int, segments: Segments, streams: bool, waits: bool = True) -> None:
+        """For a pass of this bucket."""
         if self._passes is None or not self._clock.follows_table:
             return
-        compute = self._passes.seconds(num_tokens, [(tokens, history.length) for tokens, history in requests])
+        compute = self._passes.seconds(num_tokens, segments.counts, [history.length for history in segments.histories])
         compute -= 0 if waits else self._passes.wait_seconds
-        chunks = {chunk for _, history in requests for chunk in history.offloaded_chunks()} if streams else ()
+        streaming = segments.histories if streams and segments.streamed else ()
+        chunks = {chunk for history in streaming for chunk in history.offloaded_chunks()}
         transfer = self.transfer_seconds(chunks)
         # On a CPU the cores make the copies.
         overlaps = self._shape.model.devices.platform == "gpu" or self._staging.link.bytes_per_second
@@ -56,10 +56,11 @@ class Timing:
         """By the table, or without one by rows."""
 
         def cost(entries: Sequence[Entry]) -> float:
-            rows = sum(entry.max_tokens for entry in entries)
+            counts = [entry.max_tokens for entry in entries]
+            rows = sum(counts)
             if self._passes is None:
                 return rows
-            compute = self._passes.seconds(rows, [(entry.max_tokens, entry.history.length) for entry in entries])
+            compute = self._passes.seconds(rows, counts, [entry.history.length for entry in entries])
             chunks = {chunk for entry in entries for chunk in entry.history.offloaded_chunks()}
             return max(compute, self.transfer_seconds(chunks))
 

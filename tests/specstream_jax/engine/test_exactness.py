@@ -13,7 +13,7 @@ from specstream_jax.api.grammar import constraint
 from specstream_jax.api.grammar.masks import Masks
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting import Drafter
-from specstream_jax.executor.metadata import Segment
+from specstream_jax.executor.metadata import lay_out
 from specstream_jax.executor.program_set import GPU
 from tests.specstream_jax.engine.grammars import json_format
 from tests.specstream_jax.engine.helpers import GREEDY, but, outputs
@@ -181,7 +181,7 @@ def test_a_pass_over_ranges_of_layers_is_the_whole_pass(configure):
     llm = configure()
     stream, executor = llm.stream(random_prompt(100), GREEDY), engine_of(llm).executor
     next(stream)
-    segments, forward = [Segment(executor.cache.histories[0], Proposal([5, 6, 7], [-1, 0, 0]), 0)], executor._forward
+    segments, forward = lay_out(executor.cache.histories, [Proposal([5, 6, 7], [-1, 0, 0])]), executor._forward
     sampled = executor._sampler.nothing.tokens
     whole = forward.exact(segments, sampled)
     steps = sum(1 for _ in iter(whole.advance, False))

@@ -96,11 +96,11 @@ def test_a_second_question_prefills_only_what_is_new(configure, plain, monkeypat
     llm.reset_stats()
     draft = engine_of(llm).drafter.executors[0]._forward
     monkeypatch.setattr(
-        draft, "exact", functools.partial(lambda start, *a, **k: passes.append(a[0]) or start(*a, **k), draft.exact)
+        draft, "upload", functools.partial(lambda start, *a, **k: passes.append(a[0]) or start(*a, **k), draft.upload)
     )
     [result] = llm.generate([*document, 8, 9], GREEDY)
     assert (result.cached_tokens, llm.stats().prefill_tokens) == (192, 10)
-    assert max(segment.num_tokens for segments in passes for segment in segments) < 16
+    assert max(segments.counts.max() for segments in passes) < 16
     assert outputs([result]) == outputs(plain.generate([*document, 8, 9], GREEDY))
 
 

@@ -13,7 +13,8 @@ from specstream_jax.core.proposal import Node, Proposal, accept, deferred
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.executor import sampling
-from specstream_jax.executor.commit import Drafts, Moves, rejected_orders
+from specstream_jax.executor.commit import Drafts, rejected_orders
+from specstream_jax.executor.forest import Forest
 from specstream_jax.executor.logits_edits import LogitsEditor
 from specstream_jax.executor.program_set import CPU
 from specstream_jax.executor.sampler_programs import sampler_programs
@@ -135,14 +136,13 @@ def test_the_device_accepts_the_nodes_that_the_host_does(trees, defers):
     def padded(values):
         return np.pad(np.array(values, np.int32), (0, 32 - len(values)))
 
-    moves, sampled, expected = Moves(), [], []
+    sampled, expected = [], []
     for tree, own in trees:
         expected += [len(sampled) + node for node in accept(tree, own)]
-        rows = range(len(sampled), len(sampled) + len(own))
-        coded = tree._replace(tokens=[deferred(token + 1) for token in tree.tokens]) if defers else tree
-        moves.add_tree(coded, rows, range(10), first_node=len(sampled))
         sampled += own
-    rejected = jax.jit(rejected_orders)(Drafts(*map(padded, moves.drafts)), padded(sampled), padded([-1, 0, 1]))
-    assert [
-        row for row, order in zip(moves.rows, moves.orders, strict=True) if not np.asarray(rejected)[order]
-    ] == expected
+    forest = Forest.of([tree for tree, _ in trees])
+    if defers:
+        forest = forest._replace(tokens=deferred(forest.tokens + 1))
+    drafts = Drafts.of(forest, forest.nodes > 0, np.arange(len(sampled)))
+    rejected = np.asarray(jax.jit(rejected_orders)(Drafts(*map(padded, drafts)), padded(sampled), padded([-1, 0, 1])))
+    assert np.flatnonzero(~rejected[forest.firsts[forest.owners] + forest.enter]).tolist() == expected

@@ -97,11 +97,12 @@ def test_training_and_decoding_agree_on_every_streams_logits(tmp_path, family, m
 
         def recording(batch, proposals, sampled):
             started = start(batch, proposals, sampled)
-            [entry], [drafted], [rows] = batch.entries, proposals, started.rows()
+            [entry], (_, rows, [kept], streams) = batch.entries, started.kept()
+            drafted = proposals[0] if proposals else kept
             logits = np.concatenate(list(executor._logits(started.target.finish(), range(32))))
-            root, kept = tuple(entry.request.tokens[: entry.history.length + len(entry.known)]), rows.proposal
-            for path, first, end in zip(kept.paths(), rows.starts, rows.starts[1:], strict=False):
-                found.update({root + path: logits[first:end]} if end - first > 1 else {})
+            root, stem = tuple(entry.request.tokens[: entry.history.length + len(entry.known)]), len(entry.known) - 1
+            for path, first, count in zip(kept.paths(), rows[stem:], streams[stem:], strict=True):
+                found.update({root + path: logits[first : first + 1 + count]} if count else {})
             prunings.extend([(root, drafted, kept)] * (len(kept.tokens) < len(drafted.tokens)))
             return started
 
