@@ -120,7 +120,7 @@ def test_training_and_decoding_agree_on_every_streams_logits(tmp_path, family, m
 
     for root, drafted, kept in prunings:
         paths, scores = drafted.paths(), [0.0]
-        for token, parent, chance in list(zip(*drafted, strict=True))[1:]:
+        for token, parent, chance in list(zip(*drafted[:3], strict=True))[1:]:
             odds = np.exp(head @ np.asarray(early, np.float64)[texts.index(root + paths[parent])])
             scores.append(scores[parent] + np.log(chance * odds[token] / odds[list(set(drafted.tokens))].sum()))
         assert set(kept.paths()) == {paths[node] for node in np.argsort(scores)[-len(kept.tokens) :]}
