@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from offload import KVLayout
-from pallas_kernels import SoftmaxState, Tiling, choose_backend
+from pallas_kernels import Heads, SoftmaxState, Tiling, choose_backend, state_shapes
 from pallas_kernels.runtime import Program
 from scripts.gpu_parts import configs
 from scripts.gpu_parts.rounds import Load, Round
@@ -42,8 +43,14 @@ class IdleBackend:
 
     name: str = "idle"
 
-    def tiling(self, rows: int, group: int, segments: int, fewest_rows: int | None = None) -> Tiling:
-        return choose_backend("pallas", "gpu").tiling(rows, group, segments, fewest_rows)
+    def tiling(self, rows: int, heads: Heads, segments: int) -> Tiling:
+        return choose_backend("pallas", "gpu").tiling(rows, heads, segments)
+
+    def first_fold(self, state_rows: int, queries: jax.Array, *_: Any) -> SoftmaxState:
+        return jax.tree.map(jnp.zeros_like, state_shapes(state_rows, queries.shape))
+
+    def finish(self, state: SoftmaxState, merges: jax.Array, dtype: Any) -> jax.Array:
+        return state.weighted[:, : len(merges)].swapaxes(0, 1).astype(dtype)
 
     def fold(self, state: SoftmaxState, *_: Any) -> SoftmaxState:
         return state

@@ -64,7 +64,7 @@ def make_drafter(name, engine, draft):
     suffixes = SuffixDrafter() if "suffix" in inner else None
     if inner == "function":
         return FunctionDrafter(lambda tokens: tokens[-3:] * 9, engine.executor.vocab_size)
-    model = ModelDrafter(DraftModel(draft), 1.0, "tree" in inner, suffixes)
+    model = ModelDrafter(DraftModel(draft), 1.0, "tree" if "tree" in inner else "chain", suffixes)
     proposer = suffixes if inner == "suffix" else model
     if not outer:
         return proposer
