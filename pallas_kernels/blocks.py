@@ -39,24 +39,23 @@ class Architecture(NamedTuple):
     wide: Launches  # for 256
 
 
-def _usual(decode_tile: int, prefill_stages: int) -> Launches:
+def _row(decode: Launch, prefill: Launch) -> Launches:
     """4-bit copies are decoded in float32, which takes twice the registers."""
-    return Launches(Launch(decode_tile, 4, 2), Launch(128, 8, prefill_stages), Launch(decode_tile, 8, 1))
+    return Launches(decode, prefill, Launch(decode.tile, 8, 1))
 
 
-def _wide(prefill: Launch) -> Launches:
-    return Launches(Launch(32, 8, 2), prefill, Launch(32, 8, 1))
+# For the usual heads and for wide ones. scripts/compile_report.py shows what the compiler makes of them.
+_LARGE_MEMORY = _row(Launch(64, 4, 2), Launch(128, 8, 3)), _row(Launch(32, 8, 2), Launch(64, 8, 2))
+# With 100 KiB of shared memory, a multiprocessor holds two decoding thread blocks only if they have 32 queries.
+_SMALL_MEMORY = _row(Launch(32, 4, 2), Launch(128, 8, 2)), _row(Launch(16, 8, 2), Launch(64, 8, 1))
 
-
-# By compute capability. scripts/compile_report.py shows what the compiler makes of a row. With 100 KiB of shared
-# memory, a multiprocessor holds two decoding thread blocks only if they have 32 queries.
-ARCHITECTURES = {
-    80: Architecture(108, _usual(decode_tile=64, prefill_stages=3), _wide(Launch(64, 8, 2))),  # A100
-    86: Architecture(82, _usual(decode_tile=32, prefill_stages=2), _wide(Launch(64, 8, 1))),  # RTX 3090
-    89: Architecture(128, _usual(decode_tile=32, prefill_stages=2), _wide(Launch(64, 8, 1))),  # RTX 4090
-    90: Architecture(132, _usual(decode_tile=64, prefill_stages=3), _wide(Launch(128, 8, 2))),  # H100
-    100: Architecture(148, _usual(decode_tile=64, prefill_stages=3), _wide(Launch(64, 8, 2))),  # B200
-    120: Architecture(170, _usual(decode_tile=32, prefill_stages=2), _wide(Launch(64, 8, 1))),  # RTX 5090
+ARCHITECTURES = {  # by compute capability
+    80: Architecture(108, *_LARGE_MEMORY),  # A100
+    86: Architecture(82, *_SMALL_MEMORY),  # RTX 3090
+    89: Architecture(128, *_SMALL_MEMORY),  # RTX 4090
+    90: Architecture(132, *_LARGE_MEMORY),  # H100
+    100: Architecture(148, *_LARGE_MEMORY),  # B200
+    120: Architecture(170, *_SMALL_MEMORY),  # RTX 5090
 }
 # On any card. Its products use no tensor core, and need far more registers, so these only spill less than others.
 _FLOAT32 = Launches(*[Launch(32, 16, 1)] * 3)
