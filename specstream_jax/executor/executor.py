@@ -211,7 +211,8 @@ class Executor:
         commit(self.shape, self._store, verification.moves(), sampled.tokens, started.target.stack.inputs.sampled)
         self._submitted = None
         self._submitted_rows = 0
-        self._last_sampled = sampled.tokens
+        if self.shape.program_set.runs_ahead:
+            self._last_sampled = sampled.tokens
         issued = self.clock.mark()
         # A round with nothing to sample still ends with its pass, so that progress is true and the next is timed alone.
         end = None if sampled.size else started.target.stack.markers[-1]

@@ -122,9 +122,9 @@ def test_the_baselines_give_the_same_tokens_under_a_cpus_programs(tmp_path):
 def test_stored_prompts_spare_both_models_the_prefill_and_change_no_token(tmp_path, monkeypatch, prompt_tokens):
     draft_chunks, submit = [], DraftExecutor.submit
 
-    def recording_submit(executor, batch, proposals):
+    def recording_submit(executor, batch):
         draft_chunks.extend(len(entry.known) for entry in batch.entries)
-        return submit(executor, batch, proposals)
+        return submit(executor, batch)
 
     def run_k1(**more):
         settings = Settings(modes="k1", random_prompt_tokens=prompt_tokens, num_requests=2, max_tokens=6, **more)
@@ -214,7 +214,10 @@ def test_compare_widths(tmp_path, capsys):
         ([*MODELS, *WORKLOAD, "--acceptance_rate=80"], "at most 1"),
         ([*MODELS, *WORKLOAD, "--max_concurrency=2,0"], "max_concurrency must be"),
         ([*MODELS, "--random_prompt_tokens=1000"], "maximum context length is 1024"),
-        ([*MODELS, "--random_prompt_tokens=700", "--modes=k5,sd"], "In the mode sd: The request needs 956"),
+        (
+            [*MODELS, "--random_prompt_tokens=700", "--modes=k5,sd"],
+            "In the mode sd: The random prompts, line 1: The request needs 956",
+        ),
         ([*MODELS, *WORKLOAD, f"--output={__file__}"], "exists"),
         ([*MODELS, *WORKLOAD, f"--output={TINY}/absent/report.json"], "not a folder"),
         ([*MODELS, *WORKLOAD, f"--plot={TINY}/plot.txt"], "End its name in"),
