@@ -117,6 +117,8 @@ def _normalize(original: object, name: str) -> Message:
     if not role or not isinstance(role, str):
         raise ValueError(f"{name} needs a role, such as 'system', 'user' or 'assistant', not {_show(role)}.")
     if tool_calls := _objects(message.pop("tool_calls", []), f"{name}.tool_calls"):
+        if any(call.get("type") == "custom" for call in tool_calls):
+            raise ValueError(f"{name}.tool_calls holds a custom tool's call, which is not supported. Use a function.")
         message["tool_calls"] = list(map(_call, tool_calls))
     if "function_call" in message:
         raise ValueError(f"{name}.function_call is not supported. Use tool_calls.")

@@ -119,6 +119,7 @@ def test_a_role_that_the_template_would_drop_is_refused(real):
         ([{"role": "user", "content": "\udc00"}], {}, "lone surrogate"),
         ([{"role": "assistant", "tool_calls": "f"}], {}, "tool_calls is 'f'"),
         ([{"role": "assistant", "function_call": CALL["function"]}], {}, "Use tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{"type": "custom", "custom": {}}]}], {}, "a custom tool's call"),
         (HI * 2, {}, r"messages\[1\].content would be lost"),
         (HI * 32_769, {}, "32769 messages, and the limit is 32768"),
         (HI * 9, {"limit": 8}, "maximum context length is 8"),
