@@ -31,6 +31,9 @@ class Script:
             return LogitsEdit(np.array([[self._ids[place], 0, np.float32(1000).view(np.int32)]], np.int32))
         return LogitsEdit(allowed=np.zeros(272, bool) if self._fault else None)
 
+    def ready(self, tokens, patient):
+        return True
+
     def fault(self, tokens):
         return self._fault
 
