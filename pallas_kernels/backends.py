@@ -16,5 +16,5 @@ def choose_backend(name: str, platform: str, capability: int | None = None) -> B
     if name in ("xla", "auto"):
         from pallas_kernels.xla_fold import XlaBackend
 
-        return XlaBackend()
+        return XlaBackend(most_sums=0) if platform == "gpu" else XlaBackend()
     raise ValueError(f"There is no attention backend {name!r}. Use auto, pallas, triton or xla.")

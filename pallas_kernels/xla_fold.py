@@ -32,6 +32,7 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 @dataclass(frozen=True)
 class XlaBackend:
     name: str = "xla"
+    most_sums: int = MOST_SUMS  # queries that are folded as joint sums. On a GPU those overflow shared memory
 
     def tiling(self, rows: int, heads: Heads, segments: int) -> Tiling:
         return Tiling(min(rows, max(TILES)), min(rows, -(-rows // max(TILES)) + segments - 1), state_rows=rows)
@@ -67,7 +68,7 @@ class XlaBackend:
             index = _at(chosen, nth)
             line, skipped = _at(work, lax.div(index, parts)), lax.rem(index, parts) * tile
             line = line.at[FIRST_ROW].add(skipped).at[ROW_COUNT].add(-skipped) if parts > 1 else line
-            return _fold_line(state, wide_queries, queries.dtype, sources, line, tile)
+            return _fold_line(state, wide_queries, queries.dtype, sources, line, tile, self.most_sums)
 
         for tile, longest in ((min(rows, tile), min(rows, longest)) for tile, longest in TILES.items()):
             if longest > shorter:
@@ -107,8 +108,10 @@ def _fold_line(
     sources: Sequence[Source],
     line: Int[Array, "fields"],
     tile: int,
+    most_sums: int,
 ) -> SoftmaxState:
-    heads, all_rows, _, head_dim = queries.shape
+    heads, all_rows, group, head_dim = queries.shape
+    as_dots = tile * group > most_sums
     start = jnp.minimum(line[FIRST_ROW], all_rows - tile)
     rows = start + jnp.arange(tile)
     query_tile = _slice(queries, (0, start), (heads, tile))
@@ -126,10 +129,11 @@ def _fold_line(
             order = _slice(source.mask.order, (start,), (tile,))[:, None, None]
             enter, leave = (_slice(edge, (tokens[0, 0],), (page_tokens,)) for edge in source.mask[1:])
             visible &= (enter <= order) & (order < leave)
-        scores = _scores(query_tile, keys) * score_scale(head_dim)
+        scores = _scores(query_tile, keys, as_dots) * score_scale(head_dim)
         maximum, total, weights, decay = absorb(carry.maximum, carry.total, jnp.where(visible, scores, -jnp.inf))
         values = jnp.where(in_span[:, None, :, None], values, 0)  # a weight of zero does not silence a NaN
-        weighted = _weighted(weights, values, decoded=source.scales is not None)
+        # With decoding inside, the joint sum is vectorised along the wrong axis.
+        weighted = _weighted(weights, values, as_dots or source.scales is not None)
         return SoftmaxState(maximum, total, decay * carry.weighted + weighted)
 
     def fold_span(index: Any, carry: SoftmaxState, source: Source) -> SoftmaxState:
@@ -166,17 +170,17 @@ def _step_pages(source: Source) -> int:
     return max(1, min(most, _STEP_PAGES, _STEP_VALUES // math.prod(source.pages.shape[1:])))
 
 
-def _scores(queries: Float[Array, "kv_heads rows group head_dim"], keys: Pages) -> Weights:
+def _scores(queries: Float[Array, "kv_heads rows group head_dim"], keys: Pages, as_dots: bool) -> Weights:
     heads, rows, group, head_dim = queries.shape
-    if rows * group > MOST_SUMS:
+    if as_dots:
         return _einsum("hrgd,htd->hrgt", queries, keys.swapaxes(0, 1).reshape(heads, -1, head_dim))
     each = joint_sums([keys * query[:, None] for query in jnp.unstack(lax.collapse(queries, 1, 3), axis=1)], 3)
     return jnp.stack(each).transpose(2, 0, 1, 3).reshape(heads, rows, group, -1)
 
 
-def _weighted(weights: Weights, values: Pages, decoded: bool) -> Float[Array, "kv_heads rows group head_dim"]:
+def _weighted(weights: Weights, values: Pages, as_dots: bool) -> Float[Array, "kv_heads rows group head_dim"]:
     (pages, heads, page_tokens, head_dim), (_, rows, group, _) = values.shape, weights.shape
-    if rows * group > MOST_SUMS or decoded:  # with decoding inside, this sum is vectorised along the wrong axis
+    if as_dots:
         return _einsum("hrgt,htd->hrgd", weights, values.swapaxes(0, 1).reshape(heads, -1, head_dim))
     # Apart, or each weight's exponential is computed again for every channel.
     by_query = lax.optimization_barrier(weights).reshape(heads, -1, pages, page_tokens, 1).transpose(1, 2, 0, 3, 4)

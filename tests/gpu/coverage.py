@@ -28,7 +28,7 @@ def keys_of_lines(shape, kind, histories, width):
     elif kind == "quantised":
         work = unpack_quantised(plan.quantised_metadata(), bucket).work
     else:
-        chunks = [chunk for segment in segments for chunk in segment.history.chunks]
+        chunks = [chunk for history in segments.histories for chunk in history.chunks]
         (work,) = plan.transfer_work([chunks[: bucket.large_batch]])
     spans = work[work[:, ROW_COUNT] > 0, SPANS:]
     keys = (spans[:, 1::2] - spans[:, ::2]).sum(1)

@@ -27,11 +27,11 @@ def check_machine_code(backend, card, form, rows, heads):
 @pytest.mark.parametrize(
     ("backend", "card", "form", "rows", "group", "dtype", "head_dim", "page_tokens"),
     [
-        ("pallas", A100, "4-bit", 2, 1, "float32", 64, 16),
+        pytest.param("pallas", A100, "4-bit", 2, 1, "float32", 64, 16, marks=pytest.mark.slow),
         ("pallas", H100, "resident", 8, 3, "float16", 64, 16),
         ("triton", H100, "4-bit", 2, 3, "float32", 16, 16),
         # The largest tile on the card with the least shared memory.
-        ("pallas", RTX_4090, "resident", 512, 8, "float32", 128, 64),
+        pytest.param("pallas", RTX_4090, "resident", 512, 8, "float32", 128, 64, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -48,7 +48,11 @@ def test_the_fold_compiles_and_updates_its_state_in_place(
 
 @pytest.mark.parametrize(
     ("backend", "card", "form", "rows"),
-    [("pallas", RTX_4090, "4-bit", 128), ("triton", H100, "resident", 2048), ("pallas", RTX_4090, "resident", 16)],
+    [
+        pytest.param("pallas", RTX_4090, "4-bit", 128, marks=pytest.mark.slow),
+        ("triton", H100, "resident", 2048),
+        ("pallas", RTX_4090, "resident", 16),
+    ],
     ids=str,
 )
 def test_a_fold_uses_tensor_cores_and_spills_nothing(backend, card, form, rows):
@@ -89,6 +93,11 @@ def test_one_request_of_any_width_fills_the_gpu_with_half_the_heads(card, group)
             width for width in (*range(1, 66), 128, 129, 257, 513, 1025, 2048) if width <= most_tokens(shape, kind)
         ]
         assert not [width for width in widths if busy_blocks(shape, kind, width) < card.multiprocessors], kind
+
+
+def test_the_xla_backend_compiles_for_one_query_to_a_kv_head():
+    program = fold_program(H100, H100.backend("xla"), "streamed", 8, Heads(32, 1, 128, "bfloat16"), slots=1)
+    assert H100.compile(program, xla_gpu_disable_gpuasm_optimizations=False).loops()
 
 
 @pytest.mark.parametrize(("card", "dtype", "tile"), [(H100, "float16", 16), (RTX_4090, "float32", 64)], ids=str)

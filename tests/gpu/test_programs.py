@@ -80,7 +80,11 @@ def check_hidden_buffer(schedule, shape):
 # test_flagfiles.py adds steps of a decoding round and turns of a prefill, for two A100s, both packed and not.
 @pytest.mark.parametrize(
     ("card", "count", "tokens", "packs", "backend"),
-    [(A100, 1, PREFILL, False, "pallas"), (H100, 2, DECODE, True, "pallas"), (A100, 2, DECODE, False, "triton")],
+    [
+        pytest.param(A100, 1, PREFILL, False, "pallas", marks=pytest.mark.slow),
+        (H100, 2, DECODE, True, "pallas"),
+        pytest.param(A100, 2, DECODE, False, "triton", marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_a_step_copies_by_dma_into_the_spare_buffer_while_the_kernel_runs(card, count, tokens, packs, backend):
@@ -99,7 +103,9 @@ def test_a_step_copies_by_dma_into_the_spare_buffer_while_the_kernel_runs(card, 
     assert len(schedule.kernels) <= launches + cutting_work_lists + packs * UNPACKING_KERNELS * slots
 
 
-@pytest.mark.parametrize(("card", "count", "packs"), [(A100, 2, False), (H100, 1, True)], ids=str)
+@pytest.mark.parametrize(
+    ("card", "count", "packs"), [(A100, 2, False), pytest.param(H100, 1, True, marks=pytest.mark.slow)], ids=str
+)
 def test_the_next_layers_copies_span_both_attentions_and_the_mlp_between(card, count, packs):
     shape = shape_on(card, count, pack_history=packs)
     schedule = card.compile(streamed(shape, DECODE).turn(SLOTS))
@@ -127,7 +133,7 @@ def test_a_streamed_pass_begins_and_ends_in_place():
     assert finish.undonated_bytes < 1 << 10
 
 
-@pytest.mark.parametrize(("card", "count"), [(A100, 2), (H100, 1)], ids=str)
+@pytest.mark.parametrize(("card", "count"), [pytest.param(A100, 2, marks=pytest.mark.slow), (H100, 1)], ids=str)
 def test_a_drafting_layer_carries_the_copies_of_another_pass(card, count):
     shape = shape_on(card, count)
     programs = fused_programs(shape.quantised_pass(GPU.quantised_buckets[-1]), False)
@@ -155,6 +161,7 @@ def test_the_words_of_a_4_bit_copy_reach_the_pool_as_bits(card):
     assert f"%{source} = u16[" in quantise.text
 
 
+@pytest.mark.slow
 def test_experts_compile_and_copies_also_span_cublas():
     """With a card at hand, the autotuner may give any matmul to cuBLAS, which the scheduler weighs differently."""
     shape = shape_on(H100, 2, QWEN3_30B_A3B)
@@ -165,6 +172,7 @@ def test_experts_compile_and_copies_also_span_cublas():
     assert schedule.working_bytes < working_bytes(shape.model, GPU)
 
 
+@pytest.mark.slow
 def test_a_history_of_one_chunk_moves_only_that_chunk():
     shape = shape_on(A100, 2)
     check_copies(
@@ -172,6 +180,7 @@ def test_a_history_of_one_chunk_moves_only_that_chunk():
     )
 
 
+@pytest.mark.slow
 def test_a_step_that_copies_nothing_is_the_kernel_alone():
     """It serves where the next batch is partly filled or could not be packed, and so crosses by itself."""
     schedule = A100.compile(streamed(shape_on(A100, 2), PREFILL).step(0))
@@ -194,7 +203,12 @@ def test_staging_is_two_buffers_whatever_the_history():
 
 @pytest.mark.parametrize(
     ("card", "count", "packs", "behind"),
-    [(A100, 2, False, False), (H100, 1, False, True), (A100, 2, True, False), (RTX_4090, 1, True, True)],
+    [
+        (A100, 2, False, False),
+        pytest.param(H100, 1, False, True, marks=pytest.mark.slow),
+        pytest.param(A100, 2, True, False, marks=pytest.mark.slow),
+        (RTX_4090, 1, True, True),
+    ],
     ids=str,
 )
 def test_offloading_some_layers_takes_only_dmas_and_the_working_memory_of_a_few(card, count, packs, behind):
@@ -237,6 +251,7 @@ def test_a_commit_accepts_without_the_host_and_writes_the_pools_in_place(card, c
     assert launches == ["CommandBuffer"]
 
 
+@pytest.mark.slow
 def test_a_whole_resident_model_needs_the_memory_of_one_layer():
     config = dataclasses.replace(QWEN3_32B, layers=12)  # all 64 take five times as long to show the same
     shape = shape_on(H100, 2, config)
@@ -259,6 +274,7 @@ def test_a_draft_step_on_one_gpu_is_one_cuda_graph():
     assert sum(f"f32[{PREFILL},{QWEN3_0_6B.hidden_size}]" in kernel.result for kernel in schedule.kernels) == 1
 
 
+@pytest.mark.slow
 def test_both_ends_of_the_model_and_the_sampler_compile():
     shape = shape_on(H100, 2)
     vocab_size = QWEN3_32B.vocab_size
@@ -276,6 +292,7 @@ def test_both_ends_of_the_model_and_the_sampler_compile():
     assert not embedding.copies_of(weights_and_pool(shape))
 
 
+@pytest.mark.slow
 def test_speculative_streams_keep_the_overlap_and_prune_in_place():
     shape = shape_on(H100, 2, dataclasses.replace(QWEN3_32B, streams=Streams(3, 60, 16, 8)), pack_history=False)
     check_copies(
