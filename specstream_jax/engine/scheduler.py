@@ -148,11 +148,14 @@ class Scheduler:
 
     def may_run_ahead(self, gives_tokens: bool) -> bool:
         """Whether another round may be scheduled before the result of one with no drafts is read."""
-        if gives_tokens:  # to issue a streamed pass takes as long as to run it, and those tokens would wait
-            return not self.cache.chunks.any_in_use
-        if self._repeats():  # a repeat has no round in flight when its last prefill chunk is scheduled
-            return bool(prefill.cacheable_parts(self._runnable(prefilling=True), self.cache.layout.page_tokens))
-        return True
+        if self._repeats() and (histories := self._runnable(prefilling=True)):
+            # In a first run and in a repeat alike, a prompt's last chunk is scheduled with no round in flight.
+            if gives_tokens:
+                return False
+            self._reuse_prefixes(histories)
+            return bool(prefill.cacheable_parts(histories, self.cache.layout.page_tokens))
+        # To issue a streamed pass takes as long as to run it, and the tokens would wait.
+        return not (gives_tokens and self.cache.chunks.any_in_use)
 
     def update(self, batch: Batch, result: RoundResult) -> list[int]:
         """Appends tokens, applies stops and takes in accepted drafts. Returns how many tokens each request took."""
@@ -206,12 +209,7 @@ class Scheduler:
     def _prefill_chunks(self, decoding_rows: int) -> prefill.Tokens:
         """The tokens of each prompt that join so many rows, cut so that together they fill a bucket."""
         histories = self._runnable(prefilling=True)
-        for request, history in histories.items():
-            # Before every chunk, since another request may have computed the same prefix meanwhile.
-            reused = self.cache.reuse_prefix(history, len(request.tokens) - 1)
-            if not request.output_length:
-                request.cached_tokens += reused
-
+        self._reuse_prefixes(histories)
         page_tokens = self.cache.layout.page_tokens
         left = {request: len(request.tokens) - history.length for request, history in histories.items()}
         if self._repeats():
@@ -226,6 +224,13 @@ class Scheduler:
             room = min(room, self.limits.max_tokens - decoding_rows)
         cut = prefill.cut_to_bucket(decoding_rows + room, self._program_set, streamed) - decoding_rows
         return prefill.share_chunk(left, cut if cut > 0 else room)
+
+    def _reuse_prefixes(self, histories: Mapping[Request, History]) -> None:
+        """Before every chunk, since another request may have computed the same prefix meanwhile."""
+        for request, history in histories.items():
+            reused = self.cache.reuse_prefix(history, len(request.tokens) - 1)
+            if not request.output_length:
+                request.cached_tokens += reused
 
     def _entries(self, widths: dict[Request, int], chunks: prefill.Tokens) -> list[Entry]:
         """Reserves room for so many more tokens of each request, the oldest first. Gives those that got it."""

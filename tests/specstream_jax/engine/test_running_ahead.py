@@ -1,5 +1,7 @@
 """A GPU's host plans a round while the device runs the last, drafts chains with no wait, and mixes prefill in."""
 
+import dataclasses
+
 import pytest
 
 from specstream_jax.drafting.chain_or_tree import SECOND_LOOK, ChainOrTree
@@ -83,6 +85,21 @@ def test_a_call_that_runs_ahead_repeats(talking_model):
         )
         assert first == again
         assert llm.stats().streamed_bytes > 0
+
+
+def test_prompts_that_wait_for_a_place_have_the_same_rounds_in_a_repeat(resident, monkeypatch, events):
+    scheduler = engine_of(resident).scheduler
+    monkeypatch.setattr(scheduler, "limits", dataclasses.replace(scheduler.limits, max_requests=2))
+    prompts = [random_prompt(20, seed) for seed in range(51, 55)]
+    params = [but(max_tokens=count, seed=count) for count in (3, 4, 5, 6)]
+
+    def rounds():
+        del events[:]
+        resident.generate(prompts, params)
+        batches = ([each for each in batch.entries if each.logits != "none"] for batch in events if batch)
+        return [[each.request.params.seed for each in entries] for entries in batches if entries]
+
+    assert rounds() == rounds()
 
 
 def test_a_chain_on_the_device_drafts_what_the_host_would(talking_model, near_draft, plain):
