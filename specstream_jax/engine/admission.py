@@ -49,12 +49,12 @@ def fit_together(requests: Mapping[Request, PrefixKeys], cache: KVCache, limits:
 
 
 def about_to_offload(
-    running: Mapping[Request, History], waiting: Iterable[Request], cache: KVCache, limits: Limits
+    running: Mapping[Request, History], waiting: Iterable[Request], cache: KVCache, limits: Limits, lookahead: int
 ) -> set[Request]:
-    """Those whose next round may offload or stream."""
+    """Those whose next round may offload or stream. Offloading starts `lookahead` rounds before room is needed."""
 
     def tokens(request: Request) -> int:
-        return min(request.max_length, len(request.tokens) + (1 + LOOKAHEAD_ROUNDS) * limits.max_width)
+        return min(request.max_length, len(request.tokens) + (1 + lookahead) * limits.max_width)
 
     def too_long(request: Request) -> bool:
         return cache.tiering.eager and cache.tiering.offloadable_chunks(cache.layout, tokens(request)) > 0

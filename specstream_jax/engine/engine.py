@@ -92,7 +92,7 @@ class Engine:
                 self.scheduler.admit(self.warm_up.can_offload)
                 awaits_mask = self.scheduler.hold_unready()
                 running = list(self.scheduler.running)
-                batch = self._round()
+                batch = Batch([]) if self.scheduler.paused else self._round()
         except BaseException as error:
             goes_on = isinstance(error, MemoryError) and self._shed_longest(error)
             self._start_over()

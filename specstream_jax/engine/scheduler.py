@@ -32,6 +32,7 @@ class Scheduler:
         self.running: dict[Request, _Running] = {}  # oldest first
         self.preemptions = 0
         self.one_call = repeatable  # whether all requests since the last idle moment belong to one call
+        self.paused = False  # nothing may change until the programs for offloading are compiled
         self._program_set = program_set
         self._lookahead = LOOKAHEAD_ROUNDS + 1 if program_set.runs_ahead else LOOKAHEAD_ROUNDS
         self._call: Hashable = None
@@ -78,8 +79,9 @@ class Scheduler:
         self._held = set()
         if not can_offload:
             histories = {request: state.history for request, state in self.running.items()}
-            self._held = about_to_offload(histories, self.waiting, self.cache, self.limits)
-        if self._held and self.one_call:  # or its rounds would depend on how far the compiler has come
+            self._held = about_to_offload(histories, self.waiting, self.cache, self.limits, self._lookahead)
+        self.paused = bool(self._held) and self.one_call  # or its rounds would depend on how far the compiler has come
+        if self.paused:
             self._held = {*self.running, *self.waiting}
         while len(self.running) < self.limits.max_requests:
             request = next((each for each in self.waiting if each not in self._held), None)

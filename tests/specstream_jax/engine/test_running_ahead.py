@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from specstream_jax.drafting.chain_or_tree import SECOND_LOOK, ChainOrTree
+from specstream_jax.engine.warm_up import WarmUp
 from specstream_jax.executor import Executor
 from specstream_jax.executor.sampler import Sampled
 from tests import tiny
@@ -100,6 +101,24 @@ def test_prompts_that_wait_for_a_place_have_the_same_rounds_in_a_repeat(resident
         return [[each.request.params.seed for each in entries] for entries in batches if entries]
 
     assert rounds() == rounds()
+
+
+def test_a_wait_for_the_compiler_changes_no_round_of_a_lone_call(configure, monkeypatch, events):
+    llm = configure(drafter="none", widths=[1])
+    engine = engine_of(llm)
+
+    def reads(waits):
+        del events[:]
+        engine.add(llm._llm_engine.requests.make(random_prompt(14, 55), GREEDY))
+        engine.step()
+        with monkeypatch.context() as patch:
+            patch.setattr(WarmUp, "can_offload", not waits)
+            engine.step()
+        while engine.busy:
+            engine.step()
+        return [event is None for event in events]
+
+    assert reads(waits=True) == reads(waits=False)
 
 
 def test_a_chain_on_the_device_drafts_what_the_host_would(talking_model, near_draft, plain):

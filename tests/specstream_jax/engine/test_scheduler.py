@@ -14,7 +14,7 @@ from specstream_jax.core.request import Request, SampledToken
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.engine.admission import Limits, longest_request
 from specstream_jax.engine.scheduler import Scheduler
-from specstream_jax.executor.program_set import CPU
+from specstream_jax.executor.program_set import CPU, GPU
 
 PAGE, LIMITS = 64, Limits(max_requests=6, max_tokens=16, prefill_chunk_tokens=128, max_width=8)
 
@@ -408,3 +408,15 @@ def test_a_call_goes_on_decoding_when_raw_chunks_fill_the_host_early():
         run.add([document] * shared + [index + 2] * own, output, "call")
     run.drain()
     assert 0 < run.scheduler.preemptions < 50
+
+
+def test_a_lone_call_offloads_in_the_same_round_however_far_the_compiler_has_come():
+    def length_at_first_offload(compiled):
+        run = Simulation(pool_pages=6, host_chunks=8)
+        run.scheduler = Scheduler(run.cache, run.limits, GPU)
+        request = run.add([7] * 100, 400)
+        while not (run.step(can_offload=compiled) and run.offloaded(request)):
+            compiled |= run.scheduler.paused
+        return len(request.tokens)
+
+    assert length_at_first_offload(compiled=False) == length_at_first_offload(compiled=True)
