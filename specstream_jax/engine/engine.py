@@ -225,7 +225,7 @@ class Engine:
 
     def _observe(self, batch: Batch, result: RoundResult) -> None:
         """Scheduling the round ahead may have preempted some of its requests."""
-        if self._ahead and not all(entry.request in self._drafting for entry in batch.entries):
+        if not all(entry.request in self._drafting for entry in batch.entries):
             still_open = [entry.request in self._drafting for entry in batch.entries]
             batch = batch._replace(entries=list(compress(batch.entries, still_open)))
             result = result._replace(accepted=list(compress(result.accepted, still_open)))

@@ -65,12 +65,11 @@ class Scheduler:
 
     def requeue_all(self) -> None:
         """For when the cache has lost its contents."""
-        for request in reversed(self.running):
-            if request.done:
-                del self._keys[request]
-            else:
-                self.waiting.appendleft(request)
+        self.waiting.extendleft(reversed(self.running))
         self.running.clear()
+        # Even one that waited may be done, if it was preempted with its last token in flight.
+        for request in [request for request in self.waiting if request.done]:
+            self.remove(request)
         self._awaited = {}
 
     def admit(self, can_offload: bool = True) -> None:

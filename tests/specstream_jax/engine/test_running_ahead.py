@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from specstream_jax.drafting import Drafter
 from specstream_jax.drafting.chain_or_tree import SECOND_LOOK, ChainOrTree
 from specstream_jax.engine.warm_up import WarmUp
 from specstream_jax.executor import Executor
@@ -63,6 +64,49 @@ def test_a_request_is_preempted_while_its_token_is_in_flight(resident, plain):
     resident.reset_stats()
     assert outputs(resident.generate(prompts, params)) == outputs(plain.generate(prompts, params))
     assert resident.stats().preemptions > 0
+
+
+def fill_the_pool(llm, last_outputs):
+    """Two requests in step. The first is about to end when the round ahead finds no page for the second."""
+    half = engine_of(llm).executor.cache.pages.count // 2 * 16
+    prompts = [random_prompt(half - 20, seed) for seed in (49, 50)]
+    return prompts, [but(max_tokens=21), but(SAMPLED, max_tokens=21 + last_outputs)]
+
+
+def test_a_drafter_observes_no_request_that_it_has_closed(resident, plain, monkeypatch):
+    class Strict(Drafter):
+        def __init__(self):
+            requests = set()
+            self.open, self.close, self.holds = requests.add, requests.remove, requests.issuperset
+
+        def observe(self, batch, result):
+            assert self.holds(entry.request for entry in batch.entries)
+
+    monkeypatch.setattr(engine_of(resident), "drafter", Strict())
+    call = fill_the_pool(resident, last_outputs=3)
+    resident.reset_stats()
+    assert outputs(resident.generate(*call)) == outputs(plain.generate(*call))
+    assert resident.stats().preemptions == 1
+
+
+def test_a_preempted_request_that_its_token_in_flight_ends_does_not_start_over(resident, plain, monkeypatch):
+    engine = engine_of(resident)
+    prompts, params = fill_the_pool(resident, last_outputs=3)
+    params[1] = but(params[1], stop_token_ids=[plain.generate(prompts[1], params[1])[0].token_ids[20]])
+    requests = list(map(resident._llm_engine.requests.make, prompts, params))
+
+    def observe(batch, result):
+        if requests[1].done:
+            assert requests[1] in engine.scheduler.waiting
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine.drafter, "observe", observe)
+    for request in requests:
+        engine.add(request, call=1)
+    with pytest.raises(KeyboardInterrupt):
+        while engine.busy:
+            engine.step()
+    assert not engine.busy
 
 
 def test_an_arrival_is_read_in_the_passes_that_decode(resident, plain, events):
