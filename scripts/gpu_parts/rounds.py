@@ -75,8 +75,7 @@ class Round:
 
     def last_batch_arrived(self) -> bool:
         bucket = self._streamed_bucket
-        histories = [segment.history for segment in self._segments]
-        *_, last = Streaming().batches(histories, bucket.small_batch, bucket.large_batch)
+        *_, last = Streaming().batches(self._segments.histories, bucket.small_batch, bucket.large_batch)
         return self._chunks.arrived([chunk.host[-1] for chunk in last], self.staging.current)
 
     @property

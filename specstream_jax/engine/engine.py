@@ -84,7 +84,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens."""
         self.stepping = True
-        running = []
+        running = list(self.scheduler.running)
         try:
             with explaining_memory():
                 self._recover()
@@ -94,6 +94,7 @@ class Engine:
                 running = list(self.scheduler.running)
                 batch = Batch([]) if self.scheduler.paused else self._round()
         except BaseException as error:
+            running = list(dict.fromkeys([*running, *self.scheduler.running]))
             goes_on = isinstance(error, MemoryError) and self._shed_longest(error)
             self._start_over()
             if not goes_on:

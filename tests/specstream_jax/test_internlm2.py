@@ -34,7 +34,7 @@ def folder(test_data, tmp_path_factory):
 def test_every_interface_gives_one_bos_and_hides_the_end_of_turn(folder, tmp_path, monkeypatch, capsys):
     prompts, add = [], Engine.add
     monkeypatch.setattr(
-        Engine, "add", lambda engine, request: (prompts.append([*request.tokens]), add(engine, request))
+        Engine, "add", lambda engine, request, *call: (prompts.append([*request.tokens]), add(engine, request, *call))
     )
     params = SamplingParams(logit_bias={END_OF_TURN: 100}, max_tokens=5)
     with tiny.load(folder, **tiny.ALONE) as llm:
