@@ -2,7 +2,8 @@
 
     JAX_PLATFORMS=cpu PYTHONPATH=. python scripts/benchmarks/stubbed_round.py
 
-The model has Qwen3-8B's layers, heads and vocabulary, and a GPU's programs. Uploads and reads are real.
+The model has Qwen3-8B's layers, heads and vocabulary, and a GPU's programs. Uploads and reads are real,
+and the work lists are the XLA backend's.
 The drafter's width is fixed at 4, since times like these would choose 1.
 """
 

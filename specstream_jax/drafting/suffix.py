@@ -33,7 +33,7 @@ class Text:
 
     def append(self, token: int) -> None:
         self._string += chr(token % _CHARACTERS)
-        self.match = self._extended(self.match, self._string, self.length)
+        self.match = _extended(self.match, self._string, self._string, self.length)
         self.length += 1
 
     def match_after(self, ahead: Sequence[int]) -> Match:
@@ -42,14 +42,16 @@ class Text:
         whole = self._string[-LONGEST_SEARCH:]
         for token in ahead:
             whole += chr(token % _CHARACTERS)
-            match = self._extended(match, whole, len(self._string))
+            match = _extended(match, self._string, whole, self.length)
         return match
 
-    def _extended(self, match: Match, whole: str, limit: int) -> Match:
-        length, end = match
-        if length and end < limit and self._string[end] == whole[-1]:
-            return length + 1, end + 1
-        return _search(self._string, whole, limit, length + 1 if length < LONGEST_SEARCH else LONGEST_SEARCH)
+
+def _extended(match: Match, text: str, whole: str, limit: int) -> Match:
+    """The match after the last token of `whole`, from the one before it."""
+    length, end = match
+    if length and end < limit and text[end] == whole[-1]:
+        return length + 1, end + 1
+    return _search(text, whole, limit, length + 1 if length < LONGEST_SEARCH else LONGEST_SEARCH)
 
 
 def _search(text: str, whole: str, limit: int, longest: int) -> Match:

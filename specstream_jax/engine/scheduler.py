@@ -237,13 +237,16 @@ class Scheduler:
         """Reserves room for so many more tokens of each request, the oldest first. Gives those that got it."""
         entries = []
         wanted = widths | chunks
-        for request, state in list(self.running.items()):
-            history = state.history
-            tokens = wanted.get(request)
-            while tokens and request in self.running and not self.cache.reserve(history, tokens):
-                self._preempt_youngest()
-            if not (tokens and request in self.running):
+        running = self.running
+        for request, state in list(running.items()):
+            if request not in wanted:
                 continue
+            history = state.history
+            tokens = wanted[request]
+            while request in running and not self.cache.reserve(history, tokens):
+                self._preempt_youngest()
+            if request not in running:
+                break  # and so have all younger ones lost their places
             if request in widths:
                 entries.append(Entry(request, history, [self._awaited.get(request) or request.tokens[-1]], tokens - 1))
                 continue

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from pallas_kernels.runtime import Devices, zeros
 from specstream_jax.core.proposal import Node
 from specstream_jax.core.request import Request, SampledToken
+from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.executor.logits_edits import LogitsEditor
 from specstream_jax.executor.program_set import ProgramSet
 from specstream_jax.executor.sampler_programs import FIELDS, sampled_spec, sampler_programs
@@ -92,6 +93,8 @@ class Sampler:
         self._rows = program_set.sampler_rows
         self._script = script
         self._editor = LogitsEditor(devices, vocab_size, self._rows, self._programs.process)
+        self._params: list[SamplingParams] = []
+        self._packed = np.zeros(0, np.uint32)
         self.nothing = Sampled(zeros(sampled_spec(devices, program_set)))
 
     def sample(self, tiles: Iterable[Tile], nodes: Nodes, role: Role, after: Sampled | None = None) -> Sampled:
@@ -130,10 +133,13 @@ class Sampler:
         self, tiles: Iterable[Tile], nodes: Nodes, role: Role
     ) -> Iterator[tuple[slice, Tile, UInt32[np.ndarray, "sampler_rows fields"]]]:
         """For each tile, its nodes, itself and their settings. Floats are their bits."""
-        packed = b"".join([_packed(request.params) for request in nodes.requests])
+        params = [request.params for request in nodes.requests]
+        if params != self._params:  # most rounds have the last one's requests
+            self._params = params
+            self._packed = np.frombuffer(b"".join(map(_packed, params)), "<u4").reshape(len(params), -1)
         count = len(nodes.owners)
         table = np.zeros((count + self._rows, FIELDS), np.uint32)
-        table[:count, :-2] = np.frombuffer(packed, "<u4").reshape(len(nodes.requests), -1)[nodes.owners]
+        table[:count, :-2] = self._packed[nodes.owners]
         table[:count, -2] = nodes.positions
         if self._script:
             table[:count, -1] = [self._script.token(role, node) + 1 for node in nodes.listed]
