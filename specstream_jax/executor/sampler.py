@@ -94,7 +94,7 @@ class Sampler:
         self._script = script
         self._editor = LogitsEditor(devices, vocab_size, self._rows, self._programs.process)
         self._params: list[SamplingParams] = []
-        self._packed = np.zeros(0, np.uint32)
+        self._packed: np.ndarray = np.zeros(0, np.uint32)
         self.nothing = Sampled(zeros(sampled_spec(devices, program_set)))
 
     def sample(self, tiles: Iterable[Tile], nodes: Nodes, role: Role, after: Sampled | None = None) -> Sampled:

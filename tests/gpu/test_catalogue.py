@@ -24,6 +24,7 @@ def test_qwen3_8b_on_an_h100_has_few_programs():
     assert len(planned_programs(H100.plan(WITH_DRAFT, QWEN3_8B, QWEN3_0_6B)).all) <= 55
 
 
+@pytest.mark.slow
 def test_every_listed_program_lowers():
     programs = planned_programs(two_layer_plan()).all
     assert len(programs) == len(planned_programs(H100.plan(WITH_DRAFT, QWEN3_8B, QWEN3_0_6B)).all)

@@ -43,6 +43,7 @@ cases = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(**cases)
 def test_same_seed_same_tokens_under_the_configuration_that_a_gpu_gets(configure, plain, requests, drafter, widths):

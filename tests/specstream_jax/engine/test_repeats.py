@@ -44,7 +44,7 @@ def bits(results):
     [
         pytest.param("resident", True, marks=pytest.mark.slow),
         ("offloaded", False),
-        ("under pressure", False),
+        pytest.param("under pressure", False, marks=pytest.mark.slow),
         pytest.param("self-drafting", False, marks=pytest.mark.slow),
         pytest.param("self-drafting", True, marks=pytest.mark.slow),
         pytest.param("offloaded", True, marks=pytest.mark.slow),

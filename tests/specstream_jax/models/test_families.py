@@ -57,6 +57,7 @@ def test_the_first_converted_format_still_runs():
     check("qwen3_moe", tiny.TINY.parent / "converted_v1")
 
 
+@pytest.mark.slow
 def test_a_draft_whose_heads_do_not_divide_among_the_devices():
     assert check("llama", draft_model=tiny.TINY / "llama", widths=4, tensor_parallel=2).accept_length > 3.5
 

@@ -161,6 +161,7 @@ def test_streams_are_accepted_and_move_no_bytes_of_their_own(trained, temperatur
     assert stats.streamed_bytes == stats.rounds * 3 * engine_of(trained).executor.shape.layout.offloaded_bytes
 
 
+@pytest.mark.slow
 def test_nothing_is_compiled_after_warm_up(plain):
     with tiny.load(QWEN3, speculative_streams=STORED, **tiny.ALONE | {"drafter": "auto", "widths": (1, 4)}) as llm:
         listed, used, call = set(engine_of(llm).warm_up.programs.all), set(), Program.__call__
@@ -212,6 +213,7 @@ def test_a_damaged_folder_is_named(tmp_path, damage, message):
         tiny.load(QWEN3, speculative_streams=tmp_path / "streams", **OFFLOADED)
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_papers_and_four_devices_step_like_one(tmp_path):
     model, frozen, learned = for_training(QWEN3, random_streams(tmp_path / "streams", QWEN3, main_rank=4))
     pairs = [Pair(tuple(random_prompt(5, seed)), tuple(random_prompt(3 + seed, seed))) for seed in range(4)]
