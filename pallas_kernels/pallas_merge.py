@@ -26,14 +26,16 @@ def merge_splits(
     heads, _, group, head_dim = state.weighted.shape
     members = pl.next_power_of_2(group)
     step = 2 if few_splits else max(2, _STEP_VALUES // (members * head_dim))
-    return pl.pallas_call(
+    # Flat, since a slice of a padded group must start at a computed place to be allowed past the end of its axis.
+    flat = pl.pallas_call(
         functools.partial(_kernel, members=members, step=step),
-        out_shape=jax.ShapeDtypeStruct((len(merges), heads, group, head_dim), dtype),
+        out_shape=jax.ShapeDtypeStruct((len(merges) * heads * group, head_dim), dtype),
         grid=(len(merges), heads),
         compiler_params=plt.CompilerParams(num_warps=2 if few_splits else 4, num_stages=1),
         interpret=interpret,
         name="merge_splits",
     )(state, merges)
+    return flat.reshape(len(merges), heads, group, head_dim)
 
 
 def _kernel(state: SoftmaxState, merges: Ref, output: Ref, *, members: int, step: int) -> None:
@@ -41,7 +43,7 @@ def _kernel(state: SoftmaxState, merges: Ref, output: Ref, *, members: int, step
     row = pl.program_id(0)
     head = pl.program_id(1)
     first, stride, count = (merges[row, field] for field in range(MERGE_FIELDS))
-    group, head_dim = output.shape[-2:]
+    heads, _, group, head_dim = state.weighted.shape
     real = jnp.arange(members) < group
     member = jnp.minimum(jnp.arange(members), group - 1)
 
@@ -65,4 +67,4 @@ def _kernel(state: SoftmaxState, merges: Ref, output: Ref, *, members: int, step
         0, lax.div(count + step - 1, step), add_splits, nothing_seen((members, head_dim))
     )
     result = normalised(total, weighted).astype(output.dtype)
-    plt.store(output.at[row, head, pl.ds(0, members)], result, mask=real[:, None])
+    plt.store(output.at[pl.ds((row * heads + head) * group, members)], result, mask=real[:, None])
