@@ -63,7 +63,7 @@ class History:
     pages: list[int] = field(default_factory=list)
 
     def offloaded_chunks(self) -> list[Chunk]:
-        return [chunk for chunk in self.chunks if chunk.pages is None] if self.chunks else []
+        return [chunk for chunk in self.chunks if chunk.pages is None]
 
     def resident_pages(self) -> list[int]:
         pages: list[int] = []

@@ -11,11 +11,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import pallas_matmul, pallas_merge
-from pallas_kernels.contract import LAUNCH_SOURCES, ROW_COUNT, SPANS, Heads, Source, Tiling, check_fold_shapes
+from pallas_kernels.contract import (
+    LAUNCH_SOURCES,
+    ROW_COUNT,
+    SPANS,
+    Heads,
+    Queries,
+    Source,
+    Tiling,
+    Work,
+    check_fold_shapes,
+)
 from pallas_kernels.state import SoftmaxState, state_shapes
-
-Queries = Float[Array, "kv_heads rows group head_dim"]
-Work = Int[Array, "lines fields"]
 
 SMALLEST_DOT = 16  # tensor cores take nothing narrower
 PREFILL_ROWS = 512  # from here on a pass is bound by arithmetic

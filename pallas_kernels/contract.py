@@ -27,6 +27,9 @@ MERGE_FIELDS = 3
 # Of one launch on a GPU. A kernel has a loop for each, and each loop takes most of a second to compile.
 LAUNCH_SOURCES = 4
 
+Queries = Float[Array, "kv_heads rows group head_dim"]
+Work = Int[Array, "lines fields"]
+
 
 class TreeMask(NamedTuple):
     """Which keys a query sees, in space linear in their number: those with `enter <= order < leave`.
@@ -80,22 +83,10 @@ class Backend(Protocol):
     def tiling(self, rows: int, heads: Heads, segments: int) -> Tiling:
         """For `rows` query rows that belong to at most `segments` requests."""
 
-    def first_fold(
-        self,
-        state_rows: int,
-        queries: Float[Array, "kv_heads rows group head_dim"],
-        sources: Sequence[Source],
-        work: Int[Array, "lines fields"],
-    ) -> SoftmaxState:
+    def first_fold(self, state_rows: int, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
         """Into a new state. Its rows that no line names may hold anything."""
 
-    def fold(
-        self,
-        state: SoftmaxState,
-        queries: Float[Array, "kv_heads rows group head_dim"],
-        sources: Sequence[Source],
-        work: Int[Array, "lines fields"],
-    ) -> SoftmaxState: ...
+    def fold(self, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState: ...
 
     def finish(
         self, state: SoftmaxState, merges: Int[Array, "rows fields"], dtype: Any

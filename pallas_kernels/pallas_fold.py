@@ -13,8 +13,8 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import quantised_kv
-from pallas_kernels.blocks import BlockedBackend, Launch, Queries, Work, is_new
-from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, STATE_ROW, Source
+from pallas_kernels.blocks import BlockedBackend, Launch, is_new
+from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, STATE_ROW, Queries, Source, Work
 from pallas_kernels.pallas_matmul import exact_dot
 from pallas_kernels.state import SoftmaxState, absorb, nothing_seen, score_scale
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pallas_kernels.blocks import BlockedBackend, Launch, Queries, Work, is_new
-from pallas_kernels.contract import LAUNCH_SOURCES, Source
+from pallas_kernels.blocks import BlockedBackend, Launch, is_new
+from pallas_kernels.contract import LAUNCH_SOURCES, Queries, Source, Work
 from pallas_kernels.state import SoftmaxState, score_scale
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import quantised_kv
-from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, Heads, Source, Tiling, check_fold_shapes
+from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, Heads, Queries, Source, Tiling, Work, check_fold_shapes
 from pallas_kernels.cpu_sums import MOST_SUMS, joint_sums
 from pallas_kernels.state import SoftmaxState, absorb, normalised, nothing_seen, score_scale
 
@@ -37,13 +37,7 @@ class XlaBackend:
     def tiling(self, rows: int, heads: Heads, segments: int) -> Tiling:
         return Tiling(min(rows, max(TILES)), min(rows, -(-rows // max(TILES)) + segments - 1), state_rows=rows)
 
-    def first_fold(
-        self,
-        state_rows: int,
-        queries: Float[Array, "kv_heads rows group head_dim"],
-        sources: Sequence[Source],
-        work: Int[Array, "lines fields"],
-    ) -> SoftmaxState:
+    def first_fold(self, state_rows: int, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
         return self.fold(SoftmaxState(*nothing_seen(queries.shape)), queries, sources, work)
 
     def finish(
@@ -52,13 +46,7 @@ class XlaBackend:
         return normalised(state.total, state.weighted).swapaxes(0, 1).astype(dtype)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)  # traced once for all programs of one shape
-    def fold(
-        self,
-        state: SoftmaxState,
-        queries: Float[Array, "kv_heads rows group head_dim"],
-        sources: Sequence[Source],
-        work: Int[Array, "lines fields"],
-    ) -> SoftmaxState:
+    def fold(self, state: SoftmaxState, queries: Queries, sources: Sequence[Source], work: Work) -> SoftmaxState:
         check_fold_shapes(state, queries, sources, work)
         rows, counts, shorter = queries.shape[1], work[:, ROW_COUNT], 0
         wide_queries = queries.astype(jnp.float32)  # on a CPU, small dots are faster in float32

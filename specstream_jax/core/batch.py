@@ -1,6 +1,7 @@
 """A round as data: what the scheduler asks for, and what the executor gives back."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Literal, NamedTuple
 
 from jaxtyping import Array, Float
@@ -33,6 +34,9 @@ class Batch(NamedTuple):
     def decoding(self) -> list[Entry]:
         return [entry for entry in self.entries if not entry.prefill]
 
+    def only(self, kept: Sequence[bool]) -> "Batch":
+        return self._replace(entries=list(compress(self.entries, kept)))
+
 
 class Accepted(NamedTuple):
     """What a round found for one entry."""
@@ -47,3 +51,6 @@ class RoundResult(NamedTuple):
     hidden: Float[Array, "max_tokens hidden"]  # after the last layer; never read back
     seconds: float | None  # from submission to the result. None if the time would include the compiler's
     deferred: Sequence[int] = ()  # the values of the proposals' deferred tokens
+
+    def only(self, kept: Sequence[bool]) -> "RoundResult":
+        return self._replace(accepted=list(compress(self.accepted, kept)))

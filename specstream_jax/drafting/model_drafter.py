@@ -66,15 +66,17 @@ class ModelDrafter(Proposer):
         """A logits processor needs each token on the host, and so rules a chain on the device out."""
         if max(widths, default=1) == 1 or any(request.logits_processors for request in requests):
             return super().propose(requests, widths)
-        chains = self._always_chains
-        if self._may_chain and not chains and not self._copying(requests):
-            level = (max(widths), (len(requests) - 1).bit_length())
-            chains = self._choice.wants_chain(level)
-            mark = self._model.executor.clock.mark()
-            proposals = self._chains(requests, widths) if chains else super().propose(requests, widths)
-            self._trial = _Trial(level, chains, self._model.executor.clock.since(mark))
-            return proposals
-        return self._chains(requests, widths) if chains else super().propose(requests, widths)
+        if self._always_chains:
+            return self._chains(requests, widths)
+        if not self._may_chain or self._copying(requests):
+            return super().propose(requests, widths)
+        clock = self._model.executor.clock
+        level = (max(widths), (len(requests) - 1).bit_length())
+        chains = self._choice.wants_chain(level)
+        mark = clock.mark()
+        proposals = self._chains(requests, widths) if chains else super().propose(requests, widths)
+        self._trial = _Trial(level, chains, clock.since(mark))
+        return proposals
 
     def propose_from(self, starts: Sequence[Node], widths: Sequence[int], branching: bool) -> list[Proposal]:
         growths = {start.request: self._seed(start, width) for start, width in zip(starts, widths, strict=True)}

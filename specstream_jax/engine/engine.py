@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Hashable, Sequence
-from itertools import compress
 from typing import NamedTuple
 
 from jax.profiler import TraceAnnotation
@@ -84,7 +83,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens."""
         self.stepping = True
-        running = list(self.scheduler.running)
+        running: list[Request] = []
         try:
             with explaining_memory():
                 self._recover()
@@ -129,14 +128,13 @@ class Engine:
             return Batch([])
         # One that was issued ahead may hold requests that have ended since.
         live = [entry.request in self.scheduler.running for entry in current.batch.entries]
-        batch = current.batch._replace(entries=list(compress(current.batch.entries, live)))
+        batch = current.batch.only(live)
         self.scheduler.advance(batch)
         if self._may_run_ahead(current):
             self.scheduler.await_tokens(current.pending.issue().next_tokens())
             self._ahead = self._start(ahead=True)
         with TraceAnnotation("verify" if batch.decoding else "prefill"):
-            result = current.pending.result()
-        result = result._replace(accepted=list(compress(result.accepted, live)))
+            result = current.pending.result().only(live)
         with TraceAnnotation("commit"):
             self._counters.note_memory(self.drafter)
             taken = self.scheduler.update(batch, result)
@@ -226,11 +224,8 @@ class Engine:
 
     def _observe(self, batch: Batch, result: RoundResult) -> None:
         """Scheduling the round ahead may have preempted some of its requests."""
-        if not all(entry.request in self._drafting for entry in batch.entries):
-            still_open = [entry.request in self._drafting for entry in batch.entries]
-            batch = batch._replace(entries=list(compress(batch.entries, still_open)))
-            result = result._replace(accepted=list(compress(result.accepted, still_open)))
-        self.drafter.observe(batch, result)
+        still_open = [entry.request in self._drafting for entry in batch.entries]
+        self.drafter.observe(batch.only(still_open), result.only(still_open))
 
     def _prefetch(self, batch: Batch) -> None:
         """If this round held all that run, so will the next, unless a request arrives."""
