@@ -224,6 +224,11 @@ class Options:
         return self.draft_placement
 
     @property
+    def most_requests(self) -> int:
+        """That may run at once. The memory plan may allow fewer."""
+        return self.max_num_seqs
+
+    @property
     def uses_streams(self) -> bool:
         """To draft. Streams that fine-tuned the model change it under every drafter."""
         return self.speculative_streams is not None and self.drafter in ("auto", "streams")
