@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from specstream_jax.core.options import Options
-from specstream_jax.engine.memory import working_bytes
+from specstream_jax.engine.device_budget import working_bytes
 from specstream_jax.engine.warm_up import planned_programs
 from specstream_jax.executor.program_set import GPU, default_program_set
 from specstream_jax.models import ShardedConfig

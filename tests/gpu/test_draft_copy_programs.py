@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from offload import refresh_program
-from specstream_jax.engine.memory import working_bytes
+from specstream_jax.engine.device_budget import working_bytes
 from specstream_jax.executor.fused import fused_programs
 from specstream_jax.executor.halves import Specs
 from specstream_jax.executor.program_set import GPU

@@ -10,7 +10,7 @@ from checkpoints_convert import read_config
 from launch import flag_sets
 from scripts.gpu_parts import configs
 from specstream_jax.core.options import Options
-from specstream_jax.engine.memory import working_bytes
+from specstream_jax.engine.device_budget import working_bytes
 from specstream_jax.engine.warm_up import planned_programs
 from specstream_jax.executor.ends import head_program
 from specstream_jax.executor.fused import fused_programs

@@ -8,7 +8,7 @@ import pytest
 
 from checkpoints_convert import Streams
 from offload import Offloading, fetch_program, movers, staging_bytes
-from specstream_jax.engine.memory import working_bytes
+from specstream_jax.engine.device_budget import working_bytes
 from specstream_jax.executor.commit import commit_program
 from specstream_jax.executor.ends import embedding_program, head_program
 from specstream_jax.executor.fused import fused_programs

@@ -9,7 +9,7 @@ import pytest
 
 from pallas_kernels.quantised import Packed
 from specstream_jax.core.options import Options
-from specstream_jax.engine.memory import working_bytes
+from specstream_jax.engine.device_budget import working_bytes
 from specstream_jax.engine.warm_up import planned_programs
 from specstream_jax.executor.ends import embedding_program, head_program
 from specstream_jax.executor.fused import fused_programs
