@@ -5,12 +5,14 @@ from offload.chunk_store import ChunkStore
 from offload.draft_copy.directory import Directory
 from offload.draft_copy.refresh import PROBE_ROWS, Probes, Refresh, Visit, refresh_program
 from offload.draft_copy.table import SINK_TOKENS, CopyShape, Holdings, Table
-from offload.history import Chunk, History, PrefixKeys
+from offload.history import Chunk, History, PrefixKeys, offloaded_chunks
 from offload.layout import KVLayout, read_tokens, write_tokens
 from offload.movers import BY_LAYER, Offloading
 from offload.packing import PACKABLE
 from offload.placement import Tiering
 from offload.staging import NO_COPY, Buffer, Copy, Link, Staging, fetch, fetch_program, staging_bytes
+from offload.state.layout import State, StateLayout, StateRows, StateShape
+from offload.state.store import StateStore, state_programs
 from offload.store import HostCopy, KVStore
 
 __all__ = [
@@ -37,13 +39,20 @@ __all__ = [
     "Probes",
     "Refresh",
     "Staging",
+    "State",
+    "StateLayout",
+    "StateRows",
+    "StateShape",
+    "StateStore",
     "Table",
     "Tiering",
     "Visit",
     "fetch",
     "fetch_program",
+    "offloaded_chunks",
     "read_tokens",
     "refresh_program",
     "staging_bytes",
+    "state_programs",
     "write_tokens",
 ]

@@ -5,15 +5,18 @@ from collections.abc import Iterable, Sequence
 from offload.chunk_store import ChunkStore
 from offload.chunk_table import ChunkTable
 from offload.draft_copy.directory import Directory
-from offload.history import Chunk, History, PrefixKeys
+from offload.history import NO_SLOT, Chunk, History, PrefixKeys
 from offload.pages import PageAllocator
 from offload.placement import Placement, Tiering
+from offload.state.slots import SlotAllocator
+from offload.state.snapshots import Snapshots
 from offload.store import KVStore
 
 
 class KVCache:
     def __init__(self, store: KVStore, tiering: Tiering, chunk_store: ChunkStore | None = None) -> None:
         self._store = store
+        self._state = getattr(store, "state", None)
         self._chunk_store = chunk_store
         self.tiering = tiering
         self.layout = store.layout
@@ -26,6 +29,9 @@ class KVCache:
         copy_shape = self._store.copy_shape
         self.draft_copy = Directory(copy_shape, self.pages) if copy_shape else None
         self.chunks = ChunkTable(self._store, self.pages, host_budget, self.tiering.share_prefixes, self.draft_copy)
+        state = self._state and self._state.shape
+        self.slots = SlotAllocator(state.slots if state else 0)
+        self.snapshots = Snapshots(self.tiering.snapshots, state.layout.slot_bytes if state else 0)
         self.histories: list[History] = []
         self.placement = Placement(self.layout, self.tiering, self.pages, self.chunks, self.histories, self.draft_copy)
 
@@ -38,8 +44,12 @@ class KVCache:
     def keys_for(self, tokens: Sequence[int], salt: str | None = None) -> PrefixKeys:
         return PrefixKeys(tokens, self.layout.page_tokens, self.tiering.share_prefixes, salt)
 
+    @property
+    def can_open(self) -> bool:
+        return self._state is None or self.slots.free > 0
+
     def open(self, keys: PrefixKeys) -> History:
-        self.histories.append(History(keys))
+        self.histories.append(History(keys, slot=self.slots.take() if self._state else NO_SLOT))
         return self.histories[-1]
 
     def close(self, history: History) -> None:
@@ -48,14 +58,17 @@ class KVCache:
         self.pages.release(history.pages)
         for chunk in reversed(history.chunks):
             self.chunks.release(chunk)
-        if self.draft_copy and not self.chunks.any_in_use:
-            self.draft_copy.resize(0)
+        if history.slot != NO_SLOT:
+            self.slots.release(history.slot)
+        history.slot = NO_SLOT
         history.length = 0
         history.chunks = []
         history.pages = []
 
     def reuse_prefix(self, history: History, most_tokens: int) -> int:
         """Extends the history, up to `most_tokens`, with KV that is already there. Returns the tokens gained."""
+        if self._state:
+            return 0
         start = history.length
         while self._reuse_chunk(history, most_tokens) or self._reuse_pages(history, most_tokens):
             pass

@@ -76,6 +76,7 @@ class ChunkTable:
             self.unused_host_bytes += self._size(chunk)
         else:
             self._forget(chunk)
+        self._release_idle_copy()
 
     def offload(self, chunk: Chunk, joins_copy: bool) -> bool:
         """Waits for nothing, so a packed chunk frees its pages only in `settle`. False if the host is full."""
@@ -108,6 +109,7 @@ class ChunkTable:
         self._store.copy_from_host(chunk.host, chunk.pages)
         self._leave_host(chunk)
         chunk.raw = False  # so that it leaves again as it first did, a round after it starts to
+        self._release_idle_copy()
         return chunk.pages
 
     @property
@@ -135,6 +137,10 @@ class ChunkTable:
     def _unlist(self, chunk: Chunk) -> None:
         if self._draft_copy:
             self._draft_copy.drop(chunk)
+
+    def _release_idle_copy(self) -> None:
+        if self._draft_copy and not self.any_in_use:
+            self._draft_copy.resize(0)
 
     def _use(self, chunk: Chunk) -> None:
         if self.unused.pop(chunk.key, None):

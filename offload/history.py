@@ -3,12 +3,13 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from jaxtyping import Array
 
 HostChunk = tuple[Array, ...]  # one pinned array for each layer
+NO_SLOT = -1
 
 
 @dataclass(eq=False)
@@ -58,6 +59,7 @@ class History:
     length: int = 0
     chunks: list[Chunk] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
+    slot: int = NO_SLOT  # of its recurrent state, if the model has any
 
     def offloaded_chunks(self) -> list[Chunk]:
         return [chunk for chunk in self.chunks if chunk.pages is None]
@@ -67,3 +69,8 @@ class History:
         for chunk in self.chunks:
             pages += chunk.pages or ()
         return pages + self.pages
+
+
+def offloaded_chunks(histories: Iterable[History]) -> list[Chunk]:
+    """Each once, however many of the histories share it, in their order."""
+    return list(dict.fromkeys(chunk for history in histories for chunk in history.offloaded_chunks()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from offload.chunk_table import ChunkTable
 from offload.draft_copy.directory import Directory
 from offload.draft_copy.sizing import best_division, divide
-from offload.history import Chunk, History
+from offload.history import Chunk, History, offloaded_chunks
 from offload.layout import KVLayout
 from offload.pages import PageAllocator
 
@@ -21,6 +21,7 @@ class Tiering:
     host_chunks: int  # most chunks in host memory; more fit when they are packed
     eager: bool  # offload all that is older than the tail, and not only when the pool runs short
     share_prefixes: bool
+    snapshots: int = 0  # most snapshots of recurrent state in host memory
 
     def packed_host_chunks(self, layout: KVLayout) -> int:
         """That host memory holds if every chunk packs."""
@@ -62,7 +63,7 @@ class Placement:
         if self.tiering.eager or not self.chunks.any_in_use:
             return
         if copy := self.draft_copy:
-            offloaded = {chunk for history in self.histories for chunk in history.offloaded_chunks()}
+            offloaded = offloaded_chunks(self.histories)
             if self.pages.free + copy.held_pages >= len(offloaded) * self.layout.chunk_pages + spare_pages:
                 copy.resize(0)  # it alone would keep the last chunks out
         for history in self.histories:
@@ -109,7 +110,7 @@ class Placement:
         copy = self.draft_copy
         if copy is None:
             return
-        streamed = {chunk for history in readers for chunk in history.offloaded_chunks()}
+        streamed = offloaded_chunks(readers)
         if not (streamed and self.copy_pays and self.copy_pays(readers)):
             copy.resize(0)
             return
@@ -160,7 +161,5 @@ class Placement:
 
     def _load_back(self, history: History, index: int) -> None:
         pages = self.chunks.load_back(history.chunks[index])
-        if self.draft_copy and not self.chunks.any_in_use:
-            self.draft_copy.resize(0)
         for page_index, page in enumerate(pages, index * self.layout.chunk_pages):
             self.pages.publish(page, history.keys[page_index])

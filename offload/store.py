@@ -18,6 +18,8 @@ from offload.history import HostChunk
 from offload.layout import KVLayout
 from offload.movers import BY_LAYER, Offloading
 from offload.staging import Buffer, Copy, fetch
+from offload.state.layout import StateShape
+from offload.state.store import StateStore
 from pallas_kernels.runtime import release, zeros
 
 
@@ -46,6 +48,7 @@ class KVStore:
         frontier_pages: int,
         offloading: Offloading = BY_LAYER,
         refresh: Refresh | None = None,
+        state: StateShape | None = None,
     ) -> None:
         self.layout = layout
         self.pool_pages = pool_pages
@@ -57,12 +60,13 @@ class KVStore:
         self.pool: list[Array] = []
         self.frontier: list[Array] = []
         self.tables: list[Table] = []  # of the draft copy, if there can be one
+        self.state = StateStore(state) if state else None
         self.allocate()
 
     def allocate(self) -> None:
         """Starts from fresh arrays, as is needed after a program was interrupted with the old ones donated."""
         # Programs that are still running hold the old arrays' memory. They may have failed, which is already known.
-        for array in (*self.pool, *self.frontier):
+        for array in (*self.pool, *self.frontier, *(self.state.arrays if self.state else ())):
             with contextlib.suppress(RuntimeError):
                 array.block_until_ready()
         self.close()
@@ -73,12 +77,16 @@ class KVStore:
             self.frontier.append(frontier)
             if self.copy_shape:
                 self.tables.append(Table(*map(zeros, self.copy_shape.table_spec())))
+        if self.state:
+            self.state.allocate()
 
     def close(self) -> None:
         release(self.pool)
         release(self.frontier)
         release(jax.tree.leaves(self.tables))
         self.tables.clear()
+        if self.state:
+            self.state.close()
 
     def copy_to_host(self, pages: Sequence[int], raw: bool = False) -> HostCopy:
         """Issues the copies, and waits only for room to do so. A `raw` chunk is one that failed to pack."""

@@ -111,8 +111,7 @@ class Directory:
 
     @property
     def _has_room_for_all(self) -> bool:
-        layout = self.shape.layout
-        return len(self.pages) * self.shape.cells_in_page >= len(self.listed) * layout.chunk_pages * layout.kv_heads
+        return len(self.pages) >= self.shape.pages_for_all(len(self.listed))
 
     @property
     def _sinks(self) -> list[int]:

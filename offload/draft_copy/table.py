@@ -55,11 +55,15 @@ class CopyShape:
         """The size of a copy of every page against its original."""
         return self.layout.kv_heads / self.cells_in_page
 
+    def pages_for_all(self, chunks: int) -> int:
+        """That hold a copy of every page of so many chunks."""
+        return -(-chunks * self.layout.chunk_pages * self.layout.kv_heads // self.cells_in_page)
+
     def pages_for(self, chunks: int) -> int:
         """The most that a copy of so many chunks may borrow."""
-        pages = chunks * self.layout.chunk_pages
-        whole = -(-pages * self.layout.kv_heads // self.cells_in_page)
-        return whole if self.largest_share >= self.whole_share else int(pages * self.largest_share)
+        if self.largest_share >= self.whole_share:
+            return self.pages_for_all(chunks)
+        return int(chunks * self.layout.chunk_pages * self.largest_share)
 
     @property
     def table_bytes(self) -> int:

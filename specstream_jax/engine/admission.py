@@ -16,6 +16,12 @@ class Limits:
     prefill_chunk_tokens: int
     max_width: int
     rows_per_node: int = 1  # more with speculative streams
+    max_decoding_rows: int | None = None  # of a round, where recurrent layers have a smaller frontier
+
+    def decoding_requests(self, width: int) -> int:
+        """The most in a round of this width."""
+        rows = min(self.max_tokens, self.max_decoding_rows or self.max_tokens)
+        return max(1, rows // (width * self.rows_per_node))
 
 
 def longest_request(layout: KVLayout, pool_pages: int, tiering: Tiering, limits: Limits) -> int:

@@ -82,7 +82,7 @@ class Scheduler:
         self.paused = bool(self._held) and self.one_call  # or its rounds would depend on how far the compiler has come
         if self.paused:
             self._held = {*self.running, *self.waiting}
-        while len(self.running) < self.limits.max_requests:
+        while self._has_a_place():
             request = next((each for each in self.waiting if each not in self._held), None)
             if request is None or not self._fits(request):
                 return
@@ -184,13 +184,16 @@ class Scheduler:
         if self._has_room_to_spare():
             return
         self.cache.placement.offload_ahead(self._pages_ahead())
-        waits_for_room = self.waiting and len(self.running) < self.limits.max_requests
+        waits_for_room = self.waiting and self._has_a_place()
         if not waits_for_room and len(self.decoding()) == len(self.running):
             self.cache.placement.load_back(self._spare_pages())
 
+    def _has_a_place(self) -> bool:
+        return len(self.running) < self.limits.max_requests and self.cache.can_open
+
     def _next_to_decode(self, width: int, groups: int) -> list[Request]:
         decoding = self.decoding()
-        room = max(1, self.limits.max_tokens // (width * self.limits.rows_per_node))
+        room = self.limits.decoding_requests(width)
         if groups == 1 and len(decoding) <= room:
             return list(decoding)
         by_wait = sorted(decoding, key=lambda request: self.running[request].last_turn)
