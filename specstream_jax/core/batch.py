@@ -54,6 +54,8 @@ class RoundResult(NamedTuple):
     hidden: Float[Array, "max_tokens hidden"]  # after the last layer; never read back
     seconds: float | None  # from submission to the result. None if the time would include the compiler's
     deferred: Sequence[int] = ()  # the values of the proposals' deferred tokens
+    first_rows: Sequence[int] = ()  # in `hidden`, of each entry. Its known tokens lie there, and then its drafts
 
     def only(self, kept: Sequence[bool]) -> "RoundResult":
-        return self._replace(accepted=list(compress(self.accepted, kept)))
+        first_rows = list(compress(self.first_rows, kept))
+        return self._replace(accepted=list(compress(self.accepted, kept)), first_rows=first_rows)

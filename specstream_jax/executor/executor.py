@@ -19,7 +19,7 @@ from specstream_jax.core.request import Request
 from specstream_jax.executor.clock import Clock, Mark
 from specstream_jax.executor.commit import commit
 from specstream_jax.executor.ends import head_program
-from specstream_jax.executor.forward import Forward, Kept, Started
+from specstream_jax.executor.forward import Feed, Forward, Kept, Started
 from specstream_jax.executor.frontier import Frontier
 from specstream_jax.executor.halves import HiddenBuffer
 from specstream_jax.executor.metadata import Segments, count_tokens
@@ -76,6 +76,7 @@ class Executor:
         streams: Weights | None = None,
         vocab_size: int | None = None,
         hooks: Hooks = NO_HOOKS,
+        feed: Feed | None = None,
     ) -> None:
         """`streams` are the weights of speculative streams. A draft model is given its target's `vocab_size`."""
         self.shape = shape
@@ -88,6 +89,7 @@ class Executor:
         self.cache = KVCache(self._store, tiering, hooks.chunk_store)
         parts = (shape, weights, self._store, self._staging, self.streaming)
         self._forward = StreamForward(*parts, streams) if streams else Forward(*parts)
+        self._forward.feed = feed or Feed()
         self._sampler = Sampler(shape.model.devices, self.vocab_size, shape.program_set, hooks.script)
         self._timing = Timing(shape, self._staging, self.clock, costs_folder)
         self._frontier = Frontier(shape.max_requests)
@@ -227,18 +229,24 @@ class Executor:
             values = () if drafts is None else drafts.tolist()
             with TraceAnnotation("accept"):
                 accepted = verification.accepted(tokens, values)
-            return RoundResult(scoring.with_scores(accepted, tiles) if scoring else accepted, hidden, seconds, values)
+            accepted = scoring.with_scores(accepted, tiles) if scoring else accepted
+            return RoundResult(accepted, hidden, seconds, values, verification.first_rows())
 
         return Issued(verification.next_tokens, read)
 
     def _sample(self, entries: Sequence[Entry], started: Started) -> tuple[HiddenBuffer, Verification, Sampled]:
         """Ends a pass, and samples a token at each node."""
-        hidden = started.target.finish()
+        hidden = self._finish(started.target, started.segments)
         verification = Verification(entries, started.plan, started.kept())
         if not len(verification.sampled_rows):
             return hidden, verification, self._sampler.nothing
         tiles = self._logits(hidden, verification.sampled_rows)
         return hidden, verification, self._sampler.sample(tiles, verification.nodes(), Role.TARGET)
+
+    def _finish(self, target: Pass, segments: Segments) -> HiddenBuffer:
+        hidden = target.finish()
+        self._forward.feed.last_hidden(segments, hidden)
+        return hidden
 
     def _score_prompts(
         self, entries: Sequence[Entry], kept: Kept, hidden: HiddenBuffer
@@ -288,7 +296,7 @@ class Executor:
             target = self._forward.exact(columns, sampled)
         if self._submitted is None:
             self._timing.charge(target.stack.shape.num_tokens, columns, streams=view is KVView.EXACT, waits=not chained)
-        return self._logits(target.finish(), chosen), nodes
+        return self._logits(self._finish(target, columns), chosen), nodes
 
     def _logits(self, hidden: HiddenBuffer, rows: Sequence[int] | np.ndarray) -> Iterator[Tile]:
         """Lazily, so that few tiles exist at once."""

@@ -45,6 +45,17 @@ class Uploaded(NamedTuple):
     transfers: Sequence[Transfer]
 
 
+class Feed:
+    """Where an executor's exact passes get their first hidden states. This one leaves that to the embedding."""
+
+    def first_hidden(self, segments: Segments, inputs: Inputs) -> HiddenBuffer | None:
+        """A row for each node that the pass computes. The pass consumes them."""
+        return None
+
+    def last_hidden(self, segments: Segments, hidden: HiddenBuffer) -> None:
+        """What that pass gave, before the final norm."""
+
+
 class Forward:
     """One row for each token, through all layers. The KV of all is left in the frontier.
 
@@ -59,6 +70,7 @@ class Forward:
         self._store = store
         self._staging = staging
         self._streaming = streaming
+        self.feed = Feed()
         self._stack_type = FusedStack if shape.program_set.fused else LayerwiseStack
         self._layers = range(shape.layout.layers)
 
@@ -71,13 +83,13 @@ class Forward:
         ranking = [index for index, entry in enumerate(batch.entries) if entry.logits != "none"]
         uploaded = self.upload(segments, shape, sampled, batch.drafts_meanwhile, draft_copy, ranking)
         kept = Kept(segments.forest, np.arange(len(segments.forest.nodes)), proposals)
-        return Started(self.over(self._layers, uploaded, self._weights), segments, uploaded.plan, lambda: kept)
+        return Started(self._whole(segments, uploaded), segments, uploaded.plan, lambda: kept)
 
     def exact(self, segments: Segments, sampled: Array, draft_copy: Directory | None = None) -> Pass:
         """The pass refreshes the `draft_copy` for all segments."""
         shape = self._shape.exact_pass(count_tokens(segments), segments.streamed)
         uploaded = self.upload(segments, shape, sampled, draft_copy=draft_copy, ranking=range(len(segments.histories)))
-        return self.over(self._layers, uploaded, self._weights)
+        return self._whole(segments, uploaded)
 
     def quantised(self, segments: Segments, sampled: Array, draft_copy: Directory, beside: Pass | None) -> Pass:
         """Over the draft copy. Its KV is not exact, and must never be committed."""
@@ -133,6 +145,9 @@ class Forward:
     def close(self) -> None:
         self._weights.shared.clear()
         self._weights.layers.clear()
+
+    def _whole(self, segments: Segments, uploaded: Uploaded) -> Pass:
+        return self.over(self._layers, uploaded, self._weights, self.feed.first_hidden(segments, uploaded.inputs))
 
 
 def whole_trees(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list[Proposal]:

@@ -23,7 +23,7 @@ class Directions(NamedTuple):
 
 
 class Refresher:
-    """The part of a bucket's programs that follows the fold of a staging buffer. This one has no copy to refresh.
+    """The part of a bucket's programs that precedes the fold of a staging buffer. This one has no copy to refresh.
 
     Such a program takes what `lend` gives, which is donated, and what `direct` gives. Its result goes to `collect`.
     """

@@ -42,6 +42,9 @@ class Verification:
         drafts = Drafts.of(forest, self._past_stem > 0, sampled_index=self._is_sampled.cumsum() - 1)
         return Moves(self.kept.rows, slots, forest.firsts[forest.owners] + forest.enter, drafts)
 
+    def first_rows(self) -> list[int]:
+        return self.kept.rows[self.kept.forest.firsts].tolist()
+
     def next_tokens(self) -> dict[Request, int]:
         """Deferred, for each request that is sampled. Only for a round with no drafts."""
         requests = [entry.request for entry in self._entries if entry.logits != "none"]
