@@ -2,7 +2,7 @@
 
 from specstream_jax.executor.clock import Clock
 from specstream_jax.executor.draft_executor import DraftExecutor
-from specstream_jax.executor.executor import DraftStep, Executor, Hooks, KVView
+from specstream_jax.executor.executor import Drafted, DraftStep, Executor, Hooks, KVView
 from specstream_jax.executor.pending import Pending
 from specstream_jax.executor.program_set import ProgramSet
 from specstream_jax.executor.shapes import ExecutorShape
@@ -11,6 +11,7 @@ __all__ = [
     "Clock",
     "DraftExecutor",
     "DraftStep",
+    "Drafted",
     "Executor",
     "ExecutorShape",
     "Hooks",

@@ -51,6 +51,14 @@ class DraftStep(NamedTuple):
     wanted: int  # how many of the last nodes get logits
 
 
+class Drafted(NamedTuple):
+    """What a drafting pass gave for one step's wanted nodes."""
+
+    tokens: list[int]
+    hidden: HiddenBuffer  # before the final norm
+    rows: Sequence[int]  # theirs, in `hidden`
+
+
 class Hooks(NamedTuple):
     """Where a benchmark, or a tier below the cache, plugs in."""
 
@@ -129,13 +137,18 @@ class Executor:
 
         While a round is pending, a pass over the draft copy carries that round's transfers, and so hides behind them.
         """
+        return [drafted.tokens for drafted in self.draft_with_hidden(steps, view)]
+
+    def draft_with_hidden(self, steps: Sequence[DraftStep], view: KVView = KVView.EXACT) -> list[Drafted]:
         role = Role.SELF_DRAFT if view is KVView.QUANTISED else Role.DRAFT
-        sampled = []
+        drafted = []
         for part in self._draft_passes(steps, view):
-            tiles, nodes = self._draft_logits(part, view)
-            sampled += self._sampler.sample(tiles, Nodes.of(nodes), role).read()[0]
-        tokens = (each.token for each in sampled)
-        return [list(itertools.islice(tokens, step.wanted)) for step in steps]
+            hidden, rows, nodes = self._draft_hidden(part, view)
+            sampled = self._sampler.sample(self._logits(hidden, rows), Nodes.of(nodes), role).read()[0]
+            ends = itertools.accumulate(step.wanted for step in part)
+            for first, end in itertools.pairwise([0, *ends]):
+                drafted.append(Drafted([each.token for each in sampled[first:end]], hidden, rows[first:end]))
+        return drafted
 
     def score(self, steps: Sequence[DraftStep]) -> list[Children]:
         """For each wanted node in turn, its likeliest children."""
@@ -276,7 +289,16 @@ class Executor:
     def _draft_logits(
         self, steps: Sequence[DraftStep], view: KVView, chained: Sampled | None = None
     ) -> tuple[Iterator[Tile], list[Node]]:
-        """If it is `chained` to earlier steps, its deferred tokens lie there, and the host will not wait for it."""
+        hidden, rows, nodes = self._draft_hidden(steps, view, chained)
+        return self._logits(hidden, rows), nodes
+
+    def _draft_hidden(
+        self, steps: Sequence[DraftStep], view: KVView, chained: Sampled | None = None
+    ) -> tuple[HiddenBuffer, list[int], list[Node]]:
+        """One pass. Also gives the wanted nodes, and their rows.
+
+        If it is `chained` to earlier steps, its deferred tokens lie there, and the host will not wait for it.
+        """
         sampled = (chained or self._sampler.nothing).tokens
         segments = []
         chosen: list[int] = []
@@ -296,7 +318,7 @@ class Executor:
             target = self._forward.exact(columns, sampled)
         if self._submitted is None:
             self._timing.charge(target.stack.shape.num_tokens, columns, streams=view is KVView.EXACT, waits=not chained)
-        return self._logits(self._finish(target, columns), chosen), nodes
+        return self._finish(target, columns), chosen, nodes
 
     def _logits(self, hidden: HiddenBuffer, rows: Sequence[int] | np.ndarray) -> Iterator[Tile]:
         """Lazily, so that few tiles exist at once."""

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from offload import BY_LAYER, CopyShape, KVLayout, KVStore, Offloading, Refresh, staging_bytes
+from offload import BY_LAYER, CopyShape, KVLayout, KVStore, Offloading, Refresh, StateShape, staging_bytes
 from pallas_kernels import Backend, Heads, Tiling
 from specstream_jax.executor.program_set import Buckets, ProgramSet, bucket_for
 from specstream_jax.models import ShardedConfig
@@ -22,6 +22,7 @@ class ExecutorShape:
     max_requests: int  # in one pass
     offloading: Offloading = BY_LAYER
     copy: CopyShape | None = None  # of the draft copy, where the model drafts for itself
+    state: StateShape | None = None  # of a hybrid model's recurrent layers
 
     @property
     def max_tokens(self) -> int:
@@ -29,16 +30,32 @@ class ExecutorShape:
         return self.program_set.max_tokens
 
     @property
+    def draft_rows(self) -> int:
+        """The most rows that may await a commit: those of a round's proposals, and any that are held beside them."""
+        return self.state.rows if self.state else self.max_tokens
+
+    @property
+    def first_draft_row(self) -> int:
+        """Held rows are among the frontier's last, which are the ones that the recurrence's frontier has too."""
+        return self.max_tokens - self.draft_rows
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one request, on each device."""
+        return self.state.layout.slot_bytes if self.state else 0
+
+    @property
     def frontier_pages(self) -> int:
         return self.layout.pages_for(self.max_tokens)
 
     @functools.cached_property
     def fixed_kv_bytes(self) -> int:
-        """What is on each device however few pages are in use: the frontier, staging, a leaving chunk and tables."""
+        """What is on each device however few pages are in use: frontier, staging, a leaving chunk, tables, states."""
         leaving = self.layout.offloaded_bytes if self.offloading.behind else 0
         tables = self.copy.table_bytes if self.copy else 0
         frontier = self.frontier_pages * self.layout.page_bytes
-        return frontier + staging_bytes(self.layout, self.staging_slots) + leaving + tables
+        states = self.state.bytes if self.state else 0
+        return frontier + staging_bytes(self.layout, self.staging_slots) + leaving + tables + states
 
     @property
     def kv_bytes(self) -> int:
@@ -65,7 +82,7 @@ class ExecutorShape:
 
     def new_store(self) -> KVStore:
         refresh = self.refresh(self.small_batch) if self.copy else None
-        return KVStore(self.layout, self.pool_pages, self.frontier_pages, self.offloading, refresh)
+        return KVStore(self.layout, self.pool_pages, self.frontier_pages, self.offloading, refresh, self.state)
 
     @property
     def heads(self) -> Heads:
