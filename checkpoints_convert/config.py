@@ -1,7 +1,8 @@
 """What a checkpoint says about its model, in terms that no family owns."""
 
-from dataclasses import dataclass
-from typing import Literal
+import itertools
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,8 @@ DTYPES: dict[str, np.dtype] = {
     "float16": np.dtype(np.float16),
     "float32": np.dtype(np.float32),
 }
+
+LayerKind = Literal["attention", "delta_net"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,33 @@ class Experts:
     count: int
     per_token: int
     normalize: bool  # whether the chosen experts' weights are rescaled to sum to one
+    shared_size: int = 0  # the width of an expert that every token uses, weighted by a sigmoid of its own
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """The sizes of a Gated DeltaNet layer, which keeps a state of [key_dim, value_dim] for each value head."""
+
+    key_heads: int
+    value_heads: int  # a multiple of key_heads: neighbours share a key head
+    key_dim: int
+    value_dim: int
+    conv_size: int  # tokens, the current one included
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, then all keys, then all values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """Granite's constant factors."""
+
+    embedding: float = 1.0
+    residual: float = 1.0  # on the output of each attention and MLP, before it is added
+    attention: float | None = None  # on the scores, in place of head_dim ** -0.5
+    logits: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -71,6 +101,55 @@ class ModelConfig:
     experts: Experts | None = None
     streams: Streams | None = None  # where they draft
     schemes: Schemes | None = None  # where any matrix is quantised
+    layer_pattern: tuple[LayerKind, ...] = ("attention",)  # repeats from the first layer to the last
+    delta_net: DeltaNet | None = None
+    rotary_share: float = 1.0  # of each head's dimensions
+    layers_without_rope: frozenset[int] = frozenset()
+    gated_attention: bool = False  # whether sigmoid(q_gate x) multiplies the attention's output
+    zero_centred_norms: bool = False  # whether every norm but delta_norm multiplies by 1 + w
+    multipliers: Multipliers = Multipliers()
+    has_mtp: bool = False  # whether there is a multi-token-prediction head
+
+    @property
+    def layer_kinds(self) -> tuple[LayerKind, ...]:
+        return tuple(itertools.islice(itertools.cycle(self.layer_pattern), self.layers))
+
+    @property
+    def kv_layers(self) -> int:
+        return self.layer_kinds.count("attention")
+
+    @property
+    def recurrent_layers(self) -> int:
+        return self.layer_kinds.count("delta_net")
+
+    @property
+    def blocks(self) -> tuple[range, ...]:
+        """Each attention layer, with the recurrent layers before it."""
+        ends = [index + 1 for index, kind in enumerate(self.layer_kinds) if kind == "attention"]
+        return tuple(itertools.starmap(range, itertools.pairwise([0, *ends])))
+
+    @property
+    def rotary_dim(self) -> int:
+        """The first so many dimensions of a head rotate, as a whole head of that size would."""
+        return int(self.head_dim * self.rotary_share)
+
+    @property
+    def attention_scale(self) -> float:
+        return self.multipliers.attention or self.head_dim**-0.5
+
+    def mtp_config(self) -> Self:
+        """The MTP head as a model of one attention layer, with this model's embedding and head."""
+        if not self.has_mtp:
+            raise ValueError("The model has no MTP head.")
+        return replace(
+            self,
+            layers=1,
+            layer_pattern=("attention",),
+            delta_net=None,
+            has_mtp=False,
+            streams=None,
+            schemes=Schemes.of(self.shared_schemes(), [self.mtp_schemes()]),
+        )
 
     def shared_schemes(self) -> dict[str, Scheme]:
         """Of the embedding and the head, where they are quantised."""
@@ -79,6 +158,9 @@ class ModelConfig:
     def layer_schemes(self, index: int) -> dict[str, Scheme]:
         """Of those matrices of a layer that are quantised."""
         return dict(self.schemes.layers[index]) if self.schemes else {}
+
+    def mtp_schemes(self) -> dict[str, Scheme]:
+        return dict(self.schemes.mtp) if self.schemes else {}
 
     @property
     def longest_context(self) -> int:

@@ -38,7 +38,7 @@ def declared_schemes(stored_as: Format, config: ModelConfig) -> Schemes | None:
     shapes = layer_shapes(config)
 
     def layer(index: int) -> dict[str, Scheme]:
-        names = {name: family.layer_names.get(name) or family.layer_names["qkv"] for name in MATRICES}
+        names = {name: family.layer_names.get(name) or family.layer_names["qkv"] for name in MATRICES if name in shapes}
         if config.experts:
             names |= {name: f"mlp.experts.0.{name}_proj.weight" for name in ("gate", "up", "down")}
         return declared({name: Module(f"model.layers.{index}.{names[name]}", shapes[name]) for name in names})

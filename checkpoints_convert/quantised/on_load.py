@@ -9,7 +9,7 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.quantised.matrix import Tensor, dequantised
 from checkpoints_convert.quantised.rounding import round_matrix
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
-from checkpoints_convert.shapes import MATRICES, layer_shapes, shared_shapes
+from checkpoints_convert.shapes import MATRICES, Shape, layer_shapes, shared_shapes, whole_mtp_shapes
 
 QUANTISATIONS = ("int4", "int8", "fp8")
 
@@ -30,9 +30,9 @@ def quantised_config(config: ModelConfig, method: str | None) -> ModelConfig:
         return config
     # The tables decide every logit, and lose far more at 4 bits than they save.
     shared = {name: _scheme("int8", shape[-1]) for name, shape in shared_shapes(config).items() if len(shape) == 2}
-    shapes = layer_shapes(config)
-    layer = {name: _scheme(method, shapes[name][-1]) for name in MATRICES}
-    schemes = Schemes.of(shared, [layer] * config.layers)
+    layers = (_layer_schemes(method, layer_shapes(config, index)) for index in range(config.layers))
+    mtp = _layer_schemes(method, whole_mtp_shapes(config)) if config.has_mtp else None
+    schemes = Schemes.of(shared, layers, mtp)
     if config.schemes not in (None, schemes):
         raise CheckpointError(
             f"quantization is {method}, but the model is quantised already, and rounding it again would lose more. "
@@ -47,6 +47,10 @@ def quantise(checkpoint: Checkpoint, method: str | None) -> Checkpoint:
     if config == checkpoint.config:
         return checkpoint
     return replace(checkpoint, config=config, weights=_RoundedWeights(checkpoint.weights, config))
+
+
+def _layer_schemes(method: str, shapes: Mapping[str, Shape]) -> dict[str, Scheme]:
+    return {name: _scheme(method, shape[-1]) for name, shape in shapes.items() if name in MATRICES}
 
 
 def _scheme(method: str, inputs: int) -> Scheme:

@@ -70,9 +70,19 @@ class Schemes:
 
     shared: Named
     layers: tuple[Named, ...]
+    mtp: Named = ()  # of the MTP head's layer
 
     @classmethod
-    def of(cls, shared: Mapping[str, Scheme], layers: Iterable[Mapping[str, Scheme]]) -> Self | None:
+    def of(
+        cls,
+        shared: Mapping[str, Scheme],
+        layers: Iterable[Mapping[str, Scheme]],
+        mtp: Mapping[str, Scheme] | None = None,
+    ) -> Self | None:
         """None if every matrix is plain."""
-        schemes = cls(tuple(sorted(shared.items())), tuple(tuple(sorted(layer.items())) for layer in layers))
-        return schemes if schemes.shared or any(schemes.layers) else None
+        schemes = cls(_named(shared), tuple(map(_named, layers)), _named(mtp or {}))
+        return schemes if schemes.shared or any(schemes.layers) or schemes.mtp else None
+
+
+def _named(schemes: Mapping[str, Scheme]) -> Named:
+    return tuple(sorted(schemes.items()))

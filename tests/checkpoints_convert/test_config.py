@@ -50,7 +50,7 @@ def test_the_only_other_real_config_is_a_quantised_one(configs):
     assert {folder.name for folder in configs.iterdir()} - REAL.keys() == {"Qwen3-32B-FP8"}
     config = read_config(configs / "Qwen3-32B-FP8")
     assert config.shared_schemes() == {}
-    assert config.layer_schemes(63) == dict.fromkeys(MATRICES, Scheme.float8(128, "float32"))
+    assert config.layer_schemes(63) == dict.fromkeys(layer(config).keys() & MATRICES, Scheme.float8(128, "float32"))
 
 
 def test_transformers_4_and_5_write_the_same_model(configs):
