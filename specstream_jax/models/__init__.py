@@ -1,6 +1,8 @@
 """One decoder for every family."""
 
 from specstream_jax.models.decoder import DecoderLayer, Vocabulary
+from specstream_jax.models.delta_net import DeltaNetLayer, recurrent_layers
+from specstream_jax.models.mtp import MtpInput, mtp_model
 from specstream_jax.models.sharded_config import ShardedConfig
 from specstream_jax.models.streams import StreamEnds
 from specstream_jax.models.weights import (
@@ -8,9 +10,11 @@ from specstream_jax.models.weights import (
     host_weight_bytes,
     layer_specs,
     load_layer,
+    load_mtp_weights,
     load_shared,
     load_stream_weights,
     load_weights,
+    read_plain_layer,
     shared_specs,
     spec_bytes,
     stream_specs,
@@ -19,6 +23,8 @@ from specstream_jax.models.weights import (
 
 __all__ = [
     "DecoderLayer",
+    "DeltaNetLayer",
+    "MtpInput",
     "ShardedConfig",
     "StreamEnds",
     "Vocabulary",
@@ -26,9 +32,13 @@ __all__ = [
     "host_weight_bytes",
     "layer_specs",
     "load_layer",
+    "load_mtp_weights",
     "load_shared",
     "load_stream_weights",
     "load_weights",
+    "mtp_model",
+    "read_plain_layer",
+    "recurrent_layers",
     "shared_specs",
     "spec_bytes",
     "stream_specs",

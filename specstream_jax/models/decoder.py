@@ -3,32 +3,33 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from checkpoints_convert import ModelConfig
 from pallas_kernels import quantised
 from pallas_kernels.runtime import AXIS
-from specstream_jax.models.experts import GroupedMatmul, MixtureOfExperts
-from specstream_jax.models.layers import MLP, Linear, Matrix, RMSNorm, parts_of
+from specstream_jax.models.experts import GroupedMatmul
+from specstream_jax.models.layers import Linear, Matrix, RMSNorm, parts_of
+from specstream_jax.models.residual import FeedForward, Hidden, add_branch, scaled, sum_over_devices
 from specstream_jax.models.rope import rotate
 from specstream_jax.models.sharded_config import ShardedConfig
-
-Hidden = Float[Array, "rows hidden"]
 
 
 class DecoderLayer(nnx.Module):
     def __init__(self, model: ShardedConfig, weights: Mapping[str, Any], matmuls: GroupedMatmul) -> None:
         config, self.model = model.config, model
-        split = model.devices.count > 1
-        self.attention_norm = RMSNorm(weights["attention_norm"], config.norm_eps)
+        self.attention_norm = RMSNorm.of(config, weights["attention_norm"])
         self.qkv = Linear.named("qkv", weights)
-        self.q_norm = RMSNorm(weights["q_norm"], config.norm_eps) if config.qk_norm else None
-        self.k_norm = RMSNorm(weights["k_norm"], config.norm_eps) if config.qk_norm else None
-        self.output = Linear.named("output", weights, split)
-        self.mlp_norm = RMSNorm(weights["mlp_norm"], config.norm_eps)
-        self.mlp = MixtureOfExperts(config.experts, weights, matmuls, split) if config.experts else MLP(weights, split)
+        self.q_norm = RMSNorm.of(config, weights["q_norm"]) if config.qk_norm else None
+        self.k_norm = RMSNorm.of(config, weights["k_norm"]) if config.qk_norm else None
+        self.rotates = nnx.data(weights["rotates"] if config.layers_without_rope else None)
+        self.output_gate = Linear(weights["output_gate"]) if config.gated_attention else None
+        self.output = Linear.named("output", weights, model.devices.count > 1)
+        self.feed_forward = FeedForward(model, weights, matmuls)
 
     def before_attention(
         self, hidden: Hidden, positions: Int[Array, "rows"]
@@ -43,13 +44,25 @@ class DecoderLayer(nnx.Module):
                 is_query, self.q_norm.scale[...], self.k_norm.scale[...]
             )
         parts = jnp.split(rotating, [query_heads], 1)
-        queries, keys = (rotate(part, positions, config.rope, model.max_context) for part in parts)
+        queries, keys = (self._rotated(part, positions) for part in parts)
+        if config.multipliers.attention is not None:  # Attention itself divides by the root of the head's size.
+            queries *= config.attention_scale * config.head_dim**0.5
         queries = queries.reshape(rows, model.kv_heads, model.group, -1).swapaxes(0, 1)
         return queries.astype(model.dtype), _contained(keys, values, model.dtype)
 
     def after_attention(self, hidden: Hidden, attended: Float[Array, "kv_heads rows group head_dim"]) -> Hidden:
-        hidden += _sum_over_devices(self.output(attended.swapaxes(0, 1).reshape(len(hidden), -1)), self.model)
-        return hidden + _sum_over_devices(self.mlp(self.mlp_norm(hidden)), self.model)
+        """`hidden` is what `before_attention` got. The gate is computed from it here, so no program hands that on."""
+        heads = attended.swapaxes(0, 1).reshape(len(hidden), -1)
+        if self.output_gate:
+            heads *= jax.nn.sigmoid(self.output_gate(self.attention_norm(hidden)))
+        return self.feed_forward(add_branch(hidden, self.output(heads), self.model))
+
+    def _rotated(
+        self, heads: Float[Array, "rows heads head_dim"], positions: Int[Array, "rows"]
+    ) -> Float[Array, "rows heads head_dim"]:
+        config = self.model.config
+        rotated = rotate(heads, positions, config.rope, config.rotary_dim, self.model.max_context)
+        return rotated if self.rotates is None else jnp.where(self.rotates != 0, rotated, heads)
 
 
 class Vocabulary(nnx.Module):
@@ -58,12 +71,13 @@ class Vocabulary(nnx.Module):
     def __init__(self, model: ShardedConfig, weights: Mapping[str, Any]) -> None:
         self.model = model
         self.embedding = nnx.data(weights["embedding"])
-        self.norm = RMSNorm(weights["final_norm"], model.config.norm_eps)
+        self.norm = _final_norm(model.config, weights["final_norm"])
         self.head = Linear(weights.get("head", weights["embedding"]))
 
     def embed(self, tokens: Int[Array, "rows"]) -> Hidden:
         """A token past the table, which a target with more rows may show its draft, gives zeros."""
-        return self._look_up(self.embedding, tokens, self.model.host_embedding)
+        rows = self._look_up(self.embedding, tokens, self.model.host_embedding)
+        return scaled(rows, self.model.config.multipliers.embedding)
 
     def head_rows(self, tokens: Int[Array, "rows"]) -> Hidden:
         """What gives these tokens' logits, from a normalised hidden state."""
@@ -87,7 +101,13 @@ class Vocabulary(nnx.Module):
             found = read_host_rows(table, rows, interpret=devices.platform != "gpu")
         else:
             found = table.at[rows].get(mode="clip")
-        return _sum_over_devices(jnp.where(here[:, None], found.astype(jnp.float32), 0), self.model)
+        return sum_over_devices(jnp.where(here[:, None], found.astype(jnp.float32), 0), self.model)
+
+
+def _final_norm(config: ModelConfig, weight: Float[Array, "hidden"]) -> RMSNorm:
+    """It takes in the logits' multiplier, so that every product with the head's rows is a true logit."""
+    norm = RMSNorm.of(config, weight)
+    return RMSNorm(scaled(norm.scale[...], config.multipliers.logits), norm.eps)
 
 
 def _contained(
@@ -100,10 +120,3 @@ def _contained(
     """
     finite = jnp.abs(values) <= float(jnp.finfo(dtype).max)
     return jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], 1).astype(dtype)
-
-
-def _sum_over_devices(part: Hidden, model: ShardedConfig) -> Hidden:
-    if model.devices.count == 1:
-        return part
-    # In the weights' dtype, because this traffic may share the link with the history.
-    return lax.psum(part.astype(model.dtype), AXIS).astype(jnp.float32)

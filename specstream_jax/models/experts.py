@@ -11,9 +11,20 @@ from jaxtyping import Array, Float, Int
 
 from checkpoints_convert import Experts
 from pallas_kernels import quantised, sort_into_tiles
-from specstream_jax.models.layers import Linear, Matrix, inputs_for, parts_of, swiglu
+from specstream_jax.models.layers import MLP, Linear, Matrix, inputs_for, parts_of, swiglu
 
 GroupedMatmul = Callable[[Array, Array, Array], Array]  # as `Backend.grouped_matmul`
+
+
+class SharedExpert(nnx.Module):
+    """One that every token passes, under a gate of its own."""
+
+    def __init__(self, weights: Mapping[str, Any], split: bool) -> None:
+        self.router = Linear(weights["shared_router"])
+        self.mlp = MLP(weights, split, "shared_")
+
+    def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
+        return jax.nn.sigmoid(self.router(x)) * self.mlp(x)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -23,6 +34,7 @@ class MixtureOfExperts(nnx.Module):
         self.router = Linear(weights["router"])
         self.gate_up, self.down = nnx.data(weights["gate_up"]), nnx.data(weights["down"])
         self.split = split
+        self.shared = SharedExpert(weights, split) if experts.shared_size else None
 
     def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
         experts, gate_up, down = self.experts, parts_of(self.gate_up), self.down
@@ -34,7 +46,8 @@ class MixtureOfExperts(nnx.Module):
         gated = jnp.concatenate([self._multiply(tiles, part, groups) for part in gate_up], -1)
         inner = inputs_for(down, swiglu(gated).astype(down.dtype), self.split)
         outputs = self._multiply(inner, down, groups).reshape(-1, x.shape[1])
-        return jnp.sum(outputs[places.reshape(chosen.shape)] * shares[..., None], 1)
+        routed = jnp.sum(outputs[places.reshape(chosen.shape)] * shares[..., None], 1)
+        return routed + self.shared(x) if self.shared else routed
 
     def _multiply(
         self, tiles: Float[Array, "tiles tile in"], weights: Matrix, groups: Int[Array, "tiles"]

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from checkpoints_convert import ModelConfig
 from pallas_kernels.quantised import Packed
 from pallas_kernels.runtime import AXIS
 from specstream_jax.models.matmul import matmul
@@ -76,6 +77,11 @@ class RMSNorm(nnx.Module):
     def __init__(self, scale: Float[Array, "size"], eps: float) -> None:
         self.scale, self.eps = nnx.Param(scale), eps
 
+    @classmethod
+    def of(cls, config: ModelConfig, weight: Float[Array, "size"]) -> "RMSNorm":
+        """In 16 bits, 1 + w would lose most of a small w."""
+        return cls(1 + weight.astype(jnp.float32) if config.zero_centred_norms else weight, config.norm_eps)
+
     def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
         return self.unscaled(x) * self.scale[...]
 
@@ -89,10 +95,10 @@ def swiglu(gate_up: Float[Array, "*rows 2*inner"]) -> Float[Array, "*rows inner"
 
 
 class MLP(nnx.Module):
-    def __init__(self, weights: Mapping[str, Any], split: bool) -> None:
+    def __init__(self, weights: Mapping[str, Any], split: bool, prefix: str = "") -> None:
         """It is `split` if several devices share it."""
-        self.gate_up = Linear.named("gate_up", weights)
-        self.down = Linear.named("down", weights, split)
+        self.gate_up = Linear.named(f"{prefix}gate_up", weights)
+        self.down = Linear.named(f"{prefix}down", weights, split)
 
     def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
         return self.down(swiglu(self.gate_up(x)))

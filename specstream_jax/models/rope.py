@@ -40,9 +40,11 @@ def _slowed_share(rope: Rope, plain: np.ndarray, head_dim: int) -> np.ndarray | 
 
 
 def rotate(
-    heads: Float[Array, "rows heads head_dim"], positions: Int[Array, "rows"], rope: Rope, max_context: int
+    heads: Float[Array, "rows heads head_dim"], positions: Int[Array, "rows"], rope: Rope, size: int, max_context: int
 ) -> Float[Array, "rows heads head_dim"]:
-    angles = positions.astype(jnp.float32)[:, None, None] * frequencies(rope, heads.shape[-1], max_context)
+    """The first `size` dimensions of each head."""
+    angles = positions.astype(jnp.float32)[:, None, None] * frequencies(rope, size, max_context)
     cos, sin = jnp.cos(angles) * rope.attention_factor, jnp.sin(angles) * rope.attention_factor
-    low, high = jnp.split(heads, 2, -1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
+    low, high = jnp.split(heads[..., :size], 2, -1)
+    unrotated = [heads[..., size:]] if size < heads.shape[-1] else []
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, *unrotated], -1)

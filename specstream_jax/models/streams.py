@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specstream_jax.models.decoder import Hidden, Vocabulary
+from specstream_jax.models.decoder import Vocabulary
 from specstream_jax.models.layers import LowRank
+from specstream_jax.models.residual import Hidden
 
 
 class StreamEnds(nnx.Module):

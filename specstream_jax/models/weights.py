@@ -1,5 +1,6 @@
 """A model's weights on its devices: their specs, their size, and loading them."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -10,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import SingleDeviceSharding
 
-from checkpoints_convert import Checkpoint, QuantisedMatrix, Tensor
+from checkpoints_convert import Checkpoint, QuantisedMatrix, Tensor, dequantised
 from checkpoints_convert.quantised.matrix import row_blocks
 from pallas_kernels.quantised.packing import aligned_empty, packed_shapes
 from pallas_kernels.runtime import Spec
 from specstream_jax.core.progress import report_progress
 from specstream_jax.models import inventory
-from specstream_jax.models.inventory import Inventory, Tensors, Weight
+from specstream_jax.models.cuts import Inventory, Tensors, Weight
 from specstream_jax.models.packing import layout_of, packed
 from specstream_jax.models.sharded_config import ShardedConfig
 
@@ -26,15 +27,16 @@ Named = dict[str, Any]
 
 class Weights(NamedTuple):
     shared: Named
-    layers: list[Named]
+    layers: list[Named]  # by block: its attention layer's, and under "recurrent" a list of any layers before that
 
 
 def shared_specs(model: ShardedConfig) -> Named:
-    return _specs(model, inventory.shared(model))
+    own = _specs(model, inventory.shared(model))
+    return own | _specs(model, inventory.tables(model)) if model.is_mtp_head else own
 
 
-def layer_specs(model: ShardedConfig, layer: int = 0) -> Named:
-    return _specs(model, _layer(model, layer))
+def layer_specs(model: ShardedConfig, block: int = 0) -> Named:
+    return _block([_specs(model, inventory.layer(model, index)) for index in model.config.blocks[block]])
 
 
 def stream_specs(model: ShardedConfig) -> tuple[Named, Named]:
@@ -49,8 +51,8 @@ def spec_bytes(specs: Any, memory_kind: str = "device") -> int:
 
 
 def weight_bytes(model: ShardedConfig) -> int:
-    """On each device."""
-    size = spec_bytes(shared_specs(model))
+    """On each device. What an MTP head borrows from its target does not count."""
+    size = spec_bytes(_specs(model, inventory.shared(model)))
     for form in set(model.forms):
         size += model.forms.count(form) * spec_bytes(layer_specs(model, model.forms.index(form)))
     if streams := model.config.streams:
@@ -61,24 +63,41 @@ def weight_bytes(model: ShardedConfig) -> int:
 
 def host_weight_bytes(model: ShardedConfig) -> int:
     """In pinned host memory, for all devices together."""
-    return model.devices.count * spec_bytes(shared_specs(model), "pinned_host")
+    return model.devices.count * spec_bytes(_specs(model, inventory.shared(model)), "pinned_host")
 
 
 def load_weights(model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
     """The host holds one layer at a time."""
     weights = Weights(load_shared(model, checkpoint), [])
-    for index in range(model.config.layers):
-        weights.layers.append(load_layer(model, checkpoint, index))
-        report_progress(f"Loading {label}", index + 1, model.config.layers, "layer")
+    for block, layers in enumerate(model.config.blocks):
+        weights.layers.append(load_layer(model, checkpoint, block))
+        report_progress(f"Loading {label}", layers.stop, model.config.layers, "layer")
     return weights
+
+
+def load_mtp_weights(head: ShardedConfig, checkpoint: Checkpoint, target: Weights) -> Weights:
+    """Its embedding and its output matrix are the target's own arrays."""
+    tensors = checkpoint.read_mtp() | {"target_norm": np.asarray(target.shared["final_norm"])}
+    borrowed = {name: target.shared[name] for name in inventory.tables(head)}
+    shared = _place(head, inventory.shared(head), tensors) | borrowed
+    return Weights(shared, [_place(head, inventory.layer(head, 0), tensors)])
 
 
 def load_shared(model: ShardedConfig, checkpoint: Checkpoint) -> Named:
     return _place(model, inventory.shared(model), checkpoint.read_shared())
 
 
-def load_layer(model: ShardedConfig, checkpoint: Checkpoint, index: int) -> Named:
-    return _place(model, _layer(model, index), checkpoint.read_layer(index))
+def load_layer(model: ShardedConfig, checkpoint: Checkpoint, block: int) -> Named:
+    layers = model.config.blocks[block]
+    return _block([_place(model, inventory.layer(model, index), checkpoint.read_layer(index)) for index in layers])
+
+
+def read_plain_layer(model: ShardedConfig, checkpoint: Checkpoint, index: int) -> dict[str, np.ndarray]:
+    """On the host, as a lone device's layer takes them. Quantised matrices are widened, so all layers are alike."""
+    assert model.devices.count == 1
+    plain = dataclasses.replace(model, config=dataclasses.replace(model.config, schemes=None))
+    tensors = {name: dequantised(tensor) for name, tensor in checkpoint.read_layer(index).items()}
+    return {name: weight.cut(tensors, 0) for name, weight in inventory.layer(plain, index).items()}
 
 
 def load_stream_weights(model: ShardedConfig, tensors: Mapping[str, np.ndarray]) -> Weights:
@@ -89,8 +108,9 @@ def load_stream_weights(model: ShardedConfig, tensors: Mapping[str, np.ndarray])
     return Weights(_place(model, inventory.stream_ends(model), tensors), placed)
 
 
-def _layer(model: ShardedConfig, index: int) -> Inventory:
-    return inventory.layer(model, model.config.layer_schemes(index))
+def _block(layers: list[Named]) -> Named:
+    *recurrent, attention = layers
+    return attention | {"recurrent": recurrent} if recurrent else attention
 
 
 def _specs(model: ShardedConfig, weights: Inventory) -> Named:
@@ -106,7 +126,8 @@ def _spec(model: ShardedConfig, weight: Weight) -> Any:
 
 def _dtype(model: ShardedConfig, weight: Weight) -> np.dtype:
     """AWQ folds scales into norms and biases, in float16. Those act on float32, so they need not be rounded."""
-    return jnp.dtype("float32" if model.config.schemes and len(weight.shape) == 1 else model.dtype)
+    holds_scales = model.config.schemes and len(weight.shape) == 1
+    return jnp.dtype("float32" if weight.float32 or holds_scales else model.dtype)
 
 
 def _place(model: ShardedConfig, weights: Inventory, tensors: Tensors) -> Named:

@@ -11,9 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from checkpoints_convert import Checkpoint, dequantised
-from checkpoints_convert.shapes import projections
 from specstream_jax.core.progress import report_progress
-from specstream_jax.models import DecoderLayer, ShardedConfig, StreamEnds, Vocabulary
+from specstream_jax.models import DecoderLayer, ShardedConfig, StreamEnds, Vocabulary, read_plain_layer
 from specstream_jax.training.batches import Pack
 
 Tensors = Mapping[str, Any]  # arrays, on the host or the devices
@@ -41,13 +40,8 @@ def read_frozen(model: ShardedConfig, checkpoint: Checkpoint) -> Frozen:
     """Quantised matrices are widened, so that all layers are alike and can be stacked."""
     config, dtype, stacks = model.config, jnp.dtype(model.dtype), dict[str, np.ndarray]()
     assert config.streams
-    fused = projections(config) | {"gate_up": ("gate", "up")} | {"qkv_bias": ("q_bias", "k_bias", "v_bias")}
     for index in range(config.layers):
-        layer = {name: dequantised(tensor) for name, tensor in checkpoint.read_layer(index).items()}
-        for name, parts in fused.items():
-            if parts[0] in layer:
-                layer[name] = np.concatenate([layer.pop(part) for part in parts], -1 if name == "qkv_bias" else -2)
-        for name, tensor in layer.items():
+        for name, tensor in read_plain_layer(model, checkpoint, index).items():
             if name not in stacks:
                 stacks[name] = np.empty((config.layers, *tensor.shape), dtype)
             stacks[name][index] = tensor

@@ -52,6 +52,11 @@ def train_streams(
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"{output} exists. Choose another output, or delete it.")
     base, _, tokenizer, template = open_models(options)
+    if base.config.recurrent_layers:
+        raise ValueError(
+            f"Speculative streams do not support {base.config.family}, whose Gated DeltaNet layers keep a state. "
+            "It drafts without training: use drafter=auto."
+        )
     if base.config.schemes and training.mode == "finetune":
         raise ValueError(
             f"mode=finetune changes the model's weights, and those of {options.model} are quantised. "
