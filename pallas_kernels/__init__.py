@@ -1,4 +1,4 @@
-"""Attention as a fold over blocks of keys and values, and the grouped matmul of experts. Arrays in, arrays out."""
+"""Attention as a fold over blocks of keys and values, the grouped matmul of experts, and DeltaNet's recurrence."""
 
 from pallas_kernels.backends import choose_backend
 from pallas_kernels.contract import MERGE_FIELDS, Backend, Heads, Source, Tiling, TreeMask

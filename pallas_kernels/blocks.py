@@ -22,6 +22,8 @@ from pallas_kernels.contract import (
     Work,
     check_fold_shapes,
 )
+from pallas_kernels.delta_net import xla as xla_delta
+from pallas_kernels.delta_net.contract import Accepted, DeltaWork, Memory, Tokens
 from pallas_kernels.state import SoftmaxState, state_shapes
 
 SMALLEST_DOT = 16  # tensor cores take nothing narrower
@@ -130,6 +132,12 @@ class BlockedBackend(abc.ABC):
         self, tiles: Float[Array, "tiles tile in"], weights: Float[Array, "groups out in"], groups: Int[Array, "tiles"]
     ) -> Float[Array, "tiles tile out"]:
         return pallas_matmul.grouped_matmul(tiles, weights, groups, self.interpret)
+
+    def delta_rule(self, memory: Memory, tokens: Tokens, work: DeltaWork, runs: bool) -> tuple[Array, Memory]:
+        return xla_delta.delta_rule(memory, tokens, work, runs)
+
+    def delta_commit(self, memory: Memory, accepted: Accepted) -> Memory:
+        return xla_delta.delta_commit(memory, accepted)
 
     @abc.abstractmethod
     def _call(

@@ -20,6 +20,7 @@ import chex
 import jax
 from jaxtyping import Array, Float, Int, Shaped
 
+from pallas_kernels.delta_net.contract import DeltaKernels
 from pallas_kernels.state import SoftmaxState
 
 STATE_ROW, FIRST_ROW, ROW_COUNT, SPANS = range(4)
@@ -77,7 +78,7 @@ class Tiling(NamedTuple):
     parallel_lines: int = 1  # that fill the device. With one, keys are never split, and a state row is a query row
 
 
-class Backend(Protocol):
+class Backend(DeltaKernels, Protocol):
     @property
     def name(self) -> str: ...
 

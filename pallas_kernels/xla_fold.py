@@ -15,6 +15,8 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import quantised_kv
 from pallas_kernels.contract import FIRST_ROW, ROW_COUNT, SPANS, Heads, Queries, Source, Tiling, Work, check_fold_shapes
 from pallas_kernels.cpu_sums import MOST_SUMS, joint_sums
+from pallas_kernels.delta_net import xla as xla_delta
+from pallas_kernels.delta_net.contract import Accepted, DeltaWork, Memory, Tokens
 from pallas_kernels.state import SoftmaxState, absorb, normalised, nothing_seen, power, reference_point, score_scale
 
 # A line costs as much as its tile, so the short lines of a batch get a small tile and a prefill a large one.
@@ -85,6 +87,12 @@ class XlaBackend:
 
         products = jnp.zeros((*tiles.shape[:2], weights.shape[1]), jnp.float32)
         return lax.fori_loop(0, (groups >= 0).sum(), multiply, products)
+
+    def delta_rule(self, memory: Memory, tokens: Tokens, work: DeltaWork, runs: bool) -> tuple[Array, Memory]:
+        return xla_delta.delta_rule(memory, tokens, work, runs)
+
+    def delta_commit(self, memory: Memory, accepted: Accepted) -> Memory:
+        return xla_delta.delta_commit(memory, accepted)
 
 
 def _joined(sources: Sequence[Source], work: Int[Array, "lines fields"]) -> tuple[Sequence[Source], Array]:

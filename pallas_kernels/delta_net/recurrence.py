@@ -1,0 +1,129 @@
+"""One layer's convolution and recurrence over a pass."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.delta_net.contract import DeltaKernels, DeltaWork, Line, Memory, Sizes, Tokens
+from pallas_kernels.delta_net.planning import FRONTIER, PASS, SOURCES, WINDOW, Plan, Segments, fill_plan
+
+Mixed = Float[Array, "num_tokens channels"]
+Gate = Float[Array, "num_tokens value_heads"]
+
+_NORM_EPSILON = 1e-6
+_LEAST_LOG_DECAY = -1e4  # it forgets as much as minus infinity does, and may be multiplied by zero
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """For passes of one shape."""
+
+    sizes: Sizes
+    num_tokens: int  # padding included
+    requests: int  # the most in a pass
+    rows: int  # of the frontier
+    backend: DeltaKernels
+
+    @property
+    def plan_size(self) -> int:
+        return sum(map(math.prod, self._plan_shapes))
+
+    def plan(self, segments: Segments) -> Int[np.ndarray, "plan_size"]:
+        """On the host, once for all layers."""
+        flat = np.zeros(self.plan_size, np.int32)
+        fill_plan(self._unpack(flat), segments)
+        return flat
+
+    @functools.partial(jax.jit, static_argnames=("self", "runs"), inline=True)  # traced once for all layers
+    def apply(
+        self,
+        memory: Memory,
+        plan: Int[Array, "plan_size"],
+        convolution: Float[Array, "taps channels"],
+        mixed: Mixed,
+        log_decay: Gate,
+        beta: Gate,
+        runs: bool = True,
+    ) -> tuple[Float[Array, "num_tokens value_heads value_dim"], Memory]:
+        """Padding gives zeros. Memory that is donated changes in place. Without `runs`, no segment may write."""
+        parts = self._unpack(plan)
+        lines = Line(*parts.lines.T)
+        mixed = mixed.astype(memory.mixed.dtype)  # so that a token counts the same here as from a window
+        taps = [_read_taps(memory, mixed, column) for column in parts.taps.T]
+        convolved = sum(
+            weight * tap.astype(jnp.float32) for weight, tap in zip(convolution, [*taps, mixed], strict=True)
+        )
+        tokens = Tokens(*self._heads(jax.nn.silu(convolved)), jnp.maximum(log_decay, _LEAST_LOG_DECAY), beta)
+
+        windows = _read_taps(memory, mixed, parts.windows) if runs else None
+        # All reads come before the writes, or XLA would copy the arrays.
+        memory, tokens, windows = lax.optimization_barrier((memory, tokens, windows))
+        if windows is not None:
+            memory = memory._replace(window=_put(memory.window, jnp.where(lines.writes, lines.slot, -1), windows))
+        rows = parts.tree_rows - 1
+        memory = memory._replace(
+            mixed=_put(memory.mixed, rows, _take(mixed, parts.tree_tokens)),
+            keys=_put(memory.keys, rows, _take(tokens.keys, parts.tree_tokens)),
+            log_decay=_put(memory.log_decay, rows, _take(tokens.log_decay, parts.tree_tokens)),
+        )
+
+        outputs, memory = self.backend.delta_rule(
+            memory, tokens, DeltaWork(parts.lines, parts.enter, parts.leave), runs
+        )
+        real = jnp.arange(self.num_tokens) < lines.size.sum()
+        return jnp.where(real[:, None, None], outputs, 0.0), memory
+
+    def _heads(self, convolved: Mixed) -> tuple[Array, Array, Array]:
+        sizes = self.sizes
+        key_channels = sizes.key_heads * sizes.key_dim
+        both = convolved[:, : 2 * key_channels].reshape(-1, 2, sizes.key_heads, sizes.key_dim)
+        both *= lax.rsqrt(jnp.square(both).sum(-1, keepdims=True) + _NORM_EPSILON)
+        values = convolved[:, 2 * key_channels :].reshape(-1, sizes.value_heads, sizes.value_dim)
+        return both[:, 0] * sizes.key_dim**-0.5, both[:, 1], values
+
+    @functools.cached_property
+    def _plan_shapes(self) -> Plan:
+        window = self.sizes.taps - 1
+        tree_tokens = min(self.num_tokens, self.rows)
+        return Plan(
+            lines=(self.requests, len(Line._fields)),
+            enter=(self.rows,),
+            leave=(self.rows,),
+            taps=(self.num_tokens, window),
+            windows=(self.requests, window),
+            tree_tokens=(tree_tokens,),
+            tree_rows=(tree_tokens,),
+        )
+
+    def _unpack(self, flat: Any) -> Plan:
+        shapes = self._plan_shapes
+        bounds = itertools.pairwise([0, *itertools.accumulate(map(math.prod, shapes))])
+        return Plan(*(flat[first:end].reshape(shape) for (first, end), shape in zip(bounds, shapes, strict=True)))
+
+
+def _read_taps(memory: Memory, mixed: Mixed, taps: Int[Array, "*taps"]) -> Float[Array, "*taps channels"]:
+    sources = lax.rem(taps, SOURCES)
+    rows = lax.div(taps, SOURCES)
+    arrays = {PASS: mixed, FRONTIER: memory.mixed, WINDOW: lax.collapse(memory.window, 0, 2)}
+    inputs = jnp.zeros((), mixed.dtype)
+    for source, array in arrays.items():
+        chosen = sources == source
+        inputs = jnp.where(chosen[..., None], _take(array, jnp.where(chosen, rows, 0)), inputs)
+    return inputs
+
+
+def _take(array: Array, rows: Array) -> Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _put(array: Array, rows: Array, values: Array) -> Array:
+    """A negative row is left out."""
+    return array.at[rows].set(values, mode="drop", wrap_negative_indices=False)
