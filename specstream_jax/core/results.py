@@ -77,11 +77,13 @@ class Stats:
     preemptions: int
     draft_outages: int  # times that a draft in another process failed, and decoding went on without it
     draft_messages_dropped: int  # stale, repeated or malformed
-    device_kv_used_bytes: int  # on each device: pages in use, staging, frontiers and the drafter's KV
+    device_kv_used_bytes: int  # on each device: pages in use, staging, frontiers, all state slots and the drafter's KV
     peak_device_kv_bytes: int
     host_kv_used_bytes: int  # by running requests
     host_kv_cached_bytes: int  # kept for later requests, until the room is needed
     draft_copy_bytes: int = 0  # of device_kv_used_bytes: the 4-bit copies from which the target drafts for itself
+    state_bytes: int = 0  # of device_kv_used_bytes: the recurrent state of a hybrid model's running requests
+    snapshot_bytes: int = 0  # of host_kv_cached_bytes: states from which later requests can resume
 
     def __str__(self) -> str:
         lines = []

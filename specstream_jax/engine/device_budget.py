@@ -4,6 +4,7 @@ import dataclasses
 
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
+from specstream_jax.engine.state_budget import slot_bytes
 from specstream_jax.executor import ProgramSet
 from specstream_jax.executor.program_set import default_program_set
 from specstream_jax.models import ShardedConfig, weight_bytes
@@ -12,6 +13,7 @@ GPU_RESERVE = 512 << 20  # for the autotuner, library workspaces and fragmentati
 _CPU_POOL = 1 << 30
 _TABLE_SHARE = 1 / 8  # of the KV budget. Embedding tables that take more of a GPU go to host memory
 _REFRESH_BATCHES = 4  # a step's scores for the draft copy and its packed words, in large transfer batches
+_RECURRENCE_ARRAYS = 12  # that a recurrent layer holds at once, in units of its values
 
 
 def working_bytes(model: ShardedConfig, program_set: ProgramSet) -> int:
@@ -19,11 +21,12 @@ def working_bytes(model: ShardedConfig, program_set: ProgramSet) -> int:
     config = model.config
     mlp = 3 * model.intermediate_size
     if config.experts:
-        mlp = (mlp + 2 * config.hidden_size) * (config.experts.per_token + 2)
+        mlp = (mlp + 2 * config.hidden_size) * (config.experts.per_token + 2) + 3 * model.shared_expert_size
     projections = model.kv_heads * (model.group + 2) * config.head_dim
+    recurrence = _RECURRENCE_ARRAYS * model.delta_net.value_heads * model.delta_net.value_dim if model.delta_net else 0
     # The softmax state with its queries, and the hidden states of this round and the last.
     between_programs = program_set.max_tokens * (3 * projections + 2 * config.hidden_size)
-    layer = program_set.max_tokens * (max(mlp, 6 * projections) + 3 * config.hidden_size)
+    layer = program_set.max_tokens * (max(mlp, 6 * projections, recurrence) + 3 * config.hidden_size)
     # The head's logits, whole and in tiles, and what the sampler makes of one tile.
     logits = (2 * program_set.head_buckets[-1] + 10 * program_set.sampler_rows) * config.vocab_size
     refresh = _REFRESH_BATCHES * program_set.transfer_bytes
@@ -81,14 +84,18 @@ def device_budget(options: Options, models: list[ShardedConfig], free: int, prog
 
 def _room_for_kv(models: list[ShardedConfig], free: int, program_set: ProgramSet) -> int:
     reserve = GPU_RESERVE if models[0].devices.platform == "gpu" else 0
-    return free - sum(map(weight_bytes, models)) - working_bytes(models[0], program_set) - reserve
+    working = working_bytes(models[0], program_set)
+    # An MTP head keeps the target's hidden states of a pass and of each request's last round, beside its own.
+    working += sum(4 * 4 * program_set.max_tokens * model.config.hidden_size for model in models if model.is_mtp_head)
+    return free - sum(map(weight_bytes, models)) - working - reserve
 
 
 def _cpu_budget(options: Options, models: list[ShardedConfig], available: int) -> int:
     """A CPU's "device" is the same memory as its host, and the pool is taken up front, so it is kept modest."""
     context = sum(model.max_context * model.kv_layout(options.chunk_tokens).token_bytes for model in models)
+    states = (options.max_num_seqs or 1) * slot_bytes(models)
     # Pallas's interpreter copies the pool often.
     least = _CPU_POOL >> 8 if options.attention_backend == "pallas" else _CPU_POOL
     # Rounding keeps the pool's shape, and so the compiled programs, the same from run to run.
     most = 1 << (max(available // 2, 1).bit_length() - 1)
-    return min(max(least, 2 * context), most)
+    return min(max(least, 2 * context) + 2 * states, most)

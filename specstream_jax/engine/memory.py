@@ -1,4 +1,4 @@
-"""Divides memory among weights, working space and KV. It allocates nothing, so it can also predict."""
+"""Divides memory among weights, working space, KV and state. It allocates nothing, so it can also predict."""
 
 import contextlib
 import dataclasses
@@ -13,6 +13,7 @@ from pallas_kernels.blocks import BlockedBackend
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
 from specstream_jax.drafting.width import Widths, width_choices
+from specstream_jax.engine import state_budget
 from specstream_jax.engine.admission import Limits, longest_request
 from specstream_jax.engine.device_budget import GPU_RESERVE, device_budget, place_embeddings, working_bytes
 from specstream_jax.engine.kernels.tuned import DEFAULTS, Tuned
@@ -50,9 +51,20 @@ class MemoryPlan:
         return [self.target, self.draft] if self.draft else [self.target]
 
     @property
+    def draft_tiering(self) -> Tiering:
+        """A draft offloads nothing."""
+        snapshots = self.tiering.snapshots if self.draft and self.draft.state else 0
+        return dataclasses.replace(self.tiering, tail_tokens=0, host_chunks=0, eager=False, snapshots=snapshots)
+
+    @property
     def device_kv_bytes(self) -> int:
-        """Allocated on each device."""
+        """Allocated on each device, with any recurrent state."""
         return sum(shape.kv_bytes for shape in self.shapes)
+
+    @property
+    def device_state_bytes(self) -> int:
+        """Of `device_kv_bytes`: all slots, and the recurrence's frontier."""
+        return sum(shape.state.bytes for shape in self.shapes if shape.state)
 
     @property
     def device_tokens(self) -> int:
@@ -65,6 +77,11 @@ class MemoryPlan:
     @property
     def host_kv_bytes(self) -> int:
         return self.host_tokens * self.target.layout.token_bytes * self.target.model.devices.count
+
+    @property
+    def host_snapshot_bytes(self) -> int:
+        """With `host_kv_bytes`, this makes up the host's budget."""
+        return self.tiering.snapshots * state_budget.snapshot_bytes([shape.model for shape in self.shapes])
 
     @property
     def host_weight_bytes(self) -> int:
@@ -81,7 +98,16 @@ class MemoryPlan:
             f"KV capacity: {self.device_tokens:,} tokens on the device ({format_bytes(self.device_kv_bytes)} on each "
             f"of {model.devices.count} {model.devices.platform}) and {self.host_tokens:,} in host memory "
             f"({format_bytes(self.host_kv_bytes)}). Longest request: {min(self.longest_request, model.max_context):,} "
-            f"tokens. Attention: {self.target.backend.name}."
+            f"tokens. Attention: {self.target.backend.name}.{self._describe_state()}"
+        )
+
+    def _describe_state(self) -> str:
+        if not self.device_state_bytes:
+            return ""
+        return (
+            f" Recurrent state: {self.limits.max_requests} requests at once ({format_bytes(self.device_state_bytes)} "
+            f"of each device's KV budget), and {self.tiering.snapshots:,} snapshots for the prefix cache "
+            f"({format_bytes(self.host_snapshot_bytes)} of host memory)."
         )
 
 
@@ -158,21 +184,30 @@ def _plan(
             max_tokens //= 2
         prefill_chunk_tokens = min(max_tokens, max(options.chunk_tokens, _FEWEST_TOKENS))
     program_set = program_set.ending_at(max_tokens)
-    limits = Limits(options.max_num_seqs, max_tokens, prefill_chunk_tokens, width, target.rows_per_node)
+    requests = state_budget.most_requests(options, models, budget)
+    rows = state_budget.frontier_rows(models, budget, requests, widths, max_tokens)
+    limits = Limits(requests, max_tokens, prefill_chunk_tokens, width, target.rows_per_node, max_decoding_rows=rows)
+    tiering = _tiering(options, models, host_budget)
 
-    may_offload = target.max_context >= options.tail_tokens + options.chunk_tokens
-    chunk_bytes = target.kv_layout(options.chunk_tokens).chunk_bytes * target.devices.count
-    host_chunks = host_budget // chunk_bytes if may_offload else 0
-    tiering = Tiering(options.tail_tokens, host_chunks, options.residency == "offload", options.prefix_cache)
-
-    shapes = [without_pool(options, model, program_set, tuned[model]) for model in models]
-    if host_chunks:
+    shapes = [_with_state(without_pool(options, model, program_set, tuned[model]), limits) for model in models]
+    if tiering.host_chunks:
         shapes[0] = _with_streaming(options, shapes[0], int(budget * _SPEED_SHARE))
         if widths.self_drafts:
             shapes[0] = _with_draft_copy(options, shapes[0], budget, tiering)
     pages = pool_pages(options, shapes, budget, limits, tiering)
     shapes = [dataclasses.replace(shape, pool_pages=count) for shape, count in zip(shapes, pages, strict=True)]
     return MemoryPlan(shapes[0], shapes[1] if len(shapes) > 1 else None, tiering, limits, widths)
+
+
+def _tiering(options: Options, models: list[ShardedConfig], host_budget: int) -> Tiering:
+    target = models[0]
+    snapshots = state_budget.snapshot_count(options, models, host_budget)
+    for_chunks = host_budget - snapshots * state_budget.snapshot_bytes(models)
+    may_offload = target.max_context >= options.tail_tokens + options.chunk_tokens
+    chunk_bytes = target.kv_layout(options.chunk_tokens).chunk_bytes * target.devices.count
+    host_chunks = for_chunks // chunk_bytes if may_offload else 0
+    eager = options.residency == "offload"
+    return Tiering(options.tail_tokens, host_chunks, eager, options.prefix_cache, snapshots=snapshots)
 
 
 def without_pool(
@@ -188,8 +223,13 @@ def without_pool(
         program_set=program_set,
         pool_pages=0,
         staging_slots=0,
-        max_requests=options.max_num_seqs,
+        max_requests=options.most_requests,
     )
+
+
+def _with_state(shape: ExecutorShape, limits: Limits) -> ExecutorShape:
+    state = state_budget.state_shape(shape.model, limits.max_requests, limits.max_decoding_rows)
+    return dataclasses.replace(shape, max_requests=limits.max_requests, state=state)
 
 
 def _with_streaming(options: Options, shape: ExecutorShape, spare_bytes: int) -> ExecutorShape:

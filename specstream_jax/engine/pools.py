@@ -23,11 +23,7 @@ def pool_pages(
     room = budget - fixed
     least = layout.pages_for(limits.max_width) + 1
     if room < least * page_bytes:
-        remedy = "Raise device_kv_bytes" if options.device_kv_bytes is not None else "Free some device memory"
-        raise ValueError(
-            f"A device KV budget of {format_bytes(budget)} is too small: staging, the frontier and the first pages "
-            f"take {fixed + least * page_bytes:,} bytes. {remedy}, or lower chunk_tokens."
-        )
+        raise _too_small(options, shapes, budget, fixed + least * page_bytes)
     usable = _usable_pages(target, limits, tiering)
     if len(shapes) == 1:
         return [min(usable, room // layout.page_bytes)]
@@ -48,6 +44,20 @@ def pool_pages(
     share = min(share, room - essential * layout.page_bytes)
     draft_pages = min(draft_usable, max(least, share // draft_page_bytes))
     return [min(usable, (room - draft_pages * draft_page_bytes) // layout.page_bytes), draft_pages]
+
+
+def _too_small(options: Options, shapes: list[ExecutorShape], budget: int, needed: int) -> ValueError:
+    remedy = "Raise device_kv_bytes" if options.device_kv_bytes is not None else "Free some device memory"
+    parts = "staging, the frontier and the first pages"
+    to_lower = "chunk_tokens"
+    if slot_bytes := sum(shape.state_bytes for shape in shapes):
+        requests = shapes[0].max_requests
+        parts = f"recurrent state ({requests} x {format_bytes(slot_bytes)}), {parts}"
+        to_lower = "max_num_seqs, widths or chunk_tokens" if requests > 1 else "widths or chunk_tokens"
+    return ValueError(
+        f"A device KV budget of {format_bytes(budget)} is too small: {parts} take {needed:,} bytes. "
+        f"{remedy}, or lower {to_lower}."
+    )
 
 
 def _pages_to_self_draft(target: ExecutorShape, essential: int) -> int:

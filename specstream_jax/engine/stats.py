@@ -51,9 +51,11 @@ class Counters:
         self._peak_bytes = max(self._peak_bytes, self._device_bytes(drafter))
 
     def stats(self, drafter: Drafter) -> Stats:
-        chunks = self._executor.cache.chunks
-        draft_copy = self._executor.cache.draft_copy
+        cache = self._executor.cache
+        chunks = cache.chunks
+        draft_copy = cache.draft_copy
         layout = self._executor.shape.layout
+        snapshots = sum(each.cache.snapshots.host_bytes for each in (self._executor, *drafter.executors))
         return Stats(
             output_tokens=self._output_tokens,
             rounds=self._rounds,
@@ -69,8 +71,10 @@ class Counters:
             device_kv_used_bytes=self._device_bytes(drafter),
             peak_device_kv_bytes=self._peak_bytes,
             host_kv_used_bytes=(chunks.host_bytes - chunks.unused_host_bytes) * layout.devices.count,
-            host_kv_cached_bytes=chunks.unused_host_bytes * layout.devices.count,
+            host_kv_cached_bytes=(chunks.unused_host_bytes + snapshots) * layout.devices.count,
             draft_copy_bytes=draft_copy.tokens * layout.token_bytes if draft_copy else 0,
+            state_bytes=cache.slots.used * self._executor.shape.state_bytes,
+            snapshot_bytes=snapshots * layout.devices.count,
         )
 
     def _device_bytes(self, drafter: Drafter) -> int:

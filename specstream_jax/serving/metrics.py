@@ -114,6 +114,8 @@ class Metrics:
         scheduler = self._engine.scheduler
         fixed = self._idle.device_kv_used_bytes
         usage = (stats.device_kv_used_bytes - fixed) / (self._plan.device_kv_bytes - fixed)
+        host_capacity = self._plan.host_kv_bytes + self._plan.host_snapshot_bytes
+        state_capacity = self._plan.limits.max_requests * self._plan.target.state_bytes
         gauges = {
             "vllm:num_requests_running": (len(scheduler.running), "Requests that hold KV."),
             "vllm:num_requests_waiting": (len(scheduler.waiting) + self.held_back, "Requests in the queue."),
@@ -122,7 +124,10 @@ class Metrics:
             "specstream:device_kv_capacity_bytes": (self._plan.device_kv_bytes, "Room for KV on each device."),
             "specstream:host_kv_used_bytes": (stats.host_kv_used_bytes, "Running requests' KV in host memory."),
             "specstream:host_kv_cached_bytes": (stats.host_kv_cached_bytes, "Host KV kept for later requests."),
-            "specstream:host_kv_capacity_bytes": (self._plan.host_kv_bytes, "Room for KV in host memory."),
+            "specstream:host_kv_capacity_bytes": (host_capacity, "Room for KV and snapshots in host memory."),
+            "specstream:state_used_bytes": (stats.state_bytes, "Running requests' recurrent state on each device."),
+            "specstream:state_capacity_bytes": (state_capacity, "Room for recurrent state on each device."),
+            "specstream:snapshot_bytes": (stats.snapshot_bytes, "Of the cached host KV, snapshots of that state."),
             "specstream:width": (self._engine.widths.width, "Tokens verified for each request and round."),
         }
         totals = {name: (getattr(stats, field), text) for name, (field, text) in _TOTALS.items()}

@@ -39,6 +39,7 @@ def papers_machine(test_data, pair, **options):
 
 def cache_without_arrays(plan):
     store = SimpleNamespace(layout=plan.target.layout, pool_pages=plan.target.pool_pages, copy_shape=plan.target.copy)
+    store.state = None
     store.copy_to_host = lambda *_: HostCopy(())
     store.add_to_copy = lambda *_: None
     return KVCache(store, plan.tiering)
