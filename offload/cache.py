@@ -1,6 +1,7 @@
 """The histories of the running requests: their pages, their chunks, and the prefixes that they share."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 from offload.chunk_store import ChunkStore
 from offload.chunk_table import ChunkTable
@@ -10,6 +11,7 @@ from offload.pages import PageAllocator
 from offload.placement import Placement, Tiering
 from offload.state.slots import SlotAllocator
 from offload.state.snapshots import Snapshots
+from offload.state.store import Snapshot
 from offload.store import KVStore
 
 
@@ -29,9 +31,9 @@ class KVCache:
         copy_shape = self._store.copy_shape
         self.draft_copy = Directory(copy_shape, self.pages) if copy_shape else None
         self.chunks = ChunkTable(self._store, self.pages, host_budget, self.tiering.share_prefixes, self.draft_copy)
-        state = self._state and self._state.shape
-        self.slots = SlotAllocator(state.slots if state else 0)
-        self.snapshots = Snapshots(self.tiering.snapshots, state.layout.slot_bytes if state else 0)
+        self.slots = SlotAllocator(self._state.shape.slots if self._state else 0)
+        snapshots = self.tiering.snapshots if self.tiering.share_prefixes else 0
+        self.snapshots = Snapshots(self.layout, self._state, snapshots, self._chunk_store)
         self.histories: list[History] = []
         self.placement = Placement(self.layout, self.tiering, self.pages, self.chunks, self.histories, self.draft_copy)
 
@@ -55,27 +57,52 @@ class KVCache:
     def close(self, history: History) -> None:
         self._save(history)
         self.histories.remove(history)
-        self.pages.release(history.pages)
-        for chunk in reversed(history.chunks):
-            self.chunks.release(chunk)
+        self._empty(history)
+        self.snapshots.forget(history)
         if history.slot != NO_SLOT:
             self.slots.release(history.slot)
         history.slot = NO_SLOT
-        history.length = 0
-        history.chunks = []
-        history.pages = []
 
     def reuse_prefix(self, history: History, most_tokens: int) -> int:
-        """Extends the history, up to `most_tokens`, with KV that is already there. Returns the tokens gained."""
-        if self._state:
-            return 0
+        """Extends the history, up to `most_tokens`, with KV that is already there. Returns the tokens gained.
+
+        With recurrent layers, that is only as far as the deepest snapshot.
+        """
         start = history.length
-        while self._reuse_chunk(history, most_tokens) or self._reuse_pages(history, most_tokens):
-            pass
+        if self._state:
+            self._resume(history, most_tokens)
+        else:
+            self._extend(history, most_tokens)
         if history.length > start:
             self.placement.offload_ahead(spare_pages=0)
+        if history.length > start or self._state:  # `prefilled` may have taken an offloaded chunk too
             self.placement.load_back_tail(history)
         return history.length - start
+
+    def plan_snapshots(self, history: History, most_tokens: int, boundaries: Sequence[int] = ()) -> None:
+        """For a prompt of which so many tokens can be reused, and whose messages end at `boundaries`."""
+        self.snapshots.plan(history, most_tokens, boundaries)
+
+    def chunk_end(self, history: History, end: int) -> int:
+        """Of its next prefill chunk: `end`, or earlier if a snapshot is due."""
+        return min([end, *self.snapshots.due(history)])
+
+    def coming_prefixes(self, history: History) -> list[int]:
+        """The next lengths at which its prefill leaves something that other requests can go on from."""
+        if self._state:
+            return self.snapshots.due(history)
+        return [(history.length // self.layout.page_tokens + 1) * self.layout.page_tokens]
+
+    def prefilled(self, history: History, tokens: int) -> None:
+        """As `grow`, for a prefill chunk that has been issued, and before any later pass is."""
+        end = history.length + tokens
+        due = self.snapshots.due(history)
+        # It may have read cached text again for the state alone. A repeat will find the cache's KV, rounded otherwise.
+        while due and (self._reuse_chunk(history, end) or self._reuse_page(history, end)):
+            pass
+        self.grow(history, end - history.length)
+        if end in due:
+            self.snapshots.take(history)
 
     def missing_pages(self, history: History, tokens: int) -> int:
         """That it needs for so many more tokens."""
@@ -129,6 +156,46 @@ class KVCache:
     def _chunk_key(self, keys: PrefixKeys, index: int) -> bytes:
         return keys[(index + 1) * self.layout.chunk_pages - 1]
 
+    def _empty(self, history: History) -> None:
+        self.pages.release(history.pages)
+        for chunk in reversed(history.chunks):
+            self.chunks.release(chunk)
+        history.length = 0
+        history.chunks = []
+        history.pages = []
+
+    def _resume(self, history: History, most_tokens: int) -> None:
+        if not history.length:
+            self._load_with_state(history, most_tokens)
+        matched = self._cached_length(history, most_tokens)
+        self.snapshots.note_match(history, matched)
+        for length in self.snapshots.lengths(history, matched):
+            if self._cached_length(history, length) == length:  # not so inside an offloaded chunk
+                self._extend(history, length)
+                self.snapshots.restore(history)
+                return
+
+    def _cached_length(self, history: History, most_tokens: int) -> int:
+        """To which `_extend` would bring it, without the chunk store."""
+        layout = self.layout
+        length = history.length
+        while True:
+            chunk = length // layout.chunk_tokens
+            page = length // layout.page_tokens
+            chunk_end = (chunk + 1) * layout.chunk_tokens
+            page_end = (page + 1) * layout.page_tokens
+            if chunk_end <= most_tokens and self._chunk_key(history.keys, chunk) in self.chunks.by_key:
+                length = chunk_end
+            elif page_end <= most_tokens and self.pages.find(history.keys[page]) is not None:
+                length = page_end
+            else:
+                return length
+
+    def _extend(self, history: History, most_tokens: int) -> None:
+        sources = (self._reuse_chunk, self._reuse_page, self._load)
+        while any(source(history, most_tokens) for source in sources):
+            pass
+
     def _reuse_chunk(self, history: History, most_tokens: int) -> bool:
         index = len(history.chunks)
         end = (index + 1) * self.layout.chunk_tokens
@@ -138,18 +205,16 @@ class KVCache:
             history.length = end
         return chunk is not None
 
-    def _reuse_pages(self, history: History, most_tokens: int) -> bool:
+    def _reuse_page(self, history: History, most_tokens: int) -> bool:
         index = history.length // self.layout.page_tokens
         end = (index + 1) * self.layout.page_tokens
-        if end > most_tokens:
-            return False
-        page = self.pages.find(history.keys[index])
+        page = self.pages.find(history.keys[index]) if end <= most_tokens else None
         if page is None:
-            return self._load(history, most_tokens)
+            return False
         kept = index - len(history.chunks) * self.layout.chunk_pages
         self.pages.hold([page])
-        self.pages.release(history.pages[kept:])
-        history.pages[kept:] = [page]
+        self.pages.release(history.pages[kept : kept + 1])
+        history.pages[kept : kept + 1] = [page]
         self.grow(history, end - history.length)
         return True
 
@@ -167,6 +232,8 @@ class KVCache:
         layout = self.layout
         first_page = len(history.chunks) * layout.chunk_pages
         end_page = min(first_page + layout.chunk_pages, most_tokens // layout.page_tokens)
+        if end_page * layout.page_tokens <= history.length:
+            return False
         key = history.keys.shared()[end_page - 1]
         if not (self._chunk_store.contains(key) and self.placement.make_room(end_page - first_page)):
             return False
@@ -178,6 +245,20 @@ class KVCache:
         self.grow(history, len(pages) * layout.page_tokens)
         self.placement.offload_ahead(spare_pages=0)
         return True
+
+    def _load_with_state(self, history: History, most_tokens: int) -> None:
+        """From the chunk store, all of an empty history's full pages or none."""
+        pages = most_tokens // self.layout.page_tokens
+        if self._chunk_store is None or self._state is None or not pages:
+            return
+        states = self._chunk_store.load_state(history.keys.shared()[pages - 1])
+        if states is None:
+            return
+        self._extend(history, most_tokens)
+        if history.length == pages * self.layout.page_tokens:
+            self._state.restore(history.slot, cast(Snapshot, states))
+        else:
+            self._empty(history)
 
     def _save(self, history: History) -> None:
         """Offers the chunk store the full pages that follow the history's last chunk."""

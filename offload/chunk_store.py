@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 Layers = Sequence[Shaped[np.ndarray, "chunk_pages 2 kv_heads page_tokens head_dim"]]
+States = Sequence[tuple[np.ndarray, ...]]  # of one slot, for each recurrent layer
 
 
 class ChunkStore(Protocol):
@@ -21,3 +22,10 @@ class ChunkStore(Protocol):
 
     def save(self, keys: Sequence[bytes], layers: Layers) -> None:
         """`keys` are those of the chunk's full pages. The pages after them hold anything."""
+
+    def load_state(self, key: bytes) -> States | None:
+        """As it was at the end of this page. Without it, a model with recurrent layers has no use for the KV."""
+
+    def wants_state(self, key: bytes) -> bool: ...
+
+    def save_state(self, key: bytes, states: States) -> None: ...

@@ -80,7 +80,7 @@ class LLMEngine:
         call = object()
         try:
             while True:
-                while len(open_requests) < 2 * self.options.max_num_seqs:
+                while len(open_requests) < 2 * self.options.most_requests:
                     request = next(source, None)
                     if request is None:
                         call = object()  # what comes later comes by the clock
@@ -180,7 +180,7 @@ class LLMEngine:
         """Offloading's programs only once a call comes near to needing them, so that a longer question finds them."""
         scheduler = engine.scheduler
         lengths = sorted((request.max_length for request in (*scheduler.running, *scheduler.waiting)), reverse=True)
-        at_once = [length + length // 4 for length in lengths[: self.options.max_num_seqs]]
+        at_once = [length + length // 4 for length in lengths[: self.options.most_requests]]
         with explaining_memory():
             engine.warm_up.now(offloading=scheduler.cache.may_offload(at_once))
 

@@ -101,6 +101,7 @@ class RequestMaker:
         max_length = self._max_length(len(prompt), params.max_tokens)
         grammar = self._grammar(prompt, params, tools, cancelled, {} if grammars is None else grammars)
         processors = logits_processors_for(params, prompt, self._suppressed)
+        boundaries = self._boundaries(prompt)
         return [
             Request(
                 prompt,
@@ -109,6 +110,7 @@ class RequestMaker:
                 stop_tokens,  # type: ignore[arg-type]
                 self._text_stream(prompt, stops),
                 [each.fork() for each in processors] + ([grammar.constraint(len(prompt))] if grammar else []),
+                boundaries,
             )
             for choice in range(count)
         ]
@@ -142,6 +144,11 @@ class RequestMaker:
                 f"{what} needs a tokenizer, and the model's folder has none. Set tokenizer, or use token ids."
             )
         return self.tokenizer
+
+    def _boundaries(self, prompt: Sequence[int]) -> list[int]:
+        """By the tokens, so that a client which applies the template itself has them too."""
+        end_of_turn = self.template.end_of_turn_id if self.template else None
+        return [position for position, token in enumerate(prompt, 1) if token == end_of_turn]
 
     def _text_stream(self, prompt: Sequence[int], stops: Stops | None) -> TextStream | None:
         if not self.tokenizer:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
-from offload.chunk_store import Layers
+from offload.chunk_store import Layers, States
 from specstream_jax.core.request import Request
 from specstream_jax.engine.engine import Engine
 
@@ -15,6 +16,7 @@ class PromptStore:
     def __init__(self) -> None:
         self.filling = False
         self._chunks: dict[bytes, Layers] = {}
+        self._states: dict[bytes, States] = {}
 
     def contains(self, key: bytes) -> bool:
         return key in self._chunks
@@ -29,6 +31,15 @@ class PromptStore:
         own = [np.array(layer) for layer in layers]  # on a CPU, the originals are views of the device's arrays
         for key in keys:
             self._chunks.setdefault(key, own)
+
+    def load_state(self, key: bytes) -> States | None:
+        return self._states.get(key)
+
+    def wants_state(self, key: bytes) -> bool:
+        return self.filling and key not in self._states
+
+    def save_state(self, key: bytes, states: States) -> None:
+        self._states[key] = jax.tree.map(np.array, states)
 
 
 def store_prompts(engine: Engine, stores: Sequence[PromptStore], requests: Sequence[Request]) -> None:

@@ -37,10 +37,12 @@ class Request:
         stop_tokens: frozenset[int] = frozenset(),
         text: Detokenizer | None = None,
         logits_processors: Sequence[LogitsProcessor] = (),
+        boundaries: Sequence[int] = (),
     ) -> None:
         """`params` has every field resolved, the seed included. `max_length` counts prompt and output."""
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
+        self.boundaries = boundaries  # where each of the prompt's messages ends
         self.params = params
         self.max_length = max_length
         self.stop_tokens = stop_tokens

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from offload import History
+from offload import History, KVCache
 from specstream_jax.core.batch import Entry
 from specstream_jax.core.request import Request
 from specstream_jax.executor import ProgramSet
@@ -24,15 +24,28 @@ def cacheable_parts(histories: Mapping[Request, History], page_tokens: int) -> T
     return parts
 
 
-def without_followers(left: Tokens, histories: Mapping[Request, History], page_tokens: int) -> Tokens:
-    """Of the requests whose next page is the same, only the oldest computes it. One that must score it does too."""
-    leaders: dict[object, Request] = {}
-    for request in left:
+def without_followers(left: Tokens, histories: Mapping[Request, History], cache: KVCache) -> Tokens:
+    """Of the requests on their way to the same prefix, only the foremost computes it, and any that must score it."""
+    page_tokens = cache.layout.page_tokens
+    claimed: set[bytes] = set()
+    followers = set()
+    for request in sorted(left, key=lambda each: -(histories[each].length // page_tokens)):
         history = histories[request]
-        page = history.length // page_tokens
-        reusable = (page + 1) * page_tokens <= request.reusable_tokens
-        leaders.setdefault(history.keys[page] if reusable else request, request)
-    return {request: left[request] for request in leaders.values()}
+        lengths = [length for length in cache.coming_prefixes(history) if length <= request.reusable_tokens]
+        keys = [history.keys[length // page_tokens - 1] for length in lengths]
+        if not claimed.isdisjoint(keys):
+            followers.add(request)
+        claimed.update(keys)
+    return {request: tokens for request, tokens in left.items() if request not in followers}
+
+
+def up_to_snapshots(left: Tokens, histories: Mapping[Request, History], cache: KVCache) -> Tokens:
+    """A recurrent state can be saved only between chunks."""
+    parts = {}
+    for request, tokens in left.items():
+        history = histories[request]
+        parts[request] = cache.chunk_end(history, history.length + tokens) - history.length
+    return parts
 
 
 def cut_to_bucket(tokens: int, program_set: ProgramSet, streamed: bool) -> int:

@@ -87,7 +87,9 @@ class Scheduler:
             if request is None or not self._fits(request):
                 return
             self.waiting.remove(request)
-            self.running[request] = _Running(self.cache.open(self._keys[request]))
+            history = self.cache.open(self._keys[request])
+            self.cache.plan_snapshots(history, len(request.tokens) - 1, request.boundaries)
+            self.running[request] = _Running(history)
 
     def hold_unready(self) -> bool:
         """A request whose mask is still being computed sits this round out. Returns whether any does."""
@@ -141,7 +143,10 @@ class Scheduler:
     def advance(self, batch: Batch) -> None:
         """Takes in the known tokens of a round that has been issued. Its result is not needed for those."""
         for entry in batch.entries:
-            self.cache.grow(entry.history, len(entry.known))
+            if entry.prefill:
+                self.cache.prefilled(entry.history, len(entry.known))
+            else:
+                self.cache.grow(entry.history, len(entry.known))
 
     def await_tokens(self, deferred: Mapping[Request, int]) -> None:
         """Until `update`, these requests are scheduled as if they had taken these tokens."""
@@ -220,7 +225,8 @@ class Scheduler:
                 left = cacheable
             else:
                 self.cache.placement.normalise(self._pages_ahead())
-        left = prefill.without_followers(left, histories, page_tokens)
+        left = prefill.without_followers(left, histories, self.cache)
+        left = prefill.up_to_snapshots(left, histories, self.cache)
         streamed = any(histories[request].offloaded_chunks() for request in left)
         room = min(self.limits.prefill_chunk_tokens, sum(left.values()))
         if decoding_rows:
