@@ -11,7 +11,7 @@ from offload.movers import BY_LAYER, Offloading
 from offload.packing import PACKABLE
 from offload.placement import Tiering
 from offload.staging import NO_COPY, Buffer, Copy, Link, Staging, fetch, fetch_program, staging_bytes
-from offload.state.layout import State, StateLayout, StateRows, StateShape
+from offload.state.layout import StateLayout, StateShape
 from offload.state.store import StateStore, state_programs
 from offload.store import HostCopy, KVStore
 
@@ -39,9 +39,7 @@ __all__ = [
     "Probes",
     "Refresh",
     "Staging",
-    "State",
     "StateLayout",
-    "StateRows",
     "StateShape",
     "StateStore",
     "Table",

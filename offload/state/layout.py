@@ -6,25 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
+from pallas_kernels.delta_net import Memory, Sizes, memory_shapes
 from pallas_kernels.runtime import Devices, Spec
+
+_SPLITS = Memory(state=1, window=2, mixed=1, keys=1, updates=1, log_decay=1)  # the axis that devices share out
 
 
 class State(NamedTuple):
-    """What one recurrent layer has made of the committed tokens of each slot."""
+    """The part of a layer's memory that belongs to one slot: what it has made of the committed tokens."""
 
-    matrix: Any  # [slots, value_heads, key_dim, value_dim]
-    window: Any  # [slots, conv_size - 1, channels]: the last inputs to the convolution, oldest first
-
-
-class StateRows(NamedTuple):
-    """One recurrent layer's frontier: what it takes to continue from a draft token, or to commit it."""
-
-    inputs: Any  # [rows, channels], to the convolution
-    keys: Any  # [rows, key_heads, key_dim]
-    updates: Any  # [rows, value_heads, value_dim]
-    decays: Any  # [rows, value_heads]
+    matrix: Any  # [1, value_heads, key_dim, value_dim]
+    window: Any  # [1, conv_size - 1, channels]
 
 
 @dataclass(frozen=True)
@@ -39,34 +31,29 @@ class StateLayout:
     dtype: str  # of the convolution's inputs. All else is float32
 
     @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+    def sizes(self) -> Sizes:
+        return Sizes(self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.conv_size, self.dtype)
 
     @functools.cached_property
     def slot_bytes(self) -> int:
         """Of a request's state in all layers, and so of a snapshot."""
-        return self._bytes(self.state_spec(1))
+        return self._bytes(self.memory_spec(slots=1, rows=0))
 
     @functools.cached_property
     def row_bytes(self) -> int:
         """Of a row of the frontier, in all layers."""
-        return self._bytes(self.rows_spec(1))
+        return self._bytes(self.memory_spec(slots=0, rows=1))
 
-    def state_spec(self, slots: int, host: bool = False) -> State:
-        spec = functools.partial(self.devices.spec, host=host)
-        return State(
-            matrix=spec((slots, self.value_heads, self.key_dim, self.value_dim), jnp.float32, split=1),
-            window=spec((slots, self.conv_size - 1, self.channels), self.dtype, split=2),
-        )
+    def memory_spec(self, slots: int, rows: int, host: bool = False) -> Memory:
+        """Of one layer."""
+        parts = zip(memory_shapes(self.sizes, slots, rows), _SPLITS, strict=True)
+        return Memory(*(self.devices.spec(part.shape, part.dtype, split=split, host=host) for part, split in parts))
 
-    def rows_spec(self, rows: int) -> StateRows:
-        spec = functools.partial(self.devices.spec, split=1)
-        return StateRows(
-            inputs=spec((rows, self.channels), self.dtype),
-            keys=spec((rows, self.key_heads, self.key_dim), jnp.float32),
-            updates=spec((rows, self.value_heads, self.value_dim), jnp.float32),
-            decays=spec((rows, self.value_heads), jnp.float32),
-        )
+    @property
+    def snapshot_spec(self) -> State:
+        """Of one layer."""
+        memory = self.memory_spec(slots=1, rows=0, host=True)
+        return State(memory.state, memory.window)
 
     def _bytes(self, specs: Iterable[Spec]) -> int:
         one_layer = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
@@ -84,9 +71,5 @@ class StateShape:
         return self.slots * self.layout.slot_bytes + self.rows * self.layout.row_bytes
 
     @property
-    def state_spec(self) -> State:
-        return self.layout.state_spec(self.slots)
-
-    @property
-    def rows_spec(self) -> StateRows:
-        return self.layout.rows_spec(self.rows)
+    def memory_spec(self) -> Memory:
+        return self.layout.memory_spec(self.slots, self.rows)

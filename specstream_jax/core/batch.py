@@ -55,7 +55,11 @@ class RoundResult(NamedTuple):
     seconds: float | None  # from submission to the result. None if the time would include the compiler's
     deferred: Sequence[int] = ()  # the values of the proposals' deferred tokens
     first_rows: Sequence[int] = ()  # in `hidden`, of each entry. Its known tokens lie there, and then its drafts
+    first_positions: Sequence[int] = ()  # the length of each entry's history when the round was submitted
 
     def only(self, kept: Sequence[bool]) -> "RoundResult":
-        first_rows = list(compress(self.first_rows, kept))
-        return self._replace(accepted=list(compress(self.accepted, kept)), first_rows=first_rows)
+        return self._replace(
+            accepted=list(compress(self.accepted, kept)),
+            first_rows=list(compress(self.first_rows, kept)),
+            first_positions=list(compress(self.first_positions, kept)),
+        )

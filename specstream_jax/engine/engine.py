@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax.profiler import TraceAnnotation
 
-from offload import History
+from offload import History, offloaded_chunks
 from specstream_jax.core.batch import Batch, RoundResult
 from specstream_jax.core.progress import report_progress
 from specstream_jax.core.proposal import Proposal
@@ -197,7 +197,7 @@ class Engine:
 
     def _load(self, decoding: dict[Request, History]) -> Load:
         streaming = decoding.values() if self.executor.cache.chunks.any_in_use else ()
-        offloaded = {chunk for history in streaming for chunk in history.offloaded_chunks()}
+        offloaded = offloaded_chunks(streaming)
         tokens = sum([history.length for history in decoding.values()])
         copy = self.executor.cache.draft_copy
         copied = copy is not None and any(map(copy.covers, streaming))

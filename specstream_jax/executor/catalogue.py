@@ -1,6 +1,6 @@
 """Lists the programs that an executor of some shape can run. It needs no device, so it can also predict."""
 
-from offload import fetch_program, movers, refresh_program
+from offload import fetch_program, movers, refresh_program, state_programs
 from pallas_kernels.runtime import Program
 from specstream_jax.executor.commit import commit_program
 from specstream_jax.executor.ends import embedding_program, head_program
@@ -9,6 +9,7 @@ from specstream_jax.executor.layerwise import LayerwisePrograms, layerwise_progr
 from specstream_jax.executor.pruning import branching_program
 from specstream_jax.executor.sampler_programs import SamplerPrograms, sampler_programs
 from specstream_jax.executor.shapes import ExecutorShape, PassShape
+from specstream_jax.executor.state_commit import state_commit_program
 from specstream_jax.executor.stream_forward import lower_buckets, split_layers
 
 
@@ -21,6 +22,8 @@ def resident_programs(shape: ExecutorShape, vocab_size: int) -> list[Program]:
     programs += (head_program(shape, rows, vocab_size) for rows in program_set.head_buckets)
     programs += _sampler(shape, vocab_size).for_target
     programs.append(movers.allocation_program(*arrays))
+    if shape.state:
+        programs += [state_commit_program(shape), *state_programs(shape.state)]
     if not program_set.fused:
         programs.append(embedding_program(shape))
     return programs

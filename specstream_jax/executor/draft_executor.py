@@ -56,15 +56,16 @@ class DraftExecutor(Executor):
         """Commits as many of each entry's known tokens as the frontier has KV for, into reserved room."""
         rows: list[int] = []
         slots: list[int] = []
-        counts = []
+        paths = []
         for entry in entries:
             own = self._frontier.take(entry.request, entry.history, entry.known)
             rows += own
             slots += self.cache.next_slots(entry.history, len(own))
-            counts.append(len(own))
+            paths.append(own)
         commit(self.shape, self._store, Moves(rows, slots, orders=[0] * len(rows)), self.chained, self.chained)
-        for entry, count in zip(entries, counts, strict=True):
-            self.cache.grow(entry.history, count)
+        self._recurrent.keep([entry.history for entry in entries], paths, self.chained)
+        for entry, path in zip(entries, paths, strict=True):
+            self.cache.grow(entry.history, len(path))
 
     def recover(self) -> None:
         self._chained = self._sampler.nothing

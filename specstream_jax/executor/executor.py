@@ -12,7 +12,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 from jaxtyping import Array
 
-from offload import Chunk, ChunkStore, History, KVCache, Staging, Tiering
+from offload import Chunk, ChunkStore, History, KVCache, Staging, Tiering, offloaded_chunks
 from specstream_jax.core.batch import Batch, Entry, RoundResult
 from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
@@ -29,6 +29,7 @@ from specstream_jax.executor.program_set import cover
 from specstream_jax.executor.sampler import Children, Nodes, Role, Sampled, Sampler, SamplingScript, Tile, TileLogprobs
 from specstream_jax.executor.scoring import Scoring
 from specstream_jax.executor.shapes import ExecutorShape
+from specstream_jax.executor.state_commit import StateCommit
 from specstream_jax.executor.stream_forward import StreamForward
 from specstream_jax.executor.streaming import Streaming
 from specstream_jax.executor.timing import Timing
@@ -71,7 +72,7 @@ NO_HOOKS = Hooks()
 
 
 class Executor:
-    """Only `submit` commits KV. `cache` is the bookkeeping, in which a scheduler reserves the room."""
+    """Only `submit` commits KV or state. `cache` is the bookkeeping, in which a scheduler reserves the room."""
 
     def __init__(
         self,
@@ -101,8 +102,8 @@ class Executor:
         self._sampler = Sampler(shape.model.devices, self.vocab_size, shape.program_set, hooks.script)
         self._timing = Timing(shape, self._staging, self.clock, costs_folder)
         self._frontier = Frontier(shape.max_requests)
-        self._submitted: Pass | None = None  # until its commit is issued
-        self._submitted_rows = 0
+        self._recurrent = StateCommit(shape, self._store)
+        self._submitted: Started | None = None  # until its commit is issued
         self._last_sampled = self._sampler.nothing.tokens
 
     def submit(self, batch: Batch, proposals: Sequence[Proposal] = ()) -> Pending:
@@ -115,8 +116,7 @@ class Executor:
         drafted = next((each.sampled for each in proposals if each.sampled is not None), None)
         sampled = self._last_sampled if drafted is None else drafted
         started = self._forward.start(batch, proposals, sampled, self.cache.draft_copy)
-        self._submitted = started.target
-        self._submitted_rows = count_tokens(started.segments)
+        self._submitted = started
         self._timing.charge(started.target.stack.shape.num_tokens, started.segments, streams=True)
         return Pending(started.target, functools.partial(self._issue, batch, started, drafted, mark))
 
@@ -130,7 +130,11 @@ class Executor:
 
         Returns the entries that fit in one pass, each with the drafts that it has room for.
         """
-        return self._frontier.place(entries, range(self._submitted_rows, self.shape.max_tokens))
+        first = self.shape.first_draft_row
+        if self._submitted:
+            segments = self._submitted.segments
+            first = max(count_tokens(segments), first + int(segments.provisional.sum()))
+        return self._frontier.place(entries, range(first, self.shape.max_tokens))
 
     def draft(self, steps: Sequence[DraftStep], view: KVView = KVView.EXACT) -> list[list[int]]:
         """For each step, the token sampled at each wanted node.
@@ -182,7 +186,7 @@ class Executor:
     def can_carry(self, histories: Sequence[History], width: int) -> bool:
         """Whether drafting layers can take along the steps of an exact pass over these, and so hide behind the link."""
         shape = self.shape
-        chunks = {chunk for history in histories for chunk in history.offloaded_chunks()}
+        chunks = offloaded_chunks(histories)
         bucket = shape.exact_pass(min(width * len(histories), shape.max_tokens), streamed=True)
         return len(chunks) >= 2 * shape.small_batch and (bucket.waits_for_the_link or not shape.program_set.fused)
 
@@ -202,7 +206,7 @@ class Executor:
 
     def wait(self) -> None:
         """Until the last commit has run."""
-        jax.block_until_ready(self._store.pool)
+        jax.block_until_ready((self._store.pool, self._store.state.memories if self._store.state else None))
 
     def recover(self) -> None:
         """Starts again with no KV. An interrupted program may have taken donated arrays with it."""
@@ -222,14 +226,15 @@ class Executor:
         self._frontier.clear()
         self._last_sampled = self._sampler.nothing.tokens
         self._submitted = None
-        self._submitted_rows = 0
 
     def _issue(self, batch: Batch, started: Started, drafted: Array | None, submitted: Mark) -> Issued:
         hidden, verification, sampled = self._sample(batch.entries, started)
         scoring, scores = self._score_prompts(batch.entries, verification.kept, hidden)
-        commit(self.shape, self._store, verification.moves(), sampled.tokens, started.target.stack.inputs.sampled)
+        moves = verification.moves()
+        deferred_from = started.target.stack.inputs.sampled
+        commit(self.shape, self._store, moves, sampled.tokens, deferred_from)
+        self._recurrent.after_round(started.segments, verification, moves, sampled.tokens, deferred_from)
         self._submitted = None
-        self._submitted_rows = 0
         if self.shape.program_set.runs_ahead:
             self._last_sampled = sampled.tokens
         issued = self.clock.mark()
@@ -243,7 +248,9 @@ class Executor:
             with TraceAnnotation("accept"):
                 accepted = verification.accepted(tokens, values)
             accepted = scoring.with_scores(accepted, tiles) if scoring else accepted
-            return RoundResult(accepted, hidden, seconds, values, verification.first_rows())
+            return RoundResult(
+                accepted, hidden, seconds, values, verification.first_rows(), started.plan.lengths.tolist()
+            )
 
         return Issued(verification.next_tokens, read)
 
@@ -313,7 +320,8 @@ class Executor:
         columns = Segments.of(segments)
         if view is KVView.QUANTISED:
             assert self.cache.draft_copy
-            target = self._forward.quantised(columns, sampled, self.cache.draft_copy, beside=self._submitted)
+            beside = self._submitted.target if self._submitted else None
+            target = self._forward.quantised(columns, sampled, self.cache.draft_copy, beside)
         else:
             target = self._forward.exact(columns, sampled)
         if self._submitted is None:

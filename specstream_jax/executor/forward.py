@@ -15,6 +15,7 @@ from specstream_jax.executor.halves import HiddenBuffer
 from specstream_jax.executor.layerwise import LayerwiseStack
 from specstream_jax.executor.metadata import PassPlan, Segments, count_tokens, lay_out
 from specstream_jax.executor.passes import Pass, QuantisedPass, ResidentPass
+from specstream_jax.executor.recurrence import with_recurrence
 from specstream_jax.executor.refreshing import plan_refresh
 from specstream_jax.executor.shapes import ExecutorShape, PassShape
 from specstream_jax.executor.stack import CopyView, Inputs, Stack, Transfer
@@ -95,7 +96,7 @@ class Forward:
         """Over the draft copy. Its KV is not exact, and must never be committed."""
         shape = self._shape.quantised_pass(count_tokens(segments), carries=beside is not None)
         plan = PassPlan(segments, shape, quantised=True)
-        flat = plan.metadata()
+        flat = with_recurrence(plan.metadata(), segments, shape)
         view = CopyView(*self._shape.model.devices.upload((draft_copy.holdings(), plan.quantised_metadata(draft_copy))))
         stack = self._stack_type(shape, self._weights, self._store, Inputs(flat, flat[: shape.num_tokens], sampled))
         return QuantisedPass(stack, self._layers, view, beside)
@@ -111,7 +112,7 @@ class Forward:
     ) -> Uploaded:
         """If the transfers are to be `carried` by another pass's layers, all are small."""
         plan = PassPlan(segments, shape)
-        flat = plan.metadata()
+        flat = with_recurrence(plan.metadata(), segments, shape)
         inputs = Inputs(flat, flat[: shape.num_tokens], sampled)  # the tokens come first in it
         if not plan.streams:
             return Uploaded(shape, plan, inputs, [])
@@ -157,7 +158,10 @@ def whole_trees(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list
 
 
 def whole_segments(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> Segments:
+    """With proposals, not even a root alone is certain: its drafter may read the state while the round is pending."""
     histories = [entry.history for entry in entries]
     if proposals:
-        return lay_out(histories, whole_trees(entries, proposals))
-    return Segments.end_to_end(histories, Forest.of_chains([entry.known for entry in entries]))
+        segments = lay_out(histories, whole_trees(entries, proposals))
+        return segments._replace(certain=[entry.prefill for entry in entries])
+    segments = Segments.end_to_end(histories, Forest.of_chains([entry.known for entry in entries]))
+    return segments._replace(certain=True)

@@ -1,4 +1,7 @@
-"""The two halves of a decoder layer and the attention between them, from which all programs of a pass are composed."""
+"""The two halves of a decoder layer and the attention between them, from which all programs of a pass are composed.
+
+A layer here is one that has KV. The recurrent layers that precede it in a hybrid model belong to its first half.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from offload import Buffer, Holdings, Table, write_tokens
+from offload import Buffer, Holdings, Table
 from pallas_kernels import CPU_SUM_OPTIONS, MERGE_FIELDS, SoftmaxState, Source, TreeMask, state_shapes, work_shape
 from pallas_kernels.runtime import Program
 from specstream_jax.executor.metadata import (
@@ -19,6 +22,7 @@ from specstream_jax.executor.metadata import (
     unpack_metadata,
     unpack_quantised,
 )
+from specstream_jax.executor.recurrence import RecurrentLayers, plan_size
 from specstream_jax.executor.refreshing import refresher
 from specstream_jax.executor.sampler_programs import sampled_spec
 from specstream_jax.executor.shapes import PassShape
@@ -70,7 +74,7 @@ class Specs:
         self.sampled = sampled_spec(model.devices, executor.program_set)
         self.hidden = spec((executor.max_tokens, model.config.hidden_size), jnp.float32)
         self.marker = spec((), jnp.float32)
-        self.metadata = spec((flat_size(metadata_shapes(shape)),), jnp.int32)
+        self.metadata = spec((flat_size(metadata_shapes(shape)) + plan_size(shape),), jnp.int32)
         if copy := executor.copy:
             metadata = spec((flat_size(quantised_shapes(shape)),), jnp.int32)
             self.copied = Copied(copy.table_spec(), copy.holdings_spec(), metadata)  # type: ignore[arg-type]
@@ -81,8 +85,8 @@ class Specs:
         if streams:
             assert model.config.streams
             added = stream_specs(model)[1] | {"stream_rows": spec((shape.num_tokens,), jnp.bool_)}
-            first_layer = model.config.layers - model.config.streams.layers
-        self.layers = range(first_layer, model.config.layers)  # that these programs can run
+            first_layer = layout.layers - model.config.streams.layers
+        self.layers = range(first_layer, layout.layers)  # that these programs can run
         self.examples = {model.forms[layer]: layer for layer in self.layers}  # one of them for each form
         self.forms = {form: layer_specs(model, layer) | added for form, layer in self.examples.items()}
         self.pool = layout.spec(executor.pool_pages)
@@ -99,6 +103,7 @@ class Halves:
         self._model = shape.executor.model
         self._backend = shape.executor.backend
         self._specs = Specs(shape, streams)
+        self._recurrent = RecurrentLayers(shape)
         self._label = f"for {shape.num_tokens} tokens" + (" with streams" if streams else "")
         self._programs: dict[str, Program] = {}
         self.refresher = functools.cache(functools.partial(refresher, shape))  # by the slots that are folded
@@ -150,15 +155,6 @@ class Halves:
 
     def _decoder(self, layer: Layer) -> DecoderLayer:
         return DecoderLayer(self._model, layer, self._backend.grouped_matmul)
-
-    def _first_half(
-        self, layer: Layer, hidden: Hidden, frontier: Array, pool: Array, flat: Array
-    ) -> tuple[Attention, Array]:
-        """Up to and with attention over what is on the device. Also gives the frontier, with the new KV in it."""
-        metadata = self._metadata(flat)
-        queries, kv = self._decoder(layer).before_attention(hidden, metadata.positions)
-        frontier = write_tokens(frontier, metadata.slot_mapping, kv)
-        return self._fold_resident(queries, frontier, pool, metadata), frontier
 
     def _second_half(self, layer: Layer, hidden: Hidden, attention: Attention) -> Hidden:
         attended = self._backend.finish(attention.state, attention.merges, self._model.dtype)

@@ -1,6 +1,7 @@
 """A pass as one small program, called once for each layer. For a CPU, where no copy overlaps anything."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,10 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from offload import NO_COPY, Buffer, Copy, write_tokens
+from pallas_kernels.delta_net import Memory
 from pallas_kernels.runtime import Devices, Program, zeros
 from specstream_jax.executor.halves import Attention, Halves, HiddenBuffer, Layer
+from specstream_jax.executor.recurrence import collect, lend, memory_specs
 from specstream_jax.executor.shapes import PassShape
 from specstream_jax.executor.stack import CopyView, Stack, Step, Transfer
 
@@ -66,6 +69,10 @@ class LayerwisePrograms(Halves):
         results = (specs.hidden, specs.frontier, specs.attention, specs.marker)
         return self._program("layer", turn, arguments, results, donate=(0, 1, 2))
 
+    def recurrent(self, layer: int) -> list[Program]:
+        """For each recurrent layer that precedes this one. They stay out of `turn`, whose branches would copy state."""
+        return self._recurrent_by_form[self._model.forms[layer]]
+
     def quantised(self) -> Program:
         specs = self._specs
         arguments = (specs.attention, specs.pool, specs.copied)
@@ -88,13 +95,34 @@ class LayerwisePrograms(Halves):
         return Copy(list(map(zeros, sources)), list(map(zeros, slots)))
 
     def for_resident(self, layers: range) -> list[Program]:
-        return [self.turn()]
+        recurrent = itertools.chain.from_iterable(self._recurrent_by_form.values())
+        return [self.turn(), *dict.fromkeys(recurrent)]
 
     def for_streaming(self) -> list[Program]:
-        return [self.turn(), self.step(self.shape.large_batch)]
+        return [*self.for_resident(self._specs.layers), self.step(self.shape.large_batch)]
 
     def for_self_drafting(self) -> list[Program]:
-        return [self.turn(), self.quantised()]
+        return [*self.for_resident(self._specs.layers), self.quantised()]
+
+    @functools.cached_property
+    def _recurrent_by_form(self) -> dict[int, list[Program]]:
+        """Recurrent layers with the same specs share a program."""
+
+        def recurrent(buffer: HiddenBuffer, memory: Memory, weights: Layer, flat: Array) -> Any:
+            hidden, memory = self._recurrent.one(weights, self._rows(buffer), memory, flat)
+            return self._with_rows(buffer, hidden), memory
+
+        specs = self._specs
+        seen: list[Layer] = []
+
+        def program(weights: Layer) -> Program:
+            if weights not in seen:
+                seen.append(weights)
+            results = (specs.hidden, *memory_specs(self.shape.executor, 1))
+            name = "recurrent layer" + (f" of form {number}" if (number := seen.index(weights)) else "")
+            return self._program(name, recurrent, (*results, weights, specs.metadata), results, donate=(0, 1))
+
+        return {form: list(map(program, layer.get("recurrent", ()))) for form, layer in specs.forms.items()}
 
 
 class LayerwiseStack(Stack):
@@ -151,8 +179,25 @@ class LayerwiseStack(Stack):
 
     def _turn(self, layer: int, ends: bool, begins: bool) -> None:
         """If it does both, the layer that begins is the next."""
-        store = self.store
         beginning = layer + 1 if ends and begins else layer
+        if begins and self.shape.executor.model.blocks[beginning]:
+            if ends:
+                self._run_halves(layer, layer, ends=True, begins=False)
+            self._run_recurrent(beginning)
+            ends = False
+        self._run_halves(layer, beginning, ends, begins)
+
+    def _run_recurrent(self, layer: int) -> None:
+        indices = self.shape.executor.model.blocks[layer]
+        parts = (self._programs.recurrent(layer), self.weights.layers[layer]["recurrent"], lend(self.store, indices))
+        written = []
+        for program, weights, memory in zip(*parts, strict=True):
+            self.hidden, memory = program(self.embedded(), memory, weights, self.metadata)
+            written.append(memory)
+        collect(self.store, indices, written)
+
+    def _run_halves(self, layer: int, beginning: int, ends: bool, begins: bool) -> None:
+        store = self.store
         ending_form, ending_layers = self._programs.choosing(self.weights.layers, layer)
         beginning_form, beginning_layers = self._programs.choosing(self.weights.layers, beginning)
         self.hidden, store.frontier[beginning], self.attention, marker = self._turn_program(

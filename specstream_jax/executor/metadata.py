@@ -39,11 +39,13 @@ class Segments(NamedTuple):
     forest: Forest
     first_rows: Int[np.ndarray, "segments"]
     computed: Int[np.ndarray, "segments"]
+    held: bool = False  # their rows were set aside for drafting
+    certain: bool | Sequence[bool] = False  # which will be committed whole, whatever is sampled
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "Segments":
         histories, trees, first_rows, computed = zip(*segments, strict=True)
-        return cls(histories, Forest.of(trees), np.array(first_rows), np.array(computed))
+        return cls(histories, Forest.of(trees), np.array(first_rows), np.array(computed), held=True)
 
     @classmethod
     def end_to_end(cls, histories: Sequence[History], forest: Forest) -> "Segments":
@@ -54,6 +56,11 @@ class Segments(NamedTuple):
     def counts(self) -> Int[np.ndarray, "segments"]:
         """Of the tokens to compute."""
         return self.forest.sizes - self.computed
+
+    @property
+    def provisional(self) -> Int[np.ndarray, "segments"]:
+        """The nodes that may yet be rejected, or that go with such nodes."""
+        return np.where(self.certain, 0, self.forest.sizes)
 
     @property
     def streamed(self) -> bool:

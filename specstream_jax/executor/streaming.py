@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from offload import Chunk, History, Link, Staging
+from offload import Chunk, History, Link, Staging, offloaded_chunks
 from pallas_kernels.runtime import Program
 from specstream_jax.executor.passes import Pass, StreamedPass
 from specstream_jax.executor.shapes import ExecutorShape
@@ -24,9 +24,8 @@ class Streaming:
         The first and the last batch are small: the program with the matmuls copies the one while it folds the other.
         Those between are large while they can be filled.
         """
-        chunks = dict.fromkeys(chunk for history in histories for chunk in history.offloaded_chunks())
         # Those that failed to pack go last, so that they spoil no full batch.
-        ordered = sorted(chunks, key=lambda chunk: chunk.raw)
+        ordered = sorted(offloaded_chunks(histories), key=lambda chunk: chunk.raw)
         batches: list[list[Chunk]] = []
         first = 0
         while first < len(ordered):

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 from jaxtyping import Array
 
-from offload import Chunk, Copy, History, PrefixKeys, Staging, fetch
+from offload import Chunk, Copy, History, PrefixKeys, Staging, fetch, offloaded_chunks
 from pallas_kernels.runtime import zeros
 from specstream_jax.core.batch import Batch, Entry
 from specstream_jax.core.progress import report_progress
@@ -46,8 +46,7 @@ class Timing:
         compute = self._passes.seconds(num_tokens, segments.counts, [history.length for history in segments.histories])
         compute -= 0 if waits else self._passes.wait_seconds
         streaming = segments.histories if streams and segments.streamed else ()
-        chunks = {chunk for history in streaming for chunk in history.offloaded_chunks()}
-        transfer = self.transfer_seconds(chunks)
+        transfer = self.transfer_seconds(offloaded_chunks(streaming))
         # On a CPU the cores make the copies.
         overlaps = self._shape.model.devices.platform == "gpu" or self._staging.link.bytes_per_second
         self._clock.charge(max(compute, transfer) if overlaps else compute + transfer)
@@ -64,7 +63,7 @@ class Timing:
             if self._passes is None:
                 return rows
             compute = self._passes.seconds(rows, counts, [entry.history.length for entry in entries])
-            chunks = {chunk for entry in entries for chunk in entry.history.offloaded_chunks()}
+            chunks = offloaded_chunks([entry.history for entry in entries])
             return max(compute, self.transfer_seconds(chunks))
 
         decoding = batch.decoding
@@ -85,7 +84,8 @@ class Timing:
         shape = self._shape
         pool_tokens = shape.pool_pages * shape.layout.page_tokens
         context = min(_CONTEXT_PASSES * shape.max_tokens, pool_tokens, shape.model.max_context)
-        sizes = shape.program_set.timed_buckets
+        largest = shape.exact_pass(shape.draft_rows).num_tokens  # that a proposal can reach
+        sizes = [size for size in shape.program_set.timed_buckets if size <= largest]
         costs = []
         for done, size in enumerate(sizes):
             report_progress("Timing the model", done, len(sizes), "size")
@@ -104,7 +104,7 @@ class Timing:
         request = Request([0], SamplingParams(temperature=0, top_k=0, top_p=1, min_p=0, seed=0), max_length=2)
         history = History(PrefixKeys([], layout.page_tokens, shared=False), length=context)
         history.pages = list(range(layout.pages_for(context)))
-        nodes = max(1, num_tokens // self._shape.model.rows_per_node)
+        nodes = max(1, min(num_tokens, self._shape.draft_rows) // self._shape.model.rows_per_node)
         entry = Entry(request, history, request.tokens, max_drafts=nodes - 1)
 
         def run() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Int
 
 from specstream_jax.core.batch import Accepted, Entry
 from specstream_jax.core.proposal import Node, accept, deferred
@@ -41,6 +42,10 @@ class Verification:
         slots = self._plan.pool_slots(forest.owners, forest.depths)
         drafts = Drafts.of(forest, self._past_stem > 0, sampled_index=self._is_sampled.cumsum() - 1)
         return Moves(self.kept.rows, slots, forest.firsts[forest.owners] + forest.enter, drafts)
+
+    def draft_samples(self) -> Int[np.ndarray, "nodes"]:
+        """Of each draft, the index of the token that is sampled at it. Negative for the known tokens."""
+        return np.where(self._past_stem > 0, self._is_sampled.cumsum() - 1, -1)
 
     def first_rows(self) -> list[int]:
         return self.kept.rows[self.kept.forest.firsts].tolist()
