@@ -1,7 +1,5 @@
 """An opened model: its config, its generation settings, and its weights a layer at a time."""
 
-import functools
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,21 +11,22 @@ import numpy as np
 from checkpoints_convert import generation, hf_config
 from checkpoints_convert.config import ModelConfig
 from checkpoints_convert.converted import ConvertedWeights, is_converted
+from checkpoints_convert.errors import warn_once
 from checkpoints_convert.gguf import GGUFWeights, generation_settings, is_gguf
 from checkpoints_convert.hf_config import ADAPTER_FILE, parse_config, read_settings
 from checkpoints_convert.hf_weights import HuggingFaceWeights, untie_own_head
 from checkpoints_convert.hub import find_folder
 from checkpoints_convert.quantised.matrix import Tensor
 from checkpoints_convert.random_weights import RandomWeights
-from checkpoints_convert.shards import list_tensors
-
-_log = logging.getLogger("specstream")
+from checkpoints_convert.shards import list_tensors, tensor_names
 
 
 class Weights(Protocol):
     def read_shared(self) -> dict[str, Tensor]: ...
 
     def read_layer(self, index: int) -> dict[str, Tensor]: ...
+
+    def read_mtp(self) -> dict[str, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,12 @@ class Checkpoint:
             raise IndexError(f"There is no layer {index} in a model of {self.config.layers} layers.")
         return self.weights.read_layer(index)
 
+    def read_mtp(self) -> dict[str, Tensor]:
+        """The tensors of the MTP head: those of its one layer, and those of `mtp_shapes`."""
+        if not self.config.has_mtp:
+            raise ValueError(f"{self.folder} has no MTP head.")
+        return self.weights.read_mtp()
+
 
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, rope_scaling: Mapping[str, Any] | None = None
@@ -69,7 +74,7 @@ def open_checkpoint(
         stored = ConvertedWeights(folder, config)
         return _assemble(folder, stored.config, stored)
     if (folder / ADAPTER_FILE).exists():
-        _warn_once(f"{folder} holds an adapter beside its weights. Only `specstream convert --adapter` applies one.")
+        warn_once(f"{folder} holds an adapter beside its weights. Only `specstream convert --adapter` applies one.")
     tensors = list_tensors(folder)
     weights = HuggingFaceWeights(folder, untie_own_head(config, tensors), tensors)
     return _assemble(folder, weights.config, weights)
@@ -88,14 +93,16 @@ def read_config(folder: str | os.PathLike[str], rope_scaling: Mapping[str, Any] 
     """The model that `find_folder` found, with no weights read. `rope_scaling` replaces the model's own."""
     if is_gguf(Path(folder)):
         return GGUFWeights(Path(folder), rope_scaling).config
-    return hf_config.read_config(folder, rope_scaling)
+    config = hf_config.read_config(folder, rope_scaling)
+    # Only the tensors tell whether a hybrid still has its MTP head.
+    return hf_config.read_config(folder, rope_scaling, tensor_names(Path(folder))) if config.delta_net else config
 
 
 def _assemble(folder: Path, config: ModelConfig, weights: Weights) -> Checkpoint:
     settings = generation_settings(folder) if is_gguf(folder) else read_settings(folder)
     generating = generation.read_generation_settings(folder, settings)
     if ignored := generation.ignored_settings(generating):
-        _warn_once(
+        warn_once(
             f"Not supported, and so ignored in {generating.source}: {', '.join(ignored)}. "
             "The output may differ from that of transformers."
         )
@@ -108,9 +115,3 @@ def _assemble(folder: Path, config: ModelConfig, weights: Weights) -> Checkpoint
         stop_strings=generation.stop_strings(generating),
         suppressed_token_ids=generation.suppressed_token_ids(generating, config.vocab_size),
     )
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    """One command may open a model several times."""
-    _log.warning("%s", message)

@@ -16,11 +16,12 @@ from checkpoints_convert.quantised.matrix import QuantisedMatrix, Tensor
 from checkpoints_convert.quantised.reading import check_finite
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
 from checkpoints_convert.settings import Settings
-from checkpoints_convert.shapes import MATRICES, Shape, layer_shapes, shared_shapes
+from checkpoints_convert.shapes import MATRICES, Shape, layer_shapes, shared_shapes, whole_mtp_shapes
 
 FORMAT_VERSION = 2
 MANIFEST_FILE = "specstream.json"
 WEIGHTS_FOLDER = "weights"
+MTP_ITEM = "mtp"
 _REMEDY = "Copy the checkpoint again, or convert the model again."
 
 
@@ -35,13 +36,15 @@ def layer_item(index: int) -> str:
 def item_shapes(config: ModelConfig) -> dict[str, dict[str, Shape]]:
     """What each item holds. The shared weights are an item each, since one table can outweigh a layer."""
     items = {name: {name: shape} for name, shape in shared_shapes(config).items()}
-    return items | {layer_item(index): layer_shapes(config) for index in range(config.layers)}
+    items |= {layer_item(index): layer_shapes(config, index) for index in range(config.layers)}
+    return items | ({MTP_ITEM: whole_mtp_shapes(config)} if config.has_mtp else {})
 
 
 def item_schemes(config: ModelConfig) -> dict[str, dict[str, Scheme]]:
     items: dict[str, dict[str, Scheme]] = {name: {} for name in shared_shapes(config)}
     items |= {name: {name: scheme} for name, scheme in config.shared_schemes().items()}
-    return items | {layer_item(index): config.layer_schemes(index) for index in range(config.layers)}
+    items |= {layer_item(index): config.layer_schemes(index) for index in range(config.layers)}
+    return items | ({MTP_ITEM: config.mtp_schemes()} if config.has_mtp else {})
 
 
 def stored_specs(config: ModelConfig) -> dict[str, dict[str, tuple[Shape, str | None]]]:
@@ -93,8 +96,8 @@ def read_items(folder: Path) -> Settings:
     return _read_manifest(folder).section("items")
 
 
-def with_stored_schemes(folder: Path, config: ModelConfig) -> ModelConfig:
-    """Version 1 has none."""
+def as_stored(folder: Path, config: ModelConfig) -> ModelConfig:
+    """With the schemes, of which version 1 has none, and with an MTP head only if the source had one."""
     items = read_items(folder)
 
     def schemes(item: str, names: tuple[str, ...]) -> dict[str, Scheme]:
@@ -103,7 +106,8 @@ def with_stored_schemes(folder: Path, config: ModelConfig) -> ModelConfig:
 
     shared = schemes("embedding", ("embedding",)) | ({} if config.tied_embeddings else schemes("head", ("head",)))
     layers = (schemes(layer_item(index), MATRICES) for index in range(config.layers))
-    return replace(config, schemes=Schemes.of(shared, layers))
+    has_mtp = bool(config.delta_net and items.get(MTP_ITEM))
+    return replace(config, schemes=Schemes.of(shared, layers, schemes(MTP_ITEM, MATRICES)), has_mtp=has_mtp)
 
 
 def source(folder: Path) -> Mapping[str, Any]:
@@ -134,9 +138,9 @@ class ConvertedWeights:
     """Checks every shape and file when made, without starting JAX. Arrays come back on the host, for any mesh."""
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self.config = with_stored_schemes(folder, config)
+        self.config = as_stored(folder, config)
         self._root = (folder / WEIGHTS_FOLDER).absolute()
-        self._shapes = item_shapes(config)
+        self._shapes = item_shapes(self.config)
         self._schemes = item_schemes(self.config)
         self._specs = stored_specs(self.config)
         self._check_shapes(folder, read_items(folder))
@@ -148,6 +152,9 @@ class ConvertedWeights:
 
     def read_layer(self, index: int) -> dict[str, Tensor]:
         return self.read_item(layer_item(index))
+
+    def read_mtp(self) -> dict[str, Tensor]:
+        return self.read_item(MTP_ITEM)
 
     def read_item(self, item: str) -> dict[str, Tensor]:
         arrays = orbax_items.read(self._root / item, self._specs[item], _REMEDY)

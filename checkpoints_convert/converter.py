@@ -17,12 +17,14 @@ from checkpoints_convert.config import DTYPES, ModelConfig
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.hf_weights import HuggingFaceWeights
 from checkpoints_convert.lora import Adapter
-from checkpoints_convert.quantised.matrix import QuantisedMatrix, Tensor, arrays_of
+from checkpoints_convert.quantised.matrix import Tensor, arrays_of
 from checkpoints_convert.quantised.on_load import check_quantisation, quantise
 from checkpoints_convert.shards import list_tensors
 from checkpoints_convert.side_files import choose_side_files, keep_earlier_side_files, list_side_files, write_side_files
 from checkpoints_convert.staging import check_stageable, staged
 from checkpoints_convert.stored import cast
+
+_NEVER_CAST = ("a_log", "dt_bias", "delta_norm")  # Gated DeltaNet uses them in float32, whatever the model's dtype.
 
 
 def convert(
@@ -169,15 +171,23 @@ def _items(source: Checkpoint, dtype: str | None) -> Iterator[tuple[str, Callabl
     """Each with what reads it, once, so that nothing holds an item while the next is read."""
     shared = dict(source.read_shared())
 
-    def read(item: str, layer: int | None) -> dict[str, Tensor]:
-        tensors = {item: shared.pop(item)} if layer is None else source.read_layer(layer)
+    layers = {converted.layer_item(index): index for index in range(source.config.layers)}
+
+    def read(item: str) -> dict[str, Tensor]:
+        if item in layers:
+            tensors = source.read_layer(layers[item])
+        elif item == converted.MTP_ITEM:
+            tensors = source.read_mtp()
+        else:
+            tensors = {item: shared.pop(item)}
         return {
-            name: tensor if isinstance(tensor, QuantisedMatrix) else cast(f"{item}/{name}", tensor, dtype)
+            name: cast(f"{item}/{name}", tensor, dtype)
+            if isinstance(tensor, np.ndarray) and name not in _NEVER_CAST
+            else tensor
             for name, tensor in tensors.items()
         }
 
-    layers = {converted.layer_item(index): index for index in range(source.config.layers)}
-    return ((item, partial(read, item, layers.get(item))) for item in converted.item_shapes(source.config))
+    return ((item, partial(read, item)) for item in converted.item_shapes(source.config))
 
 
 def _compare(item: str, written: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:

@@ -1,5 +1,7 @@
-"""The package's one kind of error."""
+"""The package's one kind of error, and its warnings."""
 
+import functools
+import logging
 from pathlib import Path
 
 
@@ -9,3 +11,9 @@ class CheckpointError(ValueError):
 
 def damaged(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(f"Cannot read {path}: {cause}. Repair the file or download it again.")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """One command may open a model several times."""
+    logging.getLogger("specstream").warning("%s", message)

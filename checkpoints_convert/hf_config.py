@@ -1,21 +1,24 @@
 """Reads Hugging Face's config.json, as transformers 4 and 5 write it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from checkpoints_convert.config import DTYPES, Experts, ModelConfig
-from checkpoints_convert.converted import is_converted, with_stored_schemes
+from checkpoints_convert.converted import as_stored, is_converted
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.families import FAMILIES, Family
-from checkpoints_convert.hf_rope import read_rope
+from checkpoints_convert.hf_layout import Layout, holds_mtp
+from checkpoints_convert.hf_rope import read_rope, read_rotary_share
 from checkpoints_convert.quantised.formats import declared_schemes, read_format
 from checkpoints_convert.settings import Settings
 
 CONFIG_FILE = "config.json"
 ADAPTER_FILE = "adapter_config.json"
+TEXT_KEY = "text_config"
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration")  # how the names of their classes end
 
 # Keys that ask for something that is not implemented, if they are set at all.
 _UNSUPPORTED = {
@@ -27,7 +30,11 @@ _UNSUPPORTED = {
 }
 
 
-def read_config(folder: str | os.PathLike[str], rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
+def read_config(
+    folder: str | os.PathLike[str],
+    rope_scaling: Mapping[str, Any] | None = None,
+    tensor_names: Collection[str] | None = None,
+) -> ModelConfig:
     """The model in `folder`, with the schemes that its settings or its manifest promise. No weights are read.
 
     `rope_scaling` is Hugging Face's JSON, and replaces the file's.
@@ -35,14 +42,19 @@ def read_config(folder: str | os.PathLike[str], rope_scaling: Mapping[str, Any] 
     settings = read_settings(Path(folder))
     config = parse_config(settings, rope_scaling)
     if is_converted(Path(folder)):
-        return with_stored_schemes(Path(folder), config)
+        return as_stored(Path(folder), config)
+    if tensor_names is not None:
+        config = replace(config, has_mtp=holds_mtp(config, tensor_names))
     stored_as = read_format(Path(folder), settings, config.dtype)
-    return replace(config, schemes=declared_schemes(stored_as, config)) if stored_as else config
+    if stored_as is None:
+        return config
+    return replace(config, schemes=declared_schemes(stored_as, Layout.of(config, tensor_names)))
 
 
 def read_settings(folder: Path) -> Settings:
+    """Those of config.json, with any that lie in text_config brought to the top."""
     if (folder / CONFIG_FILE).exists():
-        return Settings.read(folder / CONFIG_FILE)
+        return _flattened(Settings.read(folder / CONFIG_FILE))
     if (folder / ADAPTER_FILE).exists():
         raise CheckpointError(
             f"{folder} holds an adapter, not a model. "
@@ -51,6 +63,14 @@ def read_settings(folder: Path) -> Settings:
     inner = sorted([*folder.glob(f"*/{CONFIG_FILE}"), *folder.glob(f"snapshots/*/{CONFIG_FILE}")])
     remedy = f"Did you mean {inner[-1].parent}?" if inner else "Give a Hugging Face model or a converted checkpoint."
     raise CheckpointError(f"{folder} has no {CONFIG_FILE}. {remedy}")
+
+
+def _flattened(settings: Settings) -> Settings:
+    family = FAMILIES.get(str(settings.get("model_type")))
+    if family is None or not family.nested:
+        return settings
+    outer = {key: value for key, value in settings.values.items() if value is not None}
+    return Settings(settings.source, {**settings.section(TEXT_KEY).values, **outer})
 
 
 def parse_config(settings: Settings, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -69,11 +89,12 @@ def parse_config(settings: Settings, rope_scaling: Mapping[str, Any] | None = No
     if head_dim % 2:
         raise settings.invalid("head_dim", f"even, not {head_dim}, because RoPE rotates pairs")
     rope, context_length = read_rope(settings, rope_scaling)
+    rotary_share = read_rotary_share(settings, rope_scaling, head_dim, "partial_rotary_factor" in family.defaults)
     config = ModelConfig(
         family=name,
         vocab_size=settings.count("vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=settings.count("moe_intermediate_size" if family.experts else "intermediate_size"),
+        intermediate_size=settings.count("moe_intermediate_size" if family.experts else family.mlp_size_key),
         layers=settings.count("num_hidden_layers"),
         query_heads=query_heads,
         kv_heads=kv_heads,
@@ -86,9 +107,10 @@ def parse_config(settings: Settings, rope_scaling: Mapping[str, Any] | None = No
         qk_norm=family.qk_norm,
         qkv_bias=family.qkv_bias,
         experts=_read_experts(settings) if family.experts else None,
+        rotary_share=rotary_share,
     )
     _refuse_sliding_window(settings, family, config.longest_context)
-    return config
+    return family.read_own(settings, config)
 
 
 def declared_dtype(settings: Settings) -> str | None:
@@ -117,7 +139,7 @@ def _refuse_what_is_not_implemented(settings: Settings, family: Family) -> None:
     architectures = settings.get("architectures", [])
     if not isinstance(architectures, list):
         raise settings.invalid("architectures", "a list")
-    if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
+    if architectures and not any(str(name).endswith(_GENERATORS) for name in architectures):
         raise settings.unsupported("architectures", "a model that does not generate text", "Choose a ...ForCausalLM")
     if settings.text("hidden_act", "silu") not in ("silu", "swish"):
         raise settings.unsupported("hidden_act", "an activation other than silu")
@@ -138,9 +160,14 @@ def _refuse_sliding_window(settings: Settings, family: Family, longest_context: 
     kinds = settings.get("layer_types")
     if kinds is not None and not isinstance(kinds, list):
         raise settings.invalid("layer_types", "a list")
-    if other := next((kind for kind in kinds or () if kind != "full_attention"), None):
-        raise settings.unsupported("layer_types", f"layers of {other}")
-    if "sliding_window" not in family.defaults and kinds is None:
+    if others := [kind for kind in kinds or () if kind not in family.layer_types]:
+        raise settings.unsupported("layer_types", f"layers of {others[0]}")
+    if family.window == "always":
+        if settings.count("sliding_window", longest_context) < longest_context:
+            remedy = "Choose a release whose sliding_window is null, such as Mistral 7B from v0.2 on"
+            raise settings.unsupported("sliding_window", "a sliding window shorter than the context", remedy)
+        return
+    if family.window == "cache" and kinds is None:
         # The family's attention knows no window, but transformers' cache keeps to one all the same.
         if settings.count("sliding_window", longest_context) < longest_context:
             raise settings.unsupported("sliding_window", "a sliding window", "Remove the key to attend to all tokens")

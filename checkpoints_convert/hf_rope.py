@@ -10,7 +10,8 @@ from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.settings import Settings
 
 _ORIGINAL = "original_max_position_embeddings"
-_COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+# For text, the three positions of multimodal RoPE are equal, so its keys change nothing.
+_COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -22,13 +23,8 @@ _KEYS = {
 
 def read_rope(config: Settings, override: Mapping[str, Any] | None) -> tuple[Rope, int]:
     """The RoPE of a config.json, and the context length that goes with it."""
-    # transformers 4 writes rope_scaling and 5 rope_parameters. Users add the former to either, and it wins.
-    stored = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    scaling = stored if override is None else _checked_override(override)
-    sources = (scaling, stored, config.section("rope_parameters"), config)
-    for source in sources:
-        if source.positive("partial_rotary_factor", 1.0) != 1.0:
-            raise source.unsupported("partial_rotary_factor", "RoPE on only a part of each head")
+    sources = _sources(config, override)
+    scaling = sources[0]
     theta = next((source.positive("rope_theta") for source in sources if source.get("rope_theta") is not None), 1e4)
     positions = config.count("max_position_embeddings")
 
@@ -47,6 +43,20 @@ def read_rope(config: Settings, override: Mapping[str, Any] | None) -> tuple[Rop
         return _llama3(scaling, theta, original), positions
     rope = _yarn(scaling, theta, original, positions)
     return rope, int(rope.factor * original)
+
+
+def read_rotary_share(
+    config: Settings, override: Mapping[str, Any] | None, head_dim: int, may_be_partial: bool
+) -> float:
+    key = "partial_rotary_factor"
+    sources = [source for source in _sources(config, override) if source.get(key) is not None]
+    for source in sources:
+        share = source.positive(key)
+        if share != 1 and not may_be_partial:
+            raise source.unsupported(key, "RoPE on only a part of each head")
+        if share > 1 or int(share * head_dim) not in range(2, head_dim + 1, 2):
+            raise source.invalid(key, f"at most 1, and leave an even number of the {head_dim} dimensions of a head")
+    return sources[0].positive(key) if sources else 1.0
 
 
 def context_remedy(config: ModelConfig, tokens: int) -> str:
@@ -69,6 +79,14 @@ def context_remedy(config: ModelConfig, tokens: int) -> str:
         f"Pass --rope_scaling='{json.dumps(scaling)}' --max_context={tokens}, "
         f"which stretches the model past the {original} tokens it was trained on and may lower its quality."
     )
+
+
+def _sources(config: Settings, override: Mapping[str, Any] | None) -> tuple[Settings, ...]:
+    """The places that may hold a setting of RoPE, in order of precedence. The first has the scaling."""
+    # transformers 4 writes rope_scaling and 5 rope_parameters. Users add the former to either, and it wins.
+    stored = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    scaling = stored if override is None else _checked_override(override)
+    return scaling, stored, config.section("rope_parameters"), config
 
 
 def _checked_override(override: Mapping[str, Any]) -> Settings:

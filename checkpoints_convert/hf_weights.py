@@ -4,18 +4,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from checkpoints_convert.config import DTYPES, ModelConfig
-from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.families import FAMILIES
+from checkpoints_convert.errors import CheckpointError, warn_once
 from checkpoints_convert.hf_config import declared_dtype, read_settings
+from checkpoints_convert.hf_layout import (
+    EXPERT_MATRICES,
+    MTP_LAYER_PREFIX,
+    VISION_PREFIX,
+    Layout,
+    Place,
+    expert_module,
+    holds_mtp,
+)
 from checkpoints_convert.quantised.formats import CONFIG_KEYS, declared_schemes, read_format
 from checkpoints_convert.quantised.matrix import QuantisedMatrix, Tensor, dequantised
 from checkpoints_convert.quantised.reading import Module, Source
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
-from checkpoints_convert.shapes import MATRICES, Shape, layer_shapes, shared_shapes
+from checkpoints_convert.shapes import MATRICES, Shape
 from checkpoints_convert.stored import StoredTensor, same_values
 from checkpoints_convert.tensor_pool import TensorPool
 
@@ -25,10 +34,17 @@ _ACTIVATION_SCALES = ("input_scale", "input_zero_point", "activation_scale", "ou
 _KV_SCALES = ("kv_scale", "k_scale", "v_scale", "q_scale", "k_zero_point", "v_zero_point", "q_zero_point")
 
 
+class _Part(NamedTuple):
+    """Parts of one stored matrix have the same source."""
+
+    source: Source
+    rows: slice | np.ndarray | None = None
+
+
 def untie_own_head(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> ModelConfig:
     """As in transformers, a head that differs from the embedding is used, whatever the config says."""
-    names = FAMILIES[config.family].shared_names
-    embedding, head = (tensors.get(names[name]) or _packed(names[name], tensors) for name in ("embedding", "head"))
+    names = map(Layout.of(config, tensors).shared_name, ("embedding", "head"))
+    embedding, head = (tensors.get(name) or _packed(name, tensors) for name in names)
     if config.tied_embeddings and embedding and head and not (head.dtype in DTYPES and same_values(embedding, head)):
         return replace(config, tied_embeddings=False)
     return config
@@ -40,83 +56,90 @@ class HuggingFaceWeights:
     def __init__(self, folder: Path, config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> None:
         settings = read_settings(folder)
         self.config = config
-        self._family = FAMILIES[config.family]
+        self._layout = layout = Layout.of(replace(config, has_mtp=holds_mtp(config, tensors)), tensors)
         self._format = read_format(folder, settings, config.dtype)
         self._pool = TensorPool(folder, tensors)
         self._shared = self._find_shared()
-        self._layers = [self._find_layer(f"model.layers.{index}.") for index in range(config.layers)]
+        self._layers = [self._find_layer(layout.layer(i), layout.layer_prefix(i)) for i in range(config.layers)]
+        self._mtp = self._find_mtp()
         self._refuse_unused()
-        self.config = replace(config, schemes=Schemes.of(_schemes(self._shared), map(_schemes, self._layers)))
+        schemes = Schemes.of(_schemes(self._shared), map(_schemes, self._layers), _schemes(self._mtp))
+        self.config = replace(config, schemes=schemes, has_mtp=bool(self._mtp))
         if declared_dtype(settings) is None:
             self.config = replace(self.config, dtype=self._stored_dtype())
         key = next((key for key in CONFIG_KEYS if settings.get(key)), None)
-        if key and self._format and not self.config.schemes and declared_schemes(self._format, config):
+        if key and self._format and not self.config.schemes and declared_schemes(self._format, layout):
             raise CheckpointError(
                 f"The config.json of {folder} has a {key}, but none of its weights is quantised. "
                 "Remove that section, or check that config.json belongs to these weights."
             )
 
     def read_shared(self) -> dict[str, Tensor]:
-        return {name: source.load() for name, source in self._shared.items()}
+        return _read(self._shared)
 
     def read_layer(self, index: int) -> dict[str, Tensor]:
-        return {name: source.load() for name, source in self._layers[index].items()}
+        return _read(self._layers[index])
+
+    def read_mtp(self) -> dict[str, Tensor]:
+        return _read(self._mtp)
 
     def _stored_dtype(self) -> str:
-        scheme, load = self._shared["embedding"]
+        scheme, load = self._shared["embedding"].source
         return scheme.scale_dtype if scheme else dequantised(load()).dtype.name
 
-    def _find_shared(self) -> dict[str, Source]:
-        names = dict(self._family.shared_names)
-        shapes = shared_shapes(self.config)
+    def _find_shared(self) -> dict[str, _Part]:
+        modules = {name: place.module for name, place in self._layout.shared().items()}
         if self.config.tied_embeddings:
             # A tied checkpoint may hold the table under either name, or under both.
-            self._pool.pass_over(names["head"])
-            if names["embedding"] not in self._pool and names["head"] in self._pool:
-                names["embedding"] = names["head"]
-        found = {
-            "embedding": self._find_matrix(Module(names["embedding"], shapes["embedding"], "embedding")),
-            "final_norm": self._find_plain(names["final_norm"], shapes["final_norm"]),
-        }
-        if "head" in shapes:
-            found["head"] = self._find_matrix(Module(names["head"], shapes["head"], "head"))
-        return found
+            head = self._layout.shared_name("head")
+            self._pool.pass_over(head)
+            if modules["embedding"].weight not in self._pool and head in self._pool:
+                modules["embedding"] = replace(modules["embedding"], weight=head)
+        return {name: _Part(self._find(name, module)) for name, module in modules.items()}
 
-    def _find_layer(self, prefix: str) -> dict[str, Source]:
-        names, shapes = self._family.layer_names, layer_shapes(self.config)
-        found: dict[str, Source] = {}
-        if "qkv" in names:
-            found |= self._split_qkv(prefix + names["qkv"])
-        if self.config.experts:
-            found |= self._find_experts(prefix + "mlp.experts.", shapes)
-            router = self._find_matrix(Module(prefix + names["router"], shapes["router"], "router"))
-            found["router"] = Source(None, lambda: dequantised(router.load()))  # too small to be worth a kernel
+    def _find_mtp(self) -> dict[str, _Part]:
+        """The head only drafts, so a model whose head is lost or broken still runs."""
+        if not self._layout.config.has_mtp:
+            if self.config.has_mtp:
+                warn_once(f"{self._pool.folder} lacks its family's MTP head, and so cannot draft with it.")
+            return {}
+        try:
+            return self._find_layer(self._layout.mtp(), MTP_LAYER_PREFIX)
+        except CheckpointError as error:
+            warn_once(f"The MTP head is left out, and so cannot draft: {error}")
+            return {}
 
-        def find(name: str) -> Source:
-            if name in MATRICES:
-                return self._find_matrix(Module(prefix + names[name], shapes[name]))
-            return self._find_plain(prefix + names[name], shapes[name])
+    def _find_layer(self, places: Mapping[str, Place], prefix: str) -> dict[str, _Part]:
+        experts = self._find_experts(prefix, places["gate"].module.shape) if self.config.experts else {}
+        others = {place.module: name for name, place in places.items() if name not in experts}
+        sources = {module: self._find(name, module) for module, name in others.items()}
+        return {name: experts.get(name) or _Part(sources[place.module], place.rows) for name, place in places.items()}
 
-        return {name: found.get(name) or find(name) for name in shapes}
+    def _find(self, name: str, module: Module) -> Source:
+        if name == "conv":
+            channels, size = module.shape
+            tensor = self._pool.take(module.weight, (channels, 1, size))
+            return Source(None, lambda: tensor.load()[:, 0])
+        if len(module.shape) == 1:
+            return self._find_plain(module.weight, module.shape)
+        matrix = self._find_matrix(module)
+        if name in (*MATRICES, "embedding", "head"):
+            return matrix
+        return Source(None, lambda: dequantised(matrix.load()))  # too small to be worth a kernel
 
-    def _split_qkv(self, name: str) -> dict[str, Source]:
-        """InternLM2 stores, for each KV head in turn, its group's queries, then its K, then its V."""
-        config = self.config
-        outputs = (config.query_heads + 2 * config.kv_heads) * config.head_dim
-        fused = self._find_matrix(Module(name, (outputs, config.hidden_size)))
-        rows = np.arange(outputs).reshape(config.kv_heads, -1, config.head_dim)
-        parts = {"q": slice(-2), "k": slice(-2, -1), "v": slice(-1, None)}
-        return {part: _rows(fused, rows[:, heads].reshape(-1)) for part, heads in parts.items()}
-
-    def _find_experts(self, prefix: str, shapes: Mapping[str, Shape]) -> dict[str, Source]:
-        count, inner, hidden = shapes["gate"]
-        if prefix + "gate_up_proj" in self._pool:  # transformers 5 can save them as it holds them, stacked.
-            both = self._find_matrix(Module(prefix + "gate_up_proj", (count, 2 * inner, hidden)))
-            down = self._find_matrix(Module(prefix + "down_proj", shapes["down"]))
-            return {"gate": _rows(both, slice(inner)), "up": _rows(both, slice(inner, None)), "down": down}
+    def _find_experts(self, prefix: str, gate_shape: Shape) -> dict[str, _Part]:
+        """Stacked or one by one: a release may store its layers one way and its MTP head the other."""
+        assert self.config.experts is not None
+        count = self.config.experts.count
+        inner, hidden = gate_shape
+        if (stacked := f"{prefix}mlp.experts.gate_up_proj") in self._pool:
+            both = self._find_matrix(Module(stacked, (count, 2 * inner, hidden)))
+            down = self._find_matrix(Module(f"{prefix}mlp.experts.down_proj", (count, hidden, inner)))
+            return {"gate": _Part(both, slice(inner)), "up": _Part(both, slice(inner, None)), "down": _Part(down)}
+        shapes = {"gate": gate_shape, "up": gate_shape, "down": (hidden, inner)}
         return {
-            part: self._stack([Module(f"{prefix}{i}.{part}_proj.weight", shapes[part][1:]) for i in range(count)])
-            for part in ("gate", "up", "down")
+            name: _Part(self._stack([expert_module(prefix, expert, name, shapes[name]) for expert in range(count)]))
+            for name in EXPERT_MATRICES
         }
 
     def _stack(self, modules: list[Module]) -> Source:
@@ -154,7 +177,8 @@ class HuggingFaceWeights:
             is_zero_bias = name.endswith(".bias") and self._pool.tensors[name].is_all_zero()  # as old GPTQ wrote
             if is_zero_bias or name.endswith(_ACTIVATION_SCALES) or name.rpartition(".")[2] in _KV_SCALES:
                 self._pool.pass_over(name)
-        self._pool.refuse_unused(("model.", self._family.shared_names["head"].removesuffix("weight")))
+        self._pool.pass_over(*(name for name in self._pool.tensors if name.startswith(VISION_PREFIX)))
+        self._pool.refuse_unused(("model.", self._layout.shared_name("head").removesuffix("weight")))
 
 
 def _packed(weight: str, tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
@@ -162,16 +186,20 @@ def _packed(weight: str, tensors: Mapping[str, StoredTensor]) -> StoredTensor | 
     return next((tensors[name] for name in names if name in tensors), None)
 
 
-def _schemes(sources: Mapping[str, Source]) -> dict[str, Scheme]:
-    return {name: source.scheme for name, source in sources.items() if source.scheme}
+def _schemes(parts: Mapping[str, _Part]) -> dict[str, Scheme]:
+    return {name: part.source.scheme for name, part in parts.items() if part.source.scheme}
 
 
-def _rows(source: Source, index: slice | np.ndarray) -> Source:
-    def load() -> Tensor:
-        whole = source.load()
-        return whole.rows(index) if isinstance(whole, QuantisedMatrix) else whole[..., index, :]
+def _read(parts: Mapping[str, _Part]) -> dict[str, Tensor]:
+    """A fused matrix is unpacked once, for all its parts."""
+    wholes = {source: source.load() for source in dict.fromkeys(part.source for part in parts.values())}
+    return {name: _rows(wholes[part.source], part.rows) for name, part in parts.items()}
 
-    return Source(source.scheme, load)
+
+def _rows(whole: Tensor, rows: slice | np.ndarray | None) -> Tensor:
+    if rows is None:
+        return whole
+    return whole.rows(rows) if isinstance(whole, QuantisedMatrix) else whole[..., rows, :]
 
 
 def _stack_plain(experts: list[Callable[[], Tensor]]) -> np.ndarray:

@@ -13,8 +13,8 @@ import numpy as np
 from checkpoints_convert import provenance
 from checkpoints_convert.config import DTYPES, ModelConfig
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.families import FAMILIES
 from checkpoints_convert.hf_config import ADAPTER_FILE
+from checkpoints_convert.hf_layout import Layout
 from checkpoints_convert.hub import SIDE_FILES, download, local_folder
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.shards import list_file
@@ -80,9 +80,12 @@ class Adapter:
     ) -> tuple[ModelConfig, dict[str, StoredTensor]]:
         """The adapted model's config and tensors. What changes is rounded once, to `dtype` or else to the base's."""
         tensors = dict(base)
-        names = FAMILIES[config.family].shared_names
-        tables = (names["embedding"], names["head"])
-        changed_tables = [name for name in tables if name in self._factors or name in self._whole]
+        # An adapter has the names of the class that it was trained with, which may lack the vision tower.
+        layout = Layout.of(config, base)
+        factors = {layout.renamed(name): name for name in self._factors}
+        whole = {layout.renamed(name): tensor for name, tensor in self._whole.items()}
+        tables = (layout.shared_name("embedding"), layout.shared_name("head"))
+        changed_tables = [name for name in tables if name in factors or name in whole]
         if config.tied_embeddings and changed_tables:
             if len(changed_tables) == 1 and self._settings.flag("ensure_weight_tying"):
                 raise self._settings.unsupported("ensure_weight_tying", "one update for both tables", _REMEDY)
@@ -90,23 +93,28 @@ class Adapter:
             config = replace(config, tied_embeddings=False)
             tensors |= dict.fromkeys(tables, base.get(tables[0]) or base[tables[1]])
         dtypes = {name: dtype or tensor.dtype for name, tensor in tensors.items()}
-        for name, tensor in self._whole.items():
+        for name, tensor in whole.items():
             self._target(tensors, name, tensor.shape)
-            tensors[name] = tensor if name in self._factors else _rounded(name, tensor, dtypes[name])
-        for name in self._factors:
-            tensors[name] = self._merged(tensors, name, dtypes, is_embedding=name == names["embedding"])
+            tensors[name] = tensor if name in factors else _rounded(name, tensor, dtypes[name])
+        for name, own_name in factors.items():
+            tensors[name] = self._merged(tensors, name, own_name, dtypes, is_embedding=name == tables[0])
         return config, tensors
 
     def _merged(
-        self, tensors: Mapping[str, StoredTensor], name: str, dtypes: Mapping[str, str], is_embedding: bool
+        self,
+        tensors: Mapping[str, StoredTensor],
+        name: str,
+        own_name: str,
+        dtypes: Mapping[str, str],
+        is_embedding: bool,
     ) -> StoredTensor:
-        a = self._factors[name].get("A")
-        b = self._factors[name].get("B")
+        a = self._factors[own_name].get("A")
+        b = self._factors[own_name].get("B")
         if not a or not b or len(a.shape) != 2 or len(b.shape) != 2 or not 0 < a.shape[0] == b.shape[1]:
             raise CheckpointError(f"{self.folder} lacks a matching lora_A and lora_B for {name}. Save it again.")
         # An embedding is [in, out], so its factors are those of the transpose.
         target = self._target(tensors, name, (a.shape[1], b.shape[0]) if is_embedding else (b.shape[0], a.shape[1]))
-        scale = self._scale(name.removesuffix(".weight"), rank=a.shape[0])
+        scale = self._scale(own_name.removesuffix(".weight"), rank=a.shape[0])
 
         def load() -> np.ndarray:
             left, right = (a.load().T, b.load().T) if is_embedding else (b.load(), a.load())

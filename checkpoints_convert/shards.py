@@ -82,6 +82,17 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def tensor_names(folder: Path) -> set[str] | None:
+    """None if the folder does not tell: a plan needs no weights, so they may be absent, or Git LFS pointers."""
+    entry = find_entry(folder)
+    if entry is None:
+        return None
+    try:
+        return set(_read_index(folder / entry) if entry.endswith(".json") else list_file(folder / entry))
+    except CheckpointError:
+        return None
+
+
 def _read_index(path: Path) -> dict[str, str]:
     index = Settings.read(path).section("weight_map")
     if not index.values:

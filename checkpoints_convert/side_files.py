@@ -6,11 +6,13 @@ import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from checkpoints_convert import gguf
 from checkpoints_convert.config import ModelConfig
+from checkpoints_convert.families import FAMILIES
 from checkpoints_convert.generation import GENERATION_FILE
-from checkpoints_convert.hf_config import CONFIG_FILE
+from checkpoints_convert.hf_config import CONFIG_FILE, TEXT_KEY
 from checkpoints_convert.hub import SIDE_FILES, VOCABULARY_FILES
 from checkpoints_convert.quantised.formats import CONFIG_KEYS
 from checkpoints_convert.shards import WEIGHTS_KEY
@@ -46,10 +48,15 @@ def write_side_files(config: ModelConfig, files: Mapping[str, bytes], folder: Pa
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
     # Last, because nothing opens a folder without it.
-    original = json.loads(files[CONFIG_FILE])
-    settings = {key: value for key, value in original.items() if key not in ("torch_dtype", WEIGHTS_KEY, *CONFIG_KEYS)}
-    settings |= {"dtype": dtype or config.dtype, "tie_word_embeddings": config.tied_embeddings}
+    changes = {"dtype": dtype or config.dtype, "tie_word_embeddings": config.tied_embeddings}
+    settings = _without_storage_keys(json.loads(files[CONFIG_FILE])) | changes
+    if FAMILIES[config.family].nested and settings.get(TEXT_KEY):
+        settings[TEXT_KEY] = _without_storage_keys(settings[TEXT_KEY]) | changes
     (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _without_storage_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in ("torch_dtype", WEIGHTS_KEY, *CONFIG_KEYS)}
 
 
 def keep_earlier_side_files(output: Path, new: Path) -> None:

@@ -57,6 +57,11 @@ def add_streams(base: Checkpoint, folder: str | os.PathLike[str], drafts: bool =
 
     Unless it `drafts`, that is all that changes.
     """
+    if base.config.delta_net:
+        raise CheckpointError(
+            f"Not supported: speculative streams on a {base.config.family} model, which has Gated DeltaNet layers. "
+            "Leave speculative_streams unset: drafter=mtp drafts with the model's own head."
+        )
     path = Path(folder).expanduser()
     manifest = _manifest(path)
     streams = _streams(manifest)
@@ -126,6 +131,9 @@ class _TunedWeights:
                 # The one rounding is the loader's, to the dtype that the model runs in.
                 layer[name] = add_product(name, dequantised(layer[name]), rows, a, "float32")
         return layer
+
+    def read_mtp(self) -> dict[str, Tensor]:
+        return self.base.read_mtp()
 
 
 def _manifest(folder: Path) -> Settings:

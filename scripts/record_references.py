@@ -1,6 +1,6 @@
 """Records what transformers computes in float32, for the tests to compare with.
 
-    python scripts/record_references.py tiny
+    python scripts/record_references.py tiny [NAME ...]
     python scripts/record_references.py long WORKLOAD.jsonl
 
 `tiny` writes a random-weight checkpoint and its expected.json for each family and kind of RoPE.
@@ -37,6 +37,7 @@ COMMON = {
 }
 UNSCALED = {"rope_type": "default", "rope_theta": 10_000.0}
 ORIGINAL = "original_max_position_embeddings"
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 1.5}
 
 # Name: (model_type, settings, RoPE). Original lengths are short, so that scaling shows within 174 tokens.
 TINY: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
@@ -59,9 +60,45 @@ TINY: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
         {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True},
         {},
     ),
+    "qwen3_next": (
+        "qwen3_next",
+        {
+            "num_hidden_layers": 4,
+            "full_attention_interval": 2,
+            "head_dim": 32,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 32,
+            "mtp_num_hidden_layers": 0,
+        },
+        {},
+    ),
+    "mistral": ("mistral", {"sliding_window": None}, {}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "pad_token_id": None}, {}),
+    "granite": ("granite", {"hidden_size": 64, **GRANITE}, {}),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        {
+            "hidden_size": 64,
+            "layer_types": ["attention", "attention"],
+            "position_embedding_type": "rope",
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 48,
+            **GRANITE,
+        },
+        {},
+    ),
+    # transformers lacks InternLM3. With qkv_bias it has the layers and the tensor names of Qwen2.
+    "internlm3": ("qwen2", {"max_position_embeddings": 128}, {"rope_type": "dynamic", "factor": 6.0}),
 }
 # Neither the request's length nor factor x original, so that using either of those fails.
-MAX_CONTEXT = {"dynamic_ntk": 320}
+MAX_CONTEXT = {"dynamic_ntk": 320, "internlm3": 320}
 
 
 def build(model_type: str, settings: dict[str, Any], rope: dict[str, Any], seed: int) -> Any:
@@ -72,7 +109,10 @@ def build(model_type: str, settings: dict[str, Any], rope: dict[str, Any], seed:
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if "norm" in name:
-            values = 1 + 0.2 * noise
+            is_zero_centred = model_type == "qwen3_next" and "linear_attn" not in name
+            values = 0.2 * noise if is_zero_centred else 1 + 0.2 * noise
+        elif name.endswith("A_log"):  # Some heads then remember the whole prompt.
+            values = torch.linspace(-5, -1, len(noise))
         elif name.endswith("bias"):
             values = 0.5 * noise
         else:  # The gain sharpens attention and spreads the logits.
@@ -115,9 +155,17 @@ def record_tiny(name: str) -> None:
     folder = DATA / "tiny" / name
     model.bfloat16().save_pretrained(folder)
     (folder / "generation_config.json").unlink()
+    if name == "internlm3":
+        write_internlm3_config(folder, COMMON | settings, rope)
     expected = {"prompt_ids": prompt, "greedy_ids": tokens, "greedy_logprobs": logprobs}
     write_json(folder / "expected.json", expected | ({"max_context": max_context} if max_context else {}))
     print(f"{name}: seed {seed}, smallest margin {margin:.3f}")
+
+
+def write_internlm3_config(folder: Path, settings: dict[str, Any], rope: dict[str, Any]) -> None:
+    own = {"model_type": "internlm3", "architectures": ["InternLM3ForCausalLM"], "qkv_bias": True, "bias": False}
+    rope_keys = {"rope_theta": UNSCALED["rope_theta"], "rope_scaling": rope}
+    write_json(folder / "config.json", own | settings | rope_keys | {"torch_dtype": "bfloat16"})
 
 
 def record_long(workload: Path) -> None:
@@ -141,7 +189,7 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("tiny")
+    commands.add_parser("tiny").add_argument("names", nargs="*")
     commands.add_parser("long").add_argument("workload", type=Path)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
@@ -149,7 +197,7 @@ def main() -> None:
         if arguments.command == "long":
             record_long(arguments.workload)
         else:
-            for name in TINY:
+            for name in arguments.names or TINY:
                 record_tiny(name)
 
 

@@ -13,6 +13,7 @@ EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
 
 _FAMILIES = {"internlm2": "internlm2", "llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -75,6 +76,9 @@ def _architecture(metadata: Settings) -> str:
     if metadata.text("general.type", "model") != "model":
         raise metadata.unsupported("general.type", "a GGUF file that is not a whole model", "Give the model's file")
     name = metadata.text("general.architecture")
+    if name in _HYBRIDS:
+        remedy = "Choose the model's AWQ, GPTQ or FP8 release, or its plain one with --quantization=int4"
+        raise metadata.unsupported("general.architecture", f"the hybrid {name} architecture in GGUF", remedy)
     if name not in _FAMILIES:
         remedy = f"Choose one of {', '.join(_FAMILIES)}"
         raise metadata.unsupported("general.architecture", f"the {name} architecture", remedy)

@@ -64,6 +64,9 @@ class GGUFWeights:
     def read_layer(self, index: int) -> dict[str, Tensor]:
         return {name: self._read(name, tensor) for name, tensor in self._layers[index].items()}
 
+    def read_mtp(self) -> dict[str, Tensor]:
+        return {}  # No architecture that loads from GGUF has the head.
+
     def _find(self, prefix: str, names: Mapping[str, str], shapes: Mapping[str, Shape]) -> dict[str, TensorInfo]:
         return {name: self._take(prefix + names[name], shape) for name, shape in shapes.items()}
 

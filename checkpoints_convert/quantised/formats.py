@@ -1,18 +1,17 @@
 """Which quantised format a Hugging Face folder is in, and what its settings promise."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from checkpoints_convert.config import ModelConfig
-from checkpoints_convert.families import FAMILIES
+from checkpoints_convert.hf_layout import Layout, Place
 from checkpoints_convert.quantised.awq import Awq
 from checkpoints_convert.quantised.compressed_tensors import CompressedTensors
 from checkpoints_convert.quantised.fp8 import Fp8
 from checkpoints_convert.quantised.gptq import Gptq
-from checkpoints_convert.quantised.reading import REMEDY, Format, Module
+from checkpoints_convert.quantised.reading import REMEDY, Format
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
 from checkpoints_convert.settings import Settings
-from checkpoints_convert.shapes import MATRICES, layer_shapes, shared_shapes
+from checkpoints_convert.shapes import MATRICES
 
 GPTQ_FILE = "quantize_config.json"  # where early GPTQ releases keep their settings
 CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -33,24 +32,14 @@ def read_format(folder: Path, settings: Settings, dtype: str) -> Format | None:
     return None
 
 
-def declared_schemes(stored_as: Format, config: ModelConfig) -> Schemes | None:
-    family = FAMILIES[config.family]
-    shapes = layer_shapes(config)
-
-    def layer(index: int) -> dict[str, Scheme]:
-        names = {name: family.layer_names.get(name) or family.layer_names["qkv"] for name in MATRICES if name in shapes}
-        if config.experts:
-            names |= {name: f"mlp.experts.0.{name}_proj.weight" for name in ("gate", "up", "down")}
-        return declared({name: Module(f"model.layers.{index}.{names[name]}", shapes[name]) for name in names})
-
-    def declared(modules: Mapping[str, Module]) -> dict[str, Scheme]:
+def declared_schemes(stored_as: Format, layout: Layout) -> Schemes | None:
+    def declared(places: Mapping[str, Place], names: Collection[str]) -> dict[str, Scheme]:
+        modules = {name: place.module for name, place in places.items() if name in names}
         return {name: scheme for name, module in modules.items() if (scheme := stored_as.declared(module))}
 
-    table = shared_shapes(config)["embedding"]
-    tables = {"embedding": Module(family.shared_names["embedding"], table, "embedding")}
-    if not config.tied_embeddings:
-        tables["head"] = Module(family.shared_names["head"], table, "head")
-    return Schemes.of(declared(tables), map(layer, range(config.layers)))
+    shared = declared(layout.shared(), ("embedding", "head"))
+    layers = (declared(layout.layer(index), MATRICES) for index in range(layout.config.layers))
+    return Schemes.of(shared, layers, declared(layout.mtp(), MATRICES) if layout.config.has_mtp else None)
 
 
 def _by_method(settings: Settings, default: str | None, dtype: str) -> Format:

@@ -71,6 +71,9 @@ class _RoundedWeights:
     def read_layer(self, index: int) -> dict[str, Tensor]:
         return _rounded(dict(self.plain.read_layer(index)), self.config.layer_schemes(index), f" of layer {index}")
 
+    def read_mtp(self) -> dict[str, Tensor]:
+        return _rounded(dict(self.plain.read_mtp()), self.config.mtp_schemes(), " of the MTP head")
+
 
 def _rounded(tensors: dict[str, Tensor], schemes: Mapping[str, Scheme], where: str) -> dict[str, Tensor]:
     """In place, so that each plain matrix, and the pages of its file, go before the next is touched."""

@@ -28,7 +28,7 @@ class Module:
 
     weight: str  # the name of its tensor if it were plain
     shape: Shape
-    role: Literal["projection", "head", "embedding", "router"] = "projection"
+    role: Literal["projection", "head", "embedding"] = "projection"
 
     @property
     def name(self) -> str:

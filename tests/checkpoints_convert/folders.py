@@ -12,6 +12,8 @@ from checkpoints_convert import QuantisedMatrix
 DATA = Path(__file__).parent.parent / "data"
 TINY = DATA / "tiny"
 NAMES = ["dynamic_ntk", "internlm2", "linear_rope", "llama", "llama3_rope", "qwen2", "qwen3", "qwen3_moe", "qwen3_yarn"]
+LLAMA_SHAPED = ["granite", "granitemoehybrid", "internlm3", "mistral", "smollm3"]
+HYBRIDS = ["qwen3_5", "qwen3_5_moe", "qwen3_next"]
 QUANTISED = [
     "internlm2_awq",
     "llama_compressed_mixed",
@@ -58,6 +60,8 @@ def write_shards(folder, tensors, stem="model", suffix="safetensors", save=save_
 def all_weights(checkpoint):
     layers = range(checkpoint.config.layers)
     tensors = checkpoint.read_shared() | {f"{i}/{k}": v for i in layers for k, v in checkpoint.read_layer(i).items()}
+    if checkpoint.config.has_mtp:
+        tensors |= {f"mtp/{name}": tensor for name, tensor in checkpoint.read_mtp().items()}
     arrays = {}
     for name, tensor in tensors.items():
         is_quantised = isinstance(tensor, QuantisedMatrix)

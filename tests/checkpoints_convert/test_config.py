@@ -116,6 +116,21 @@ def test_a_window_as_long_as_the_context_is_none(tmp_path):
     assert read_config(copy_tiny("llama", tmp_path, sliding_window=1024)) == read_config(TINY / "llama")
 
 
+def test_mistral_has_a_window_unless_its_config_says_null(tmp_path):
+    settings = json.loads((TINY / "mistral/config.json").read_text()) | {"max_position_embeddings": 32768}
+    del settings["sliding_window"]
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(CheckpointError, match="sliding_window is 4096"):
+        read_config(tmp_path)
+
+
+def test_layers_without_rope(tmp_path):
+    folder = copy_tiny("smollm3", tmp_path / "smol", no_rope_layers=None, layer_types=None, num_hidden_layers=9)
+    assert read_config(folder).layers_without_rope == {3, 7}
+    folder = copy_tiny("granitemoehybrid", tmp_path / "granite", position_embedding_type="nope")
+    assert read_config(folder).layers_without_rope == {0, 1}
+
+
 def test_dynamic_ntk_reaches_past_its_default():
     config = read_config(TINY / "internlm2")
     assert (config.context_length, config.longest_context) == (1024, 2560)
@@ -125,6 +140,16 @@ def test_dynamic_ntk_reaches_past_its_default():
     ("name", "changes", "message"),
     [
         ("qwen3", {"model_type": "gemma3"}, "the gemma3 family"),
+        ("qwen3_5", {"model_type": "qwen4_exp"}, "the qwen4_exp family"),
+        ("qwen3_5", {"text_config": []}, "text_config is []. It must be a JSON object"),
+        ("mistral", {"sliding_window": 512}, "a sliding window shorter than the context"),
+        ("mistral", {"sliding_window": 512, "layer_types": ["full_attention"] * 2}, "shorter than the context"),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 64, "layer_types": None}, "sliding window"),
+        ("smollm3", {"no_rope_layers": [1]}, "a 0 or a 1 for each of the 2 layers"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ("granitemoehybrid", {"layer_types": None}, "Mamba layers"),
+        ("granitemoehybrid", {"num_local_experts": 64}, "Granite's experts"),
+        ("internlm3", {"bias": True}, "bias is true"),
         ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "quantised by hqq"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "does not generate text"),
         ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, "sliding window"),

@@ -166,6 +166,7 @@ def test_tensors_that_stop_the_load(tmp_path, tensors, message):
     ("metadata", "message"),
     [
         ({"general.architecture": "gemma3"}, "the gemma3 architecture"),
+        ({"general.architecture": "qwen35"}, "the hybrid qwen35 architecture in GGUF"),
         ({"general.type": "adapter"}, "not a whole model"),
         ({"qwen3.block_count": None}, "qwen3.block_count is missing"),
         ({"qwen3.expert_count": 8}, "experts in the qwen3 architecture"),

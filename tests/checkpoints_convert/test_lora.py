@@ -66,6 +66,16 @@ def test_adapting_a_tied_embedding_leaves_the_head(tmp_path):
     assert_changes(tmp_path, "llama", write_adapter(tmp_path / "lora", pair | saved), changes)
 
 
+@pytest.mark.parametrize("prefix", ["model.", "model.language_model."])
+def test_a_hybrid_takes_an_adapter_trained_with_or_without_its_vision_tower(tmp_path, prefix):
+    z = factors(f"{prefix}layers.0.linear_attn.in_proj_z", 48, 64)
+    q = factors(f"{prefix}layers.3.self_attn.q_proj", 48, 256)
+    vision = factors("model.visual.blocks.0.attn.qkv", 16, 48)
+    heads = 1.5 * product(q).reshape(4, 2, 32, 48)
+    changes = {"0/z": 1.5 * product(z), "3/q": heads[:, 0].reshape(-1, 48), "3/q_gate": heads[:, 1].reshape(-1, 48)}
+    assert_changes(tmp_path, "qwen3_5_moe", write_adapter(tmp_path / "lora", z | q | vision), changes)
+
+
 def test_a_fused_projection_is_merged_before_it_is_split(tmp_path):
     pair = factors("model.layers.0.attention.wqkv", 192, 256)
     groups = 1.5 * product(pair).reshape(2, 8, 16, 192)
