@@ -12,6 +12,7 @@ from specstream_jax.core.cuda_notices import import_jax_quietly
 from specstream_jax.core.options import Options
 from specstream_jax.core.results import Delta, Result, Stats
 from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.text.effort import with_effort
 from specstream_jax.text.tools import ToolRule, tool_rule
 
 if TYPE_CHECKING:
@@ -47,13 +48,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
     ) -> list[Result]:
         """Answers each conversation, and returns the results in the same order.
 
         A `tool_choice` of "required", or one that names a function as in OpenAI's API, makes the answer a call.
+        `reasoning_effort` takes OpenAI's values, from "none" to "max".
         """
+        chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
 
         def encode(conversation: Conversation) -> list[int]:
             return self._llm_engine.requests.encode_chat(conversation, tools, chat_template_kwargs)
@@ -66,16 +70,20 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
     ) -> Iterator[Delta]:
         """Yields the output of one prompt or conversation as it comes. Closing the iterator cancels the request."""
+        chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
         requests = self._llm_engine.requests
         ids: list[int]
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             ids = requests.encode_chat(prompt, tools, chat_template_kwargs)
         elif chat_template_kwargs or tools:
-            raise ValueError("chat_template_kwargs and tools need a conversation. Pass a list of messages.")
+            raise ValueError(
+                "reasoning_effort, chat_template_kwargs and tools need a conversation. Pass a list of messages."
+            )
         else:
             ids = requests.encode(prompt)
         return self._stream(requests.make(ids, sampling_params, rule_for(tools, tool_choice)))

@@ -168,6 +168,8 @@ class RequestMaker:
             return None
         if params.ignore_eos and (params.response_format or (tools and tools.required)):
             raise ValueError("ignore_eos cannot go on past the end of a response_format or tool_choice. Leave it out.")
+        if tools and isinstance(prompt, ChatPrompt):
+            tools = tools.written_in(prompt.call_format)
         thinking = self.thinking(prompt)
         if thinking is Thinking.POSSIBLE and not self._known_to_think:
             thinking = Thinking.OVER  # or a first "<" would be made into a thought, which the model may never close

@@ -62,7 +62,7 @@ def answer_file(options: Options, requests: RequestFile, results: Results) -> tu
 
     missing: Iterator[RequestLine | None] = results.missing()
     if results.total is None:  # a pipe, whose writer may be slow, or be waiting for a result
-        missing = as_they_arrive(missing, options.max_num_seqs, busy=lambda: bool(lines))
+        missing = as_they_arrive(missing, options.most_requests, busy=lambda: bool(lines))
     with (
         contextlib.closing(LLMEngine(options)) as llm_engine,
         contextlib.closing(llm_engine.run(valid(missing))) as ended,

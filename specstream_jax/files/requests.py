@@ -11,6 +11,7 @@ from specstream_jax.api.llm import rule_for
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.files.records import json_records, plain_name, plain_names
+from specstream_jax.text.effort import EFFORT, with_effort
 
 if TYPE_CHECKING:
     from specstream_jax.api.prompts import RequestMaker
@@ -35,7 +36,7 @@ class RequestFile:
 
 @dataclass(frozen=True)
 class RequestLine:
-    FIELDS: ClassVar = ("id", *_PROMPTS, "tools", "chat_template_kwargs", *_SAMPLING)
+    FIELDS: ClassVar = ("id", *_PROMPTS, "tools", "chat_template_kwargs", EFFORT, *_SAMPLING)
 
     file: RequestFile
     number: int
@@ -76,10 +77,12 @@ class RequestLine:
     def prompt(self, maker: "RequestMaker") -> list[int]:
         fields = self.fields()
         if "messages" in fields:
-            template_kwargs = fields.get("chat_template_kwargs", self.file.template_kwargs)
+            template_kwargs = with_effort(fields.get("chat_template_kwargs"), fields.get(EFFORT))
+            if "chat_template_kwargs" not in fields:
+                template_kwargs = {**(self.file.template_kwargs or {}), **(template_kwargs or {})}
             return maker.encode_chat(fields["messages"], fields.get("tools"), template_kwargs)
-        if "tools" in fields or "chat_template_kwargs" in fields:
-            raise ValueError("tools and chat_template_kwargs need messages in place of a prompt.")
+        if "tools" in fields or "chat_template_kwargs" in fields or EFFORT in fields:
+            raise ValueError("reasoning_effort, tools and chat_template_kwargs need messages in place of a prompt.")
         if isinstance(fields.get("prompt_ids"), str):
             raise checks.invalid("prompt_ids", fields["prompt_ids"], "a list of token ids")
         return maker.encode(fields.get("prompt", fields.get("prompt_ids")))

@@ -69,7 +69,7 @@ class Answer(Response):
             while mailbox.unfinished:
                 deltas = await mailbox.take(due - time.monotonic())
                 data = await _send_full_writes(_events(self._handler.chunks(deltas)), send)
-                # Tokens may come and show nothing, as in a long tool call.
+                # Tokens may come and show nothing, as in a call's long array.
                 if data or time.monotonic() >= due:
                     await send({"type": "http.response.body", "body": data or b": keep-alive\n\n", "more_body": True})
                     due = time.monotonic() + KEEP_ALIVE_SECONDS

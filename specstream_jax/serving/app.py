@@ -42,7 +42,7 @@ class Service:
         self._writing = Lanes("write")
         self.metrics = Metrics(llm_engine, self.names[0])
         self.worker = Worker(
-            llm_engine.engine, self.metrics, llm_engine.options.max_num_seqs + options.max_queued_requests, side_job
+            llm_engine.engine, self.metrics, llm_engine.options.most_requests + options.max_queued_requests, side_job
         )
         self.app = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):

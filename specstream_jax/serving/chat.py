@@ -12,12 +12,15 @@ from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.serving import fields
 from specstream_jax.serving.handler import COMMON_FIELDS, Handler, Json, finite
 from specstream_jax.serving.logprobs import Aligner, Entry
-from specstream_jax.text.reply import CALL, Content, Part, Reasoning, ReplyParser, ToolCall
+from specstream_jax.text import ChatPrompt
+from specstream_jax.text.calls.interface import MoreArguments, ToolCall
+from specstream_jax.text.effort import EFFORT, with_effort
+from specstream_jax.text.reply import Content, Part, Reasoning, ReplyParser
 from specstream_jax.text.tools import tool_rule
 
 _FIELDS = (
     *COMMON_FIELDS,
-    *("messages", "chat_template_kwargs", "max_completion_tokens", "top_logprobs"),
+    *("messages", "chat_template_kwargs", EFFORT, "max_completion_tokens", "top_logprobs"),
     *("tools", "tool_choice", "parallel_tool_calls"),
 )
 
@@ -34,29 +37,32 @@ class Chat(Handler):
 
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:
         super().__init__(fields.read(without_special_tokens(body), _FIELDS, needed=["messages"]), maker, model)
-        self._parallel = fields.flag(self._given, "parallel_tool_calls", True)
-        self._tools = tool_rule(self._given.get("tools"), self._given.get("tool_choice"), self._parallel)
+        parallel = fields.flag(self._given, "parallel_tool_calls", True)
+        self._tools = tool_rule(self._given.get("tools"), self._given.get("tool_choice"), parallel)
         self.constrained |= bool(self._tools and self._tools.constrains)
         self._parsers: list[ReplyParser] = []
         self._aligners: list[Aligner] = []
-        self._calls: Counter[int] = Counter()
+        self._calls: Counter[int] = Counter()  # those begun, by choice
 
     def prepare(self) -> None:
-        given = self._given
         params = self._params()
-        tools = self._tools
-        prompt = self._maker.encode_chat(given["messages"], given.get("tools"), given.get("chat_template_kwargs"))
+        prompt = self._prompt()
+        tools = self._tools and self._tools.written_in(prompt.call_format)
         may_call = bool(tools and tools.functions)
-        if may_call and not (tools and tools.required) and CALL.encode() not in b"".join(map(self._spelling, prompt)):
-            raise ValueError(
-                f"tools cannot be left to this model's choice: its chat template does not ask for calls in {CALL} "
-                "tags. Set tool_choice to 'required' or to a function, or serve it with a chat_template that does."
-            )
         self._add_requests(prompt, params, tools)
         thinking = self._maker.thinking(prompt)
-        self._parsers = [ReplyParser(thinking, may_call) for _ in self.requests]
+        self._parsers = [ReplyParser(thinking, may_call, tools) for _ in self.requests]
         if params.logprobs is not None:
             self._aligners = [Aligner(self._maker.speller(prompt), each.stop_tokens) for each in self.requests]
+
+    def _prompt(self) -> ChatPrompt:
+        given = self._given
+        offered = given.get("tools")
+        template = self._maker.template
+        if self._tools and not self._tools.functions and template and template.has_foreign_calls:
+            offered = None  # no grammar can bar a call whose format is unknown
+        variables = with_effort(given.get("chat_template_kwargs"), given.get(EFFORT))
+        return self._maker.encode_chat(given["messages"], offered, variables)
 
     def _params(self) -> SamplingParams:
         given = self._given
@@ -76,7 +82,7 @@ class Chat(Handler):
         # Each event has just the text of its log-probabilities.
         content = "".join(each.text for each in (contents if entries is None else entries))
         message = ({"content": content} if content else {}) | self._beside_content(index, parts)
-        reason = "tool_calls" if delta.finish_reason == "stop" and self._calls[index] else delta.finish_reason
+        reason = "tool_calls" if delta.finish_reason == "stop" and parser.whole_calls else delta.finish_reason
         if not self.stream:
             message = {"role": "assistant", "content": None if message else ""} | message
         elif index not in self._started:
@@ -92,11 +98,14 @@ class Chat(Handler):
         if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
             message["reasoning"] = message["reasoning_content"] = reasoning  # clients know it by either name
         for part in parts:
-            if isinstance(part, ToolCall) and (self._parallel or not self._calls[index]):
+            if isinstance(part, ToolCall):
                 call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": part._asdict()}
                 place = {"index": self._calls[index]} if self.stream else {}
                 message.setdefault("tool_calls", []).append(place | call)
                 self._calls[index] += 1
+            elif isinstance(part, MoreArguments):  # only in a stream
+                more = {"index": self._calls[index] - 1, "function": {"arguments": part.text}}
+                message.setdefault("tool_calls", []).append(more)
         return message
 
     def _logprob(self, entry: Entry) -> Json:

@@ -40,7 +40,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         Replica,
         num_replicas=count,
         ray_actor_options={"num_gpus": gpus},
-        max_ongoing_requests=options.max_num_seqs,  # past which a document's requests go to the next replica
+        max_ongoing_requests=options.most_requests,  # past which a document's requests go to the next replica
         max_queued_requests=max(1, count * server.max_queued_requests),
         graceful_shutdown_timeout_s=server.shutdown_timeout,
         request_router_config={"request_router_class": _ROUTER},

@@ -64,7 +64,7 @@ class Completion(Handler):
             "tokens": [_name(entry.data) for entry in entries],
             "token_logprobs": [finite(entry.logprob) for entry in entries],
             "top_logprobs": list(map(self._top, entries)),
-            "text_offset": [entry.offset for entry in entries],
+            "text_offset": list(map(_offset, entries)),
         }
         # Each event has just the text of its log-probabilities.
         text = "".join(entry.text for entry in entries)
@@ -82,6 +82,12 @@ class Completion(Handler):
         others = [(self._spelling(token), logprob) for token, logprob in entry.top_logprobs if token != entry.token]
         ranked = sorted([*others, (entry.data, entry.logprob)], key=lambda pair: -pair[1])
         return {_name(data): finite(logprob) for data, logprob in ranked} | {_name(entry.data): finite(entry.logprob)}
+
+
+def _offset(entry: Entry) -> int:
+    """A token's text starts with the U+FFFD of any unfinished character before it."""
+    name = _name(entry.data)
+    return entry.offset + (len(entry.text) - len(name) if name and entry.text.endswith(name) else 0)
 
 
 def _name(data: bytes) -> str:

@@ -41,7 +41,6 @@ _INSTEAD = {
     "function_call": "tool_choice",
     "guided_json": "response_format",
     "structured_outputs": "response_format",
-    "reasoning_effort": "chat_template_kwargs, such as enable_thinking",
 }
 
 

@@ -5,9 +5,10 @@ from specstream_jax.core import checks
 from specstream_jax.serving import fields
 from specstream_jax.serving.chat import without_special_tokens
 from specstream_jax.serving.handler import Json
+from specstream_jax.text.effort import EFFORT, with_effort
 
 _OF_TEXT = ("prompt", "add_special_tokens")
-_OF_CHAT = ("messages", "tools", "chat_template_kwargs", "add_generation_prompt")
+_OF_CHAT = ("messages", "tools", "chat_template_kwargs", EFFORT, "add_generation_prompt")
 
 _LEAST_LIMIT = 1 << 18  # tokens; clients count a text that is too long, in order to cut it
 
@@ -22,7 +23,7 @@ def tokenize(body: Json, maker: RequestMaker) -> Json:
         ids = tokenizer.encode(given["prompt"], add_special_tokens=fields.flag(given, "add_special_tokens", True))
     else:
         variables = {"add_generation_prompt": fields.flag(given, "add_generation_prompt", True)}
-        variables |= fields.json_object(given, "chat_template_kwargs")
+        variables |= with_effort(fields.json_object(given, "chat_template_kwargs"), given.get(EFFORT))
         ids = maker.encode_chat(given["messages"], given.get("tools"), variables)
     _check_count("The prompt", ids, maker)
     spelled = fields.flag(given, "return_token_strs")

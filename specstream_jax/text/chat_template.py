@@ -7,6 +7,8 @@ from typing import Any
 
 from checkpoints_convert import gguf
 from specstream_jax.core import checks
+from specstream_jax.text.calls.hermes import CALL, HERMES
+from specstream_jax.text.calls.interface import CallFormat
 from specstream_jax.text.config import CONFIG_FILE
 from specstream_jax.text.dialect import JINJA, Dialect
 from specstream_jax.text.escapes import Escapes
@@ -20,6 +22,8 @@ from specstream_jax.text.tokenizer import Tokenizer
 class ChatPrompt(list[int]):
     """Token ids whose output is an assistant's reply, and not more of the same text."""
 
+    call_format: CallFormat | None = None  # in which it asks for calls, if it offers tools
+
 
 class ChatTemplate:
     """Turns conversations into prompts. `end_of_turn_id` is the token that closes an assistant's turn, if any."""
@@ -28,6 +32,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._default = default
         self._tool_use = tool_use or default
+        self.has_foreign_calls = self._tool_use.has_foreign_calls
         self.knows_thoughts = THINK in default.source or END_THINK in default.source
         tail = tokenizer.encode(default.text_after_answer().strip(), add_special_tokens=False)
         self.end_of_turn_id: int | None = tail[0] if tail and tail[0] in tokenizer.added_ids else None
@@ -49,8 +54,8 @@ class ChatTemplate:
         for name, value in (("messages", messages), ("tools", tools), ("chat_template_kwargs", template_kwargs)):
             checks.shallow(name, value)
         chat = Chat(normalize_messages(messages), normalize_tools(tools))
-        variables = {"add_generation_prompt": True, **_checked_kwargs(template_kwargs)}
         dialect = self._tool_use if chat.tools else self._default
+        variables = dialect.translate_variables({"add_generation_prompt": True, **_checked_kwargs(template_kwargs)})
         chat = fit(chat, dialect, variables)
         translated = checks.shallow("messages", dialect.translate(chat.messages))
         escapes = Escapes(self._tokenizer.control_tokens.pattern, limit)
@@ -59,7 +64,11 @@ class ChatTemplate:
         text = dialect.render(hidden, {**variables, "tools": escapes.hide(chat.tools)})
         if limit is not None:
             self._tokenizer.check_length(escapes.restore(text), limit)
-        return ChatPrompt(self._tokenize(text, escapes))
+        prompt = ChatPrompt(self._tokenize(text, escapes))
+        if tools and not dialect.has_foreign_calls:
+            # Where the template teaches no format, a message may.
+            prompt.call_format = dialect.call_format or (HERMES if CALL in escapes.restore(text) else None)
+        return prompt
 
     def _tokenize(self, text: str, escapes: Escapes) -> list[int]:
         if not escapes:

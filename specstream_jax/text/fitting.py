@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from specstream_jax.text.calls.hermes import CALL, END_CALL
 from specstream_jax.text.dialect import Dialect, Variables
 from specstream_jax.text.escapes import Marks
 from specstream_jax.text.messages import Message, as_object, as_text
-from specstream_jax.text.reply import CALL, END_CALL
 
 _SYSTEM = ("system", "developer")
 _CALLS, _TOOLS = "tool_calls", "tools"
@@ -39,12 +39,12 @@ def fit(chat: Chat, dialect: Dialect, variables: Variables) -> Chat:
             return None
 
     lost = missing(marked)
+    for repair in _REPAIRS:
+        if lost is None and (lost := missing(repair(marked))) is not None:
+            chat = repair(chat)
+            marked = repair(marked)
     if lost is None:
-        # Some templates allow one system message, where a client sends a system's and a developer's.
-        marked = _one_system_message(marked)
-        if (lost := missing(marked)) is None:
-            return chat  # the template's own error says more
-        chat = _one_system_message(chat)
+        return chat  # the template's own error says more
     for kinds, rewrite in _REWRITES:
         if any(item.kind in kinds for item in lost):
             rewritten = rewrite(marked)
@@ -138,6 +138,15 @@ def _calls_apart(chat: Chat) -> Chat:
     return chat._replace(messages=messages)
 
 
+def _one_call_each(chat: Chat) -> Chat:
+    messages = []
+    for message in chat.messages:
+        first, *others = message.get(_CALLS, [None])
+        messages.append(message | {_CALLS: [first]} if others else message)
+        messages += [{"role": message["role"], "content": None, _CALLS: [call]} for call in others]
+    return chat._replace(messages=messages)
+
+
 def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != _CALLS}
 
@@ -168,6 +177,14 @@ def _results_as_user(chat: Chat) -> Chat:
             messages += run
     return chat._replace(messages=messages)
 
+
+# For a template that fails. Some allow one system message, where a client sends a system's and a developer's.
+# Llama's allows one call in a message, and Mistral's older ones no role but the user's and the assistant's.
+_REPAIRS: list[Callable[[Chat], Chat]] = [
+    _one_system_message,
+    _one_call_each,
+    lambda chat: _results_as_user(_calls_as_text(chat)),
+]
 
 # What each may bring back. The least change comes first.
 _REWRITES: list[tuple[tuple[str, ...], Callable[[Chat], Chat]]] = [

@@ -1,10 +1,11 @@
 """Checks a conversation, and brings OpenAI's forms of it into the one that templates expect."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from specstream_jax.text.calls import ARGUMENT_KEYS
+from specstream_jax.text.calls.json_reader import ARGUMENT_KEYS
 
 Message = dict[str, Any]
 
@@ -12,6 +13,7 @@ MAX_MESSAGES = 32_768  # a template is a slow program, which reads them all
 MAX_PARTS_AND_CALLS = 65_536
 MAX_VALUES = 1 << 19  # each takes two tokens or more
 
+_MEDIA = {"image": "an image", "video": "a video", "audio": "audio"}
 _MAX_DIGITS = 400  # an integer takes quadratic time, with the GIL held
 
 
@@ -98,6 +100,25 @@ def as_object(arguments: Any) -> Any:
         return arguments  # an object already, or a model's malformed call, which must not end the conversation
 
 
+def as_mapping(arguments: Any) -> Mapping[str, Any]:
+    """For a template that loops over them, and would drop a malformed call's text or fail on it."""
+    value = as_object(arguments)
+    return value if isinstance(value, Mapping) else {"arguments": arguments}
+
+
+def with_short_ids(message: Message) -> Message:
+    """Mistral's templates take only call ids of nine letters and digits."""
+
+    def short(call_id: object) -> object:
+        if isinstance(call_id, str) and len(call_id) == 9:
+            return call_id
+        return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
+
+    if "tool_calls" in message:
+        return message | {"tool_calls": [{**call, "id": short(call.get("id"))} for call in message["tool_calls"]]}
+    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+
+
 def _integer(digits: str) -> int:
     if len(digits) > _MAX_DIGITS:
         raise ValueError("The integer is too long.")
@@ -120,6 +141,8 @@ def _normalize(original: object, name: str) -> Message:
         if any(call.get("type") == "custom" for call in tool_calls):
             raise ValueError(f"{name}.tool_calls holds a custom tool's call, which is not supported. Use a function.")
         message["tool_calls"] = list(map(_call, tool_calls))
+    if message.get("images"):  # Ollama's form
+        raise _not_text(f"{name}.images", "an image")
     if "function_call" in message:
         raise ValueError(f"{name}.function_call is not supported. Use tool_calls.")
     if "reasoning" in message:
@@ -156,7 +179,18 @@ def _part(part: object, name: str) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case Mapping():
+            kind = str(part.get("type") or list(part))
+            if medium := next((_MEDIA[word] for word in _MEDIA if word in kind), None):
+                raise _not_text(name, medium)
     raise ValueError(f"{name} is {_show(part)}. Only text parts are supported: {{'type': 'text', 'text': '...'}}.")
+
+
+def _not_text(name: str, medium: str) -> ValueError:
+    return ValueError(
+        f"{name} is {medium}, but SpecStream runs only a model's text part, even if it has others. "
+        "Remove it, or put a description or a transcript in its place."
+    )
 
 
 def _objects(value: object, name: str) -> list[Mapping[str, Any]]:

@@ -1,18 +1,23 @@
-"""Splits an assistant's text into thinking, answer and tool calls, in the markup of Qwen and DeepSeek."""
+"""Splits an assistant's text into thinking, answer and tool calls."""
 
 import enum
+import functools
 import re
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from specstream_jax.text.calls import CallBody, ToolCall, read_call
+from specstream_jax.text.calls import FORMATS
+from specstream_jax.text.calls.interface import CallFormat, CallPart, MoreArguments, ToolCall, beginnings
+from specstream_jax.text.calls.open_call import OpenCall
+from specstream_jax.text.tools import ToolRule
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-TAGS = (THINK, END_THINK, CALL, END_CALL)
+THINK = "<think>"
+END_THINK = "</think>"
+_CALL_TAGS = [tag for each in FORMATS for tag in re.findall("<[^>]+>", each.opening + each.closing)]
+TAGS = (THINK, END_THINK, *dict.fromkeys(_CALL_TAGS))  # each may be a token
 
-_TAG = re.compile(f"({'|'.join(TAGS)})")
-_UNFINISHED_TAGS = {tag[:size] for tag in TAGS for size in range(1, len(tag))}
+_ANY_CALL = ToolRule({}, required=False, parallel=True)
+_LONGEST_TAG = 32
 _MOST_BLANKS_BEFORE_THOUGHT = 32  # more of them are an answer, which a stop string must be able to end
 
 
@@ -33,38 +38,56 @@ class Content(NamedTuple):
     start: int  # in the whole reply
 
 
-Part = Reasoning | Content | ToolCall
+Part = Reasoning | Content | ToolCall | MoreArguments
+
+
+@dataclass
+class _CallsInThought:
+    """They count only if they end the thought, and the answer does not begin with a call. Else they were a draft."""
+
+    text: list[str] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
 
 
 class ReplyParser:
-    """Gives the same parts however the text is cut, and reads it once. White space next to a tag is markup too.
+    """Gives the same text and calls however the reply is cut, and reads it once. White space by a tag is markup too.
 
-    A call is held back until it is whole, since a malformed one must come back as text.
+    A call's parts come as it is written. If it then proves malformed, all of it comes as text. What an earlier `push`
+    gave of it stays unfinished, and is not valid JSON.
     """
 
-    def __init__(self, thinking: Thinking, find_calls: bool) -> None:
+    def __init__(self, thinking: Thinking, find_calls: bool, tools: ToolRule | None = None) -> None:
         self.thinking = thinking
         self.settled = 0  # the characters that have gone into parts, or were markup
+        self.whole_calls = 0
         self._find_calls = find_calls
+        self._tools = tools or _ANY_CALL
+        self._format = self._tools.call_format
+        self._tag, self._unfinished_tag = _tag_patterns(self._format)
         self._after_tag = thinking is Thinking.OPEN
+        self._has_content = False
         self._blanks: list[str] = []  # held, since a tag may follow
-        self._call: CallBody | None = None
+        self._call: OpenCall | None = None
+        self._in_thought: _CallsInThought | None = None
         self._unfinished = ""  # what may yet become a tag
         self._read = 0
+        self._parts: list[Part] = []  # of this push
+        self._call_start = 0  # among them
 
     def push(self, text: str, last: bool = False) -> list[Part]:
+        self._parts = []
+        self._call_start = 0
         text = self._unfinished + text
-        _, bracket, rest = text.rpartition("<")
-        self._unfinished = bracket + rest if bracket + rest in _UNFINISHED_TAGS else ""
-        parts: list[Part] = []
-        for piece in filter(None, _TAG.split(text.removesuffix(self._unfinished))):
+        unfinished = self._unfinished_tag.search(text, max(len(text) - _LONGEST_TAG, 0))
+        self._unfinished = unfinished[0] if unfinished else ""
+        for piece in filter(None, self._tag.split(text.removesuffix(self._unfinished))):
             self._read += len(piece)
-            parts += self._take(piece)
+            self._take(piece)
         if last:
-            parts += self._finish()
-        return [part for part in parts if part[0]]
+            self._finish()
+        return _with_arguments_joined([part for part in self._parts if part[0]])
 
-    def _take(self, piece: str) -> Iterator[Part]:
+    def _take(self, piece: str) -> None:
         """`piece` is a tag, or text without one."""
         if self.thinking is Thinking.POSSIBLE:
             if piece.isspace() and self._read <= _MOST_BLANKS_BEFORE_THOUGHT:
@@ -72,57 +95,112 @@ class ReplyParser:
                 return
             self.thinking = Thinking.OPEN if piece == THINK else Thinking.OVER
             self._after_tag = piece == THINK
-        if self.thinking is Thinking.OPEN:
-            yield from self._think(piece)
-        elif self._call:
-            yield from self._go_on_calling(self._call, piece)
-        elif piece == CALL and self._find_calls:
-            self._call = CallBody()
+        if self._call:
+            self._go_on_calling(self._call, piece)
+        elif self._in_thought:
+            self._follow_calls_in_thought(self._in_thought, piece)
+        elif self.thinking is Thinking.OPEN:
+            self._think(piece)
         else:
-            yield self._content(self._words(piece, hold_blanks=self._find_calls))
+            self._answer(piece)
 
-    def _think(self, piece: str) -> Iterator[Part]:
+    def _think(self, piece: str) -> None:
         if piece == END_THINK:
             self.thinking = Thinking.OVER
             self._skip_markup(self._read)
         elif piece == THINK and self._after_tag:
             self._skip_markup(self._read)
+        elif piece == self._format.opening and self._find_calls and self._format.may_end_thought:
+            self._in_thought = _CallsInThought()
+            self._begin_call()
         else:
-            words = self._words(piece, hold_blanks=True)
-            self.settled += len(words)
-            yield Reasoning(words)
+            self._add_reasoning(piece)
 
-    def _go_on_calling(self, body: CallBody, piece: str) -> Iterator[Part]:
-        if body.in_string or piece not in (CALL, END_CALL):
-            body.add(piece)
-        elif piece == END_CALL:
-            yield self._end_call(body, END_CALL, self._read)
-        else:  # the next call begins
-            yield self._end_call(body, "", self._read - len(CALL))
-            self._call = CallBody()
+    def _answer(self, piece: str) -> None:
+        may_call = self._find_calls and (self._format.closing or not self._has_content)
+        filler = END_THINK if self._format.may_end_thought else self._format.separator.strip()
+        if piece == self._format.opening and may_call:
+            self._begin_call()
+        elif piece == filler and self.whole_calls and self._after_tag:
+            self._skip_markup(self._read)
+        else:
+            self._add_content(piece, hold_blanks=self._find_calls)
 
-    def _finish(self) -> Iterator[Part]:
+    def _begin_call(self) -> None:
+        self._call = OpenCall(self._format, self._tools.functions)
+        self._call_start = len(self._parts)
+
+    def _go_on_calling(self, call: OpenCall, piece: str) -> None:
+        tagged = bool(self._format.closing)
+        at_tag = tagged and not call.in_value
+        if at_tag and piece == self._format.closing:
+            self._end_call(call, piece, self._read)
+        elif (at_tag and piece == self._format.opening) or (self._in_thought and piece == END_THINK):
+            self._end_call(call, "", self._read - len(piece))
+            self._take(piece)
+        else:
+            self._add_call_parts(call.add(piece))
+            if call.broken or (call.whole and not tagged):
+                self._end_call(call, "", self._read)
+
+    def _end_call(self, call: OpenCall, end_tag: str, end: int) -> None:
+        self._call = None
+        last_parts = call.close(end_tag)
+        self._add_call_parts(last_parts)
+        self.whole_calls += bool(last_parts)
+        if self._in_thought:
+            self._in_thought.text.append(call.text())
+            if not last_parts:
+                self._count_as_thought(self._in_thought)
+        elif last_parts:
+            self._skip_markup(end)
+        else:
+            del self._parts[self._call_start :]
+            self._add_content(call.text(), hold_blanks=True)
+
+    def _follow_calls_in_thought(self, calls: _CallsInThought, piece: str) -> None:
+        in_thought = self.thinking is Thinking.OPEN
+        if piece.isspace():
+            calls.text.append(piece)
+        elif in_thought and piece == self._format.opening:
+            self._begin_call()
+        elif in_thought and piece == END_THINK:
+            self.thinking = Thinking.OVER
+        else:
+            if in_thought or piece == self._format.opening:
+                self._count_as_thought(calls)
+            else:
+                self._count_as_calls(calls)
+            if not in_thought:
+                self._skip_markup(self._read - len(piece))
+            self._take(piece)
+
+    def _count_as_thought(self, calls: _CallsInThought) -> None:
+        self._in_thought = None
+        self.whole_calls = 0
+        self._add_reasoning("".join(calls.text))
+
+    def _count_as_calls(self, calls: _CallsInThought) -> None:
+        self._in_thought = None
+        self._parts += calls.parts
+
+    def _finish(self) -> None:
         rest = self._unfinished
         self._unfinished = ""
         self._read += len(rest)
+        if self._call and self._format.closing.startswith(rest):
+            self._end_call(self._call, rest, self._read)
+        elif rest:
+            self._take(rest)
         if self._call:
-            if not END_CALL.startswith(rest):
-                self._call.add(rest)
-                rest = ""
-            yield self._end_call(self._call, rest, self._read)
+            self._end_call(self._call, "", self._read)
+        if self._in_thought:
+            self._count_as_calls(self._in_thought)
         elif self.thinking is Thinking.OPEN:
-            yield Reasoning(self._words(rest, hold_blanks=False))
+            self._add_reasoning("", hold_blanks=False)
         else:
-            yield self._content(self._words(rest, hold_blanks=False))
+            self._add_content("", hold_blanks=False)
         self.settled = self._read
-
-    def _end_call(self, body: CallBody, end_tag: str, end: int) -> Part:
-        self._call = None
-        text = body.text()
-        if call := read_call(text):
-            self._skip_markup(end)
-            return call
-        return self._content(self._words(CALL + text + end_tag, hold_blanks=False))
 
     def _skip_markup(self, end: int) -> None:
         self._blanks = []
@@ -144,7 +222,43 @@ class ReplyParser:
         self._blanks = [piece[len(words) :]]
         return shown
 
-    def _content(self, text: str) -> Content:
-        content = Content(text, self.settled)
-        self.settled += len(text)
-        return content
+    def _add_reasoning(self, piece: str, hold_blanks: bool = True) -> None:
+        words = self._words(piece, hold_blanks)
+        self._parts.append(Reasoning(words))
+        self.settled += len(words)
+
+    def _add_content(self, piece: str, hold_blanks: bool) -> None:
+        words = self._words(piece, hold_blanks)
+        self._parts.append(Content(words, self.settled))
+        self.settled += len(words)
+        self._has_content |= bool(words)
+
+    def _add_call_parts(self, parts: list[CallPart]) -> None:
+        if self._tools.parallel or not self.whole_calls:
+            (self._in_thought.parts if self._in_thought else self._parts).extend(parts)
+
+
+@functools.cache
+def _tag_patterns(call_format: CallFormat) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """For any tag, and for the start of one at the end of a text."""
+    ends = [call_format.closing] if call_format.closing else ["}", call_format.separator.strip()]
+    tags = [THINK, END_THINK, call_format.opening, *ends]
+    return re.compile(f"({'|'.join(map(re.escape, tags))})"), re.compile(beginnings(*tags) + r"\Z")
+
+
+def _with_arguments_joined(parts: list[Part]) -> list[Part]:
+    runs: list[list[Part]] = []
+    for part in parts:
+        if runs and isinstance(part, MoreArguments):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return list(map(_joined, runs))
+
+
+def _joined(run: list[Part]) -> Part:
+    first = run[0]
+    more = "".join(part.text for part in run if isinstance(part, MoreArguments))
+    if isinstance(first, ToolCall):
+        return ToolCall(first.name, first.arguments + more)
+    return MoreArguments(more) if isinstance(first, MoreArguments) else first

@@ -13,6 +13,10 @@ from specstream_jax.text.backend import SPACE_MARK
 from specstream_jax.text.config import TokenizerConfig
 from specstream_jax.text.files import TokenizerFileError, damaged, read_json, read_text, reading
 
+# Qwen3.5 counts combining marks as letters.
+_QWEN3_5_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_QWEN_WORDS = {"Qwen2Tokenizer": QWEN2_WORDS, "Qwen3_5Tokenizer": _QWEN3_5_WORDS}
+
 
 class TokenizersBackend:
     """Encodes with the library. `spec` has the layout of tokenizer.json, which every version of it reads."""
@@ -57,16 +61,18 @@ def read_vocab_and_merges(path: Path, config: TokenizerConfig) -> TokenizersBack
     """These files do not say how a text is split into words, so that follows from the tokenizer's class."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": config.flag("add_prefix_space"), "trim_offsets": False}
     spec: dict[str, Any] = {"version": "1.0", "decoder": {**byte_level, "use_regex": False}}
-    if config.tokenizer_class == "Qwen2Tokenizer":
-        words = {"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": False}
+    if config.tokenizer_class in _QWEN_WORDS:
+        # Qwen3.5's config names Qwen2's class, and gives its own pattern beside it.
+        pattern = config.settings.get("pretokenize_regex") or _QWEN_WORDS[config.tokenizer_class]
+        words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         spec["normalizer"] = {"type": "NFC"}
         spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [words, {**byte_level, "use_regex": False}]}
     elif config.tokenizer_class == "GPT2Tokenizer":
         spec["pre_tokenizer"] = {**byte_level, "use_regex": True}
     else:
         raise TokenizerFileError(
-            f"{path} can be read for a tokenizer_class of Qwen2Tokenizer or GPT2Tokenizer, but {config.path} gives "
-            f"{config.tokenizer_class or 'none'}. Add the model's tokenizer.json to the folder."
+            f"{path} can be read for a tokenizer_class of {', '.join(_QWEN_WORDS)} or GPT2Tokenizer, but "
+            f"{config.path} gives {config.tokenizer_class or 'none'}. Add the model's tokenizer.json to the folder."
         )
     vocab = read_json(path)
     spec["model"] = {"type": "BPE", "vocab": vocab, "merges": _read_merges(path.with_name("merges.txt"), vocab)}

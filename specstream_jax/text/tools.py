@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from specstream_jax.core import checks
+from specstream_jax.text.calls.hermes import HERMES
+from specstream_jax.text.calls.interface import CallFormat
 from specstream_jax.text.messages import normalize_tools
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -16,10 +18,23 @@ class ToolRule(NamedTuple):
     parallel: bool
     strict: frozenset[str] = frozenset()  # the functions whose schemas must hold in full
     narrowed: bool = False  # whether the prompt offers tools that may not be called
+    call_format: CallFormat = HERMES  # which any model can be made to write
 
     @property
     def constrains(self) -> bool:
         return self.required or bool(self.strict) or self.narrowed
+
+    def written_in(self, call_format: CallFormat | None) -> "ToolRule":
+        """`call_format` is the one that the prompt asks for, if it is known."""
+        if call_format:
+            return self._replace(call_format=call_format)
+        if self.functions and not self.required:
+            raise ValueError(
+                "tools cannot be left to this model's choice: its chat template asks for calls in no format that can "
+                "be read (JSON or <function=...> in <tool_call> tags, InternLM's or Llama 3's). "
+                "Set tool_choice to 'required' or to a function, or give a chat_template that asks for one."
+            )
+        return self
 
 
 def tool_rule(tools: Any, tool_choice: Any, parallel: bool = True) -> ToolRule | None:

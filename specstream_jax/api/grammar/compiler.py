@@ -18,6 +18,7 @@ from specstream_jax.api.grammar.trial import POLL_SECONDS, start_compiling, tria
 from specstream_jax.api.grammar.vocabulary import Vocabulary
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.text import Tokenizer
+from specstream_jax.text.calls.hermes import HERMES
 from specstream_jax.text.reply import Thinking
 from specstream_jax.text.tools import ToolRule
 
@@ -80,7 +81,7 @@ class Grammars:
         budget: Budget,
         field: str,
     ) -> Compiled:
-        markup = Markup(allows_text(response_format, tools))
+        markup = Markup(allows_text(response_format, tools), tools.call_format if tools else HERMES)
         if not response_format and not (tools and tools.functions):
             return Compiled(self._vocabulary, markup, None, {}, field)
         try:

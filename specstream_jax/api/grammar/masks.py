@@ -8,7 +8,7 @@ import numpy as np
 
 from specstream_jax.api.grammar.markup import Markup, Phase, Place
 from specstream_jax.api.grammar.schemas import Schema
-from specstream_jax.api.grammar.sets import Reader, forbid_repeats
+from specstream_jax.api.grammar.sets import Opening, Reader, forbid_repeats
 from specstream_jax.api.grammar.vocabulary import Mask, Vocabulary
 from specstream_jax.text.reply import Thinking
 
@@ -20,7 +20,7 @@ class Compiled:
     vocabulary: Vocabulary
     markup: Markup
     matcher: Any  # never advanced; None if the grammar is empty
-    with_sets: dict[bytes, Schema]
+    with_sets: dict[Opening, Schema]
     owner: str  # the field to name in an error
     slow: bool = False  # whether its last mask was
     free_masks: dict[Place, Mask | None] = field(default_factory=dict)  # those before the grammar starts

@@ -40,6 +40,18 @@ def _in_class(match: re.Match[str]) -> str:
     return text if text.startswith("\\") else "\\" + text
 
 
+def as_whole_match(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, but a grammar's must match all of it."""
+    bars = [operator.start() for operator, depth in _operators(pattern) if operator[0] == "|" and not depth]
+    branches = []
+    for start, end in zip([-1, *bars], [*bars, len(pattern)], strict=True):
+        branch = pattern[start + 1 : end]
+        branch = branch[1:] if branch.startswith("^") else "(?s:.*)" + branch
+        anchored = re.sub(r"\\.", "_", branch, flags=re.DOTALL).endswith("$")
+        branches.append(branch[:-1] if anchored else branch + "(?s:.*)")
+    return "|".join(branches)
+
+
 def without_look_ahead(pattern: str) -> list[str] | None:
     """Patterns that a string must all match instead. None if none are known."""
     if pattern == _ZOD_DURATION:

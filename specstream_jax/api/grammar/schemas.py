@@ -11,8 +11,8 @@ from typing import Any
 from specstream_jax.api.grammar import formats
 from specstream_jax.api.grammar.budget import MAX_PATTERN_CHARACTERS, Budget, LimitError
 from specstream_jax.api.grammar.patterns import in_rust_syntax, without_look_ahead
-from specstream_jax.api.grammar.references import Located, References
 from specstream_jax.api.grammar.unions import tagged_members
+from specstream_jax.text.references import Located, References
 
 Schema = dict[str, Any]
 
@@ -41,7 +41,6 @@ class SchemaError(ValueError):
 class Rewriter:
     def __init__(self, schema: Mapping[str, Any], budget: Budget, lenient: bool = False, patterns: bool = True) -> None:
         """If `lenient`, what cannot be enforced is passed over. Without `patterns`, so is every pattern."""
-        self.has_sets = False
         self.fallible: dict[str, str] = {}  # for a definition that llguidance may refuse, its keywords and place
         self._root = Located(schema).with_own_base()
         self._budget = budget
@@ -111,7 +110,6 @@ class Rewriter:
             case "items" | "additionalProperties":
                 return {keyword: self._schema(part.child(keyword))}
             case "uniqueItems" if value is True:
-                self.has_sets = True
                 return {UNIQUE: True}
             case "properties" | "patternProperties":
                 self._expect(isinstance(value, Mapping), part, keyword, "an object")

@@ -4,19 +4,32 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specstream_jax.api.grammar.schemas import DEFINITIONS, UNIQUE, Schema
 from specstream_jax.api.grammar.vocabulary import Mask, Vocabulary
+from specstream_jax.text.calls.hermes import CALL
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _BRACKET = b'"\\,:['
+_CALL = CALL.encode()
 _GUESSES = b"Qz79"  # one of these usually sets a member apart, which saves trying all 256
 _GUESSING_STEPS = 32
 
 Trie = dict[int, "Trie"]  # by byte
 NextBytes = Callable[[bytes, Iterable[int]], Iterable[int]]  # which of the bytes the grammar takes after the text
+
+
+class Opening(NamedTuple):
+    """The text by which a JSON value is found in a reply."""
+
+    heading: bytes  # earlier in the same call, if `before` does not name the function
+    before: bytes
+
+    @classmethod
+    def of(cls, heading: str, before: str) -> "Opening":
+        return cls(heading.encode(errors="replace"), before.encode(errors="replace"))
 
 
 @dataclass
@@ -36,11 +49,12 @@ class _Open:
 
 @dataclass
 class Reader:
-    roots: dict[bytes, Schema]  # by the text that comes before the value
+    roots: dict[Opening, Schema]
     repeated: bool = False
     in_string: bool = False
     _escaped: bool = False
     _blank: bool = True  # whether all that was read is white space
+    _heading: bytes = b""  # of the current call
     _text: bytes = b""  # the latest, as far back as it may be needed
     _definitions: Schema = field(default_factory=dict)
     _open: list[_Open] = field(default_factory=list)
@@ -69,12 +83,19 @@ class Reader:
     def _outside(self, byte: int) -> None:
         if byte in b"[{":
             for opening, root in self.roots.items():
-                if self._text.endswith(opening) if opening else self._blank:
+                found = self._text.endswith(opening.before) if opening.before else self._blank
+                if found and opening.heading == self._heading:
                     self._definitions = root["$defs"]
                     self._text = bytes([byte])
                     self._begin([root], byte)
                     return
-        self._text = self._text[-max(map(len, self.roots)) - 1 :] + bytes([byte])
+        longest = max(len(_CALL), *map(len, itertools.chain(*self.roots)))
+        self._text = self._text[-longest:] + bytes([byte])
+        if self._text.endswith(_CALL):
+            self._heading = b""
+        for heading, _ in self.roots:
+            if heading and self._text.endswith(heading):
+                self._heading = heading
 
     def _inside(self, byte: int) -> None:
         top = self._open[-1]

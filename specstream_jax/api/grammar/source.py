@@ -1,18 +1,22 @@
 """Writes the grammar of an answer, in llguidance's Lark."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from specstream_jax.api.grammar.budget import Budget
-from specstream_jax.api.grammar.schemas import DEFINITIONS, Rewriter, Schema, SchemaError
-from specstream_jax.text.reply import CALL, END_CALL
+from specstream_jax.api.grammar.parameters import Layout, Parameters
+from specstream_jax.api.grammar.schemas import DEFINITIONS, UNIQUE, Rewriter, Schema, SchemaError
+from specstream_jax.api.grammar.sets import Opening
+from specstream_jax.text.calls.interface import literal
 from specstream_jax.text.tools import ToolRule
 
 # With free white space, a model that would rather say something else writes blanks until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
+_LATE_END_OF_THOUGHT = r"/\n{0,2}<\/think>\n{0,2}/"
 _DEFINITION = re.compile(rf"\s*while processing \S*{re.escape(DEFINITIONS)}(\w+)")
 
 
@@ -30,19 +34,20 @@ class Source:
         loose_patterns: bool = True,
     ) -> None:
         """Without `loose_patterns`, those of tools that are not strict are passed over."""
-        self.with_sets: dict[bytes, Schema] = {}  # schemas that have uniqueItems, by the text that comes before
-        self._budget = budget
+        self.with_sets: dict[Opening, Schema] = {}  # schemas that have uniqueItems
+        self.budget = budget
         self._loose_patterns = loose_patterns
         self._fallible: dict[str, tuple[str, str]] = {}  # by definition: whose it is, and its keyword and place
         self._rules: list[str] = []
+        self._terminals: dict[str, str] = {}  # their names, by definition
         free_text = allows_text(response_format, tools)
         answers = []
         if response_format and not (tools and tools.required):
             given = response_format["type"] == "json_schema"
             schema = response_format["json_schema"]["schema"] if given else _ANY_OBJECT
-            answers.append(self._json(schema, "response_format", opening="", strict=True))
+            answers.append(_Rules(self, schema, "response_format", strict=True).as_json(after=""))
         if tools and tools.functions:
-            answers.append(self._calls(tools, free_text))
+            answers.append(self._calls(tools, free_text, after_thought))
         gap = r"/\n\n?/? " if after_thought and not free_text else ""
         self.text = "\n".join([f"start: {gap}({' | '.join(answers)})", *self._rules])
 
@@ -58,42 +63,72 @@ class Source:
         places = [self._fallible[name] for name in _DEFINITION.findall(error) if name in self._fallible]
         return _refusal(places[0][0], f"{places[0][1]}: {reason}") if places else _refusal(field, reason)
 
-    def _calls(self, tools: ToolRule, free_text: bool) -> str:
+    def _calls(self, tools: ToolRule, free_text: bool, after_thought: bool) -> str:
+        call_format = tools.call_format
         bodies = []
         for name, schema in tools.functions.items():
             strict = name in tools.strict
-            start = f'\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
             parameters = {**schema, **_ANY_OBJECT} if strict or not free_text else _ANY_OBJECT
-            rule = self._json(parameters, f"tools[{name[:80]!r}]", CALL + start, strict)
-            bodies.append(f"{_literal(start)} {rule}")
-        end = _literal("}\n" + END_CALL)
-        self._rules.append(f"body: ({' | '.join(bodies)}) {end}")
-        self._rules.append(f"call: {_literal(CALL)} body")
-        if not tools.parallel:
-            return "call"
-        if not free_text:
-            return 'call ("\\n" call)*'
-        self._rules += ["TEXT: /(?s:.*)/", f"up_to_call[lazy]: TEXT {_literal(CALL)}"]
-        return "call (up_to_call body)* TEXT"
+            bodies.append(call_format.grammar(name, _Rules(self, parameters, f"tools[{name[:80]!r}]", strict)))
+        self._rules.append(f"body: {' | '.join(bodies)}")
+        opening = literal(call_format.opening)
+        if tools.parallel and free_text and call_format.closing:
+            self._rules += ["TEXT: /(?s:.*)/", f"up_to_call[lazy]: TEXT {opening}"]
+            return f"{opening} body (up_to_call body)* TEXT"
+        more = f" ({literal(call_format.separator + call_format.opening)} body)*" if tools.parallel else ""
+        late_end = f" {_LATE_END_OF_THOUGHT}?" if after_thought and call_format.may_end_thought else ""
+        return f"{opening} body{more}{late_end}"
 
-    def _json(self, schema: Mapping[str, Any], owner: str, opening: str, strict: bool) -> str:
+    def rewritten(self, schema: Mapping[str, Any], owner: str, strict: bool) -> Schema:
         """Frameworks write tools' schemas, with keywords that no grammar can hold. Only `strict` refuses those."""
-        rule = f"json{len(self._rules)}"
-        rewriter = Rewriter(schema, self._budget, lenient=not strict, patterns=strict or self._loose_patterns)
-        try:
-            rewritten = rewriter.rewrite(prefix=f"{rule}_")
-            text = json.dumps(rewritten | {"x-guidance": _LAYOUT | {"lenient": not strict}}, default=dict)
-        except (SchemaError, TypeError) as error:
-            raise _refusal(owner, str(error)) from None
-        self._rules.append(f"{rule}: %json {text}")
+        rewriter = Rewriter(schema, self.budget, lenient=not strict, patterns=strict or self._loose_patterns)
+        rewritten = rewriter.rewrite(prefix=f"json{len(self._rules)}_")
         self._fallible |= {name: (owner, place) for name, place in rewriter.fallible.items()}
-        if rewriter.has_sets:
-            self.with_sets[opening.encode(errors="replace")] = rewritten
+        return rewritten
+
+    def add_json(self, schema: Schema, opening: Opening, strict: bool) -> str:
+        rule = f"json{len(self._rules)}"
+        text = json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not strict}}, default=dict)
+        self._rules.append(f"{rule}: %json {text}")
+        if f'"{UNIQUE}": true' in text:
+            self.with_sets[opening] = schema
         return rule
 
+    def add_terminal(self, definition: str) -> str:
+        if definition not in self._terminals:
+            self._terminals[definition] = f"TEXT{len(self._rules)}"
+            self._rules.append(f"{self._terminals[definition]}: {definition}")
+        return self._terminals[definition]
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+
+class _Rules(NamedTuple):
+    """Adds the rules for one schema. A call format takes it as its `ArgumentRules`."""
+
+    source: Source
+    schema: Mapping[str, Any]
+    owner: str
+    strict: bool
+
+    def as_json(self, after: str) -> str:
+        with self._rewritten() as schema:
+            return self.source.add_json(schema, Opening.of("", after), self.strict)
+
+    def as_parameters(self, heading: str, before_key: str, after_key: str, end: str) -> str:
+        def add_json(schema: Schema, after: str) -> str:
+            return self.source.add_json(schema, Opening.of(heading, after), self.strict)
+
+        layout = Layout(before_key, after_key, end)
+        with self._rewritten() as schema:
+            return Parameters(
+                schema, layout, self.strict, self.source.budget, self.source.add_terminal, add_json
+            ).lark()
+
+    @contextlib.contextmanager
+    def _rewritten(self) -> Iterator[Schema]:
+        try:
+            yield self.source.rewritten(self.schema, self.owner, self.strict)
+        except (SchemaError, TypeError) as error:
+            raise _refusal(self.owner, str(error)) from None
 
 
 def _refusal(owner: str, reason: str) -> ValueError:

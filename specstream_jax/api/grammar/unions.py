@@ -4,7 +4,7 @@ import enum
 import json
 from collections.abc import Mapping
 
-from specstream_jax.api.grammar.references import Located, References
+from specstream_jax.text.references import Located, References
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "discriminator", "deprecated", "$comment"}
 _MAX_STEPS = 10_000  # ends a cycle of references

@@ -12,7 +12,8 @@ import tokenizers
 from specstream_jax import SamplingParams
 from specstream_jax.api.grammar import needs_grammar
 from specstream_jax.api.grammar.masks import Masks
-from specstream_jax.text.reply import CALL, END_CALL, END_THINK, THINK, ReplyParser, Thinking
+from specstream_jax.text.calls.hermes import CALL, END_CALL
+from specstream_jax.text.reply import END_THINK, THINK, ReplyParser, Thinking
 from specstream_jax.text.tools import tool_rule
 from tests.specstream_jax.engine.grammars import Model, function, json_format
 

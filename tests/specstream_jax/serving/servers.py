@@ -121,7 +121,12 @@ def gather(chunks):
             whole = choices.setdefault(choice.index, {"content": "", "reasoning": "", "reasoning_content": ""})
             for name in ("content", "reasoning", "reasoning_content"):
                 whole[name] += getattr(choice.delta, name, None) or ""
-            whole.setdefault("tool_calls", []).extend(choice.delta.tool_calls or [])
+            calls = whole.setdefault("tool_calls", [])
+            for call in choice.delta.tool_calls or []:
+                if call.id:
+                    calls.append(call)
+                else:
+                    calls[call.index].function.arguments += call.function.arguments
             whole.setdefault("token_ids", []).extend(getattr(choice, "token_ids", []))
             whole.setdefault("logprobs", []).extend(choice.logprobs.content if choice.logprobs else [])
             assert not whole.get("finish_reason"), "a chunk came after the last"

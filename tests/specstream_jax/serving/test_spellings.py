@@ -4,7 +4,7 @@ import functools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
@@ -144,6 +144,7 @@ def test_a_chats_logprobs_join_up_to_its_content(model, markup, thought, text, s
 
 
 @given(TEXTS, STOPS, st.sampled_from(["a", "<s>"]))
+@example(text="\udce7 warm", stop=[], prompt="a")
 def test_a_completions_tokens_stand_at_their_offsets(model, text, stop, prompt):
     whole, events = model().answer(Completion, text, prompt=prompt, stop=stop, logprobs=1)
     assert whole["text"] == "".join(event["text"] for event in events)

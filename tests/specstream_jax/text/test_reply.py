@@ -1,32 +1,15 @@
-import itertools
 import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specstream_jax.text.reply import Content, Reasoning, ReplyParser, Thinking, ToolCall
+from specstream_jax.text.reply import Reasoning, ReplyParser, Thinking, ToolCall
+from tests.specstream_jax.text.replies import parse
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 UNCLOSED = CALL.removesuffix("</tool_call>")
 PARSED = ToolCall("f", '{"a": 1}')
-
-
-def parse(pieces, thinking=Thinking.POSSIBLE, find_calls=True):
-    parser = ReplyParser(thinking, find_calls)
-    parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", last=True)
-    text = "".join(pieces)
-    assert parser.settled == len(text)
-    assert all(text.startswith(*part) for part in parts if isinstance(part, Content))
-    joined = []
-    for kind, group in itertools.groupby(parts, type):
-        run = list(group)
-        if kind is ToolCall:
-            joined += run
-        else:
-            whole = "".join(part.text for part in run)
-            joined.append(whole if kind is Content else Reasoning(whole))
-    return joined
 
 
 @pytest.mark.parametrize(

@@ -225,3 +225,19 @@ def test_a_texts_length_is_checked_in_parts_and_only_until_it_is_too_long(talkin
     with pytest.raises(ValueError, match="maximum context length is 1000"):
         tokenizer.check_length("a" + "\u0301" * 40_000 + "\u0316" * 40_000, 1000)
     assert max(sizes) <= 1024 and sum(sizes) < 40_000
+
+
+@pytest.mark.parametrize(
+    ("settings", "joined"),
+    [
+        ({"tokenizer_class": "Qwen2Tokenizer"}, False),
+        ({"tokenizer_class": "Qwen3_5Tokenizer"}, True),
+        ({"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": r"[\p{L}\p{M}]+"}, True),
+    ],
+)
+def test_qwen3_5_keeps_a_combining_mark_in_its_word(bpe_folder, edit_json, settings, joined):
+    edit_json(bpe_folder / "vocab.json", **{"xÌ": 259})  # an x, and the first byte of U+0301
+    with (bpe_folder / "merges.txt").open("a", encoding="utf-8") as merges:
+        merges.write("x Ì\n")
+    (bpe_folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_tokenizer(bpe_folder).encode("x\u0301") == ([259, 0x81] if joined else [ord("x"), 0xCC, 0x81])

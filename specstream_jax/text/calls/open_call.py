@@ -1,0 +1,48 @@
+"""A call that a model is still writing."""
+
+from specstream_jax.text.calls import FORMATS
+from specstream_jax.text.calls.interface import CallFormat, CallPart, Functions, MalformedCallError
+
+
+class OpenCall:
+    """Any format with the same opening is read, since a model that is asked for XML may slip into JSON.
+
+    Their first characters differ, so only one reader gives anything.
+    """
+
+    def __init__(self, call_format: CallFormat, functions: Functions) -> None:
+        self._readers = [each.reader(functions) for each in FORMATS if each.opening == call_format.opening]
+        self._pieces = [call_format.opening]
+
+    @property
+    def broken(self) -> bool:
+        return not self._readers
+
+    @property
+    def whole(self) -> bool:
+        return any(reader.whole for reader in self._readers)
+
+    @property
+    def in_value(self) -> bool:
+        return any(reader.in_value for reader in self._readers)
+
+    def add(self, text: str) -> list[CallPart]:
+        self._pieces.append(text)
+        parts: list[CallPart] = []
+        for reader in list(self._readers):
+            try:
+                parts += list(reader.read(text))
+            except MalformedCallError:
+                self._readers.remove(reader)
+        return parts
+
+    def close(self, end_tag: str) -> list[CallPart]:
+        """The last parts, or none if it is no call."""
+        self._pieces.append(end_tag)
+        try:
+            return [part for reader in self._readers if reader.whole for part in reader.close()]
+        except MalformedCallError:
+            return []
+
+    def text(self) -> str:
+        return "".join(self._pieces)
