@@ -192,7 +192,7 @@ class InProcessBenchmark:
     def _longest(self, limit: int | None) -> list[int]:
         """The most tokens that each of the requests can have, of those that run together."""
         lengths = sorted((request.max_length for request in self._originals), reverse=True)
-        return lengths[:limit][: self._options.max_num_seqs]
+        return lengths[:limit][: self._options.most_requests]
 
     def _maker(self, longest_request: int) -> RequestMaker:
         target, _, tokenizer, template = self._models
@@ -243,8 +243,9 @@ def _open_models(settings: Settings, given: Options) -> Models:
         drafter = "model"
     elif any(options.uses_streams for options in used):
         drafter = "streams"
-    if settings.acceptance_rate is not None and drafter != "model":
-        raise ValueError("acceptance_rate needs a mode that drafts. Set draft_model, or leave the rate out.")
+    by_head = given.drafter == "mtp" and any(options.wants_mtp_head for options in used)
+    if settings.acceptance_rate is not None and drafter != "model" and not by_head:
+        raise ValueError("acceptance_rate needs a mode that drafts. Set draft_model or drafter=mtp, or leave it out.")
     local = dataclasses.replace(given, drafter=drafter, draft_placement="inline")
     return open_models(local, _open_random if settings.random_weights else open_checkpoint)
 

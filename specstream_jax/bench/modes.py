@@ -11,6 +11,12 @@ from specstream_jax.core.options import Options
 PAPER_WIDTHS = (2, 4, 6, 8)
 PAPER_BATCH_CHUNKS = 4
 
+# For a mode's drafter, the options that do the same with an MTP head. Self-drafting takes the head by itself.
+_BY_HEAD: dict[Any, dict[str, Any]] = {
+    "model": {"drafter": "mtp"},
+    "suffix": {"drafter": "auto", "draft_copy_share": 0},
+}
+
 
 class Reading(enum.Enum):
     """How a pass gets at a layer's offloaded history."""
@@ -27,9 +33,20 @@ class Mode:
     reading: Reading | None = None  # set where the paper's offloading replaces the engine's defaults
     cohorts: bool = False
     repeatable: bool = True  # the paper's widths follow measured times, even for a lone request
+    always_drafts: bool = False  # with a model, although its drafter could do with suffixes alone
+
+    @property
+    def needs_draft(self) -> bool:
+        return self.always_drafts or self.overrides.get("drafter") == "model"
+
+    @property
+    def placement(self) -> str:
+        return self.overrides.get("draft_placement", "inline")
 
     def options(self, given: Options) -> Options:
-        return dataclasses.replace(given, **self.overrides)
+        """With `drafter=mtp`, the checkpoint's head takes the draft model's place."""
+        by_head = _BY_HEAD.get(self.overrides.get("drafter"), {}) if given.drafter == "mtp" else {}
+        return dataclasses.replace(given, **{**self.overrides, **by_head})
 
 
 # The paper runs with no prefix cache, so there no two requests share a chunk.
@@ -68,7 +85,7 @@ MODES = {
     **{name: dataclasses.replace(mode, repeatable=False) for name, mode in _PAPERS_MODES.items()},
     "chain": Mode(_CHAIN),
     "chain_gpu_first": Mode(_CHAIN | {"residency": "gpu_first"}),
-    "triforce": Mode(_TRIFORCE),
+    "triforce": Mode(_TRIFORCE, always_drafts=True),
     "tree": Mode(_TREE),
     "suffix": Mode(_SUFFIX),
     "self": Mode(_SELF),
@@ -80,14 +97,23 @@ MODES = {
 def check_modes(names: Sequence[str], given: Options) -> None:
     """Refuses a mode that lacks its draft, and an option that would have no effect."""
     for name in names:
-        if MODES[name].overrides.get("draft_placement") == "remote":
+        mode = MODES[name]
+        if mode.placement == "remote":
             if given.draft_address is None:
                 raise ValueError(f"The mode {name} needs a server that drafts. Set draft_address.")
-        elif (MODES[name].overrides.get("drafter") == "model" or name == "triforce") and given.draft_model is None:
-            raise ValueError(f"The mode {name} speculates, and so needs a draft. Set draft_model.")
+        elif mode.needs_draft and given.draft_model is None:
+            if mode.placement != "inline":
+                raise ValueError(f"The mode {name} runs a draft model in its own process. Set draft_model.")
+            if given.drafter != "mtp":
+                raise ValueError(
+                    f"The mode {name} speculates, and so needs a draft. Set draft_model, or drafter=mtp if the "
+                    "checkpoint has its own head."
+                )
     used = [MODES[name].options(given) for name in names]
     for field in dataclasses.fields(given):
         value = getattr(given, field.name)
+        if field.name == "drafter" and value == "mtp" and any(options.wants_mtp_head for options in used):
+            continue
         if value != field.default and all(getattr(options, field.name) != value for options in used):
             raise ValueError(
                 f"{field.name} would have no effect, since each of the modes ({', '.join(names)}) sets its own. "

@@ -11,7 +11,7 @@ from specstream_jax.core import checks
 from specstream_jax.core.sizes import parse_bytes
 
 MAX_WIDTH = 64
-DRAFTERS = ("auto", "none", "model", "suffix", "self", "streams")
+DRAFTERS = ("auto", "none", "model", "mtp", "suffix", "self", "streams")
 QUANTISATIONS = ("int4", "int8", "fp8")
 
 DraftFunction = Callable[[list[int]], Iterable[int]]  # from the tokens so far to proposed ones
@@ -116,9 +116,10 @@ class Options:
     )
     drafter: str | DraftFunction = checks.field(  # noqa: RUF009
         "auto",
-        "Who proposes tokens: none; the draft model; suffix, which copies from the text, with any draft model; self, "
-        "the target on a small copy of its offloaded history; streams, from speculative_streams; or auto, which is "
-        "streams if there are any, and else suffix, and self where that is faster.",
+        "Who proposes tokens: none; the draft model; mtp, the checkpoint's own head; suffix, which copies from the "
+        "text, with any draft model; self, the target on a small copy of its offloaded history; streams, from "
+        "speculative_streams; or auto, which is streams if there are any, and else suffix with the draft model or the "
+        "head, and self where that is faster.",
         _drafter,
     )
     draft_copy_share: float | None = checks.field(
@@ -129,7 +130,7 @@ class Options:
     )
     draft_copy_bits: int = checks.field(4, "Of each value in that copy: 4, or 16 to keep it exact.", _copy_bits)
     proposal_shape: str = _one_of(
-        "Of the draft model's proposals; auto is a tree if it is inline, or a chain where that is faster.",
+        "Of a draft model's or MTP head's proposals; auto is a tree if it is inline, or a chain where that is faster.",
         "auto",
         "chain",
         "tree",
@@ -148,12 +149,13 @@ class Options:
     )
     draft_prompt_ratio: float = checks.field(
         1.0,
-        "Share of a prompt that the draft reads, half from each end.",
+        "Share of a prompt that the draft model reads, half from each end.",
         partial(checks.number, low=0, high=1, above=True),
     )
     draft_window_tokens: int | None = checks.field(
         None,
-        "Most tokens of a request that the draft model sees: the first few and the newest. By default all that fit.",
+        "Most tokens of a request that a draft model or MTP head sees: the first few and the newest. By default "
+        "all that fit.",
         partial(checks.integer, low=64),
     )
     draft_placement: str = _one_of(
@@ -196,6 +198,15 @@ class Options:
                 raise ValueError("draft_placement=process needs a draft. Set draft_model.")
         if self.drafter == "streams" and self.speculative_streams is None:
             raise ValueError("drafter=streams needs trained streams. Set speculative_streams, or leave drafter out.")
+        if self.drafter == "mtp" and (self.draft_model or self.draft_address):
+            raise ValueError(
+                "drafter=mtp drafts with the checkpoint's head in place of a draft. Leave out one of them."
+            )
+        if self.drafter == "self" and self.draft_copy_share == 0:
+            raise ValueError(
+                "drafter=self drafts from a copy of the history, and draft_copy_share=0 allows none. "
+                "Leave out one of them."
+            )
         if self.uses_streams and (self.draft_model or self.draft_address):
             raise ValueError("Speculative streams draft in place of a draft model. Leave out one of them.")
         if self.uses_streams and self.proposal_shape == "chain":
@@ -237,6 +248,12 @@ class Options:
     def uses_draft_model(self) -> bool:
         """On this machine."""
         return self.draft_model is not None and self.drafter != "none" and self.placement != "remote"
+
+    @property
+    def wants_mtp_head(self) -> bool:
+        """If the checkpoint has one."""
+        has_another = self.draft_model is not None or self.draft_address is not None or self.uses_streams
+        return self.drafter in ("auto", "mtp", "self") and not has_another
 
     def dtype_for(self, stored: str, quantised: bool = False) -> str:
         """AWQ and GPTQ configs say float16 whatever the model was trained in. That can overflow, and packs badly."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.drafting import DraftModel
+from specstream_jax.drafting.drafter import rest_of
 from specstream_jax.executor import DraftStep
 
 
@@ -50,7 +51,7 @@ class Chains:
         max_drafts = {}
         for request, length in wanted.items():
             count = len(self.drafts(request))
-            if count < length and self.model.pending(request) + count <= executor.shape.max_tokens:
+            if count < length and self.model.pending(request) + count <= executor.shape.draft_rows:
                 max_drafts[request] = length - 1  # the last one is sampled and never computed
         steps = []
         for entry in self.model.hold(max_drafts):
@@ -63,8 +64,3 @@ class Chains:
                 self.drafts(step.entry.request).append(token)
                 grown.append(step.entry.request)
         return grown
-
-
-def rest_of(drafts: list[int], committed: list[int]) -> list[int]:
-    """What is left of some drafts once these tokens are committed: nothing, unless they began with them."""
-    return drafts[len(committed) :] if drafts[: len(committed)] == committed else []

@@ -36,10 +36,15 @@ def _is_local(address: str) -> bool:
 
 
 def draft_worker(
-    options: Options, shape: ExecutorShape, weights: Weights, tokenizer: Tokenizer | None, address: str
+    options: Options,
+    shape: ExecutorShape,
+    weights: Weights,
+    tokenizer: Tokenizer | None,
+    address: str,
+    snapshots: int = 0,
 ) -> DraftWorker:
     """It listens only once it has compiled everything, since a target would time out meanwhile."""
-    model = draft_model(options, shape, weights)
+    model = draft_model(options, shape, weights, snapshots=snapshots)
     list(compile_together(catalogue.resident_programs(shape, model.executor.vocab_size)))
     vocabulary = tokenizer.tokens if tokenizer else {}
     return DraftWorker(Chains(model), vocabulary, Endpoint(address, options.draft_key, listen=True))

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from specstream_jax.core.request import Request
 from specstream_jax.draft_worker import protocol
 from specstream_jax.draft_worker.breaker import CircuitBreaker
-from specstream_jax.draft_worker.chains import rest_of
 from specstream_jax.draft_worker.protocol import Ack, Drafts, Grant, Hello, Opening, Stranger, Sync, Update, Welcome
 from specstream_jax.draft_worker.transport import Endpoint
+from specstream_jax.drafting.drafter import rest_of
 
 RESEND_SECONDS = 0.1
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from specstream_jax.engine.opening import Models
 
 _CONTEXT_BYTES = 640 << 20  # what a second CUDA context takes on a GPU, outside JAX's share
+_SNAPSHOT_BYTES = 1 << 30  # of a hybrid draft's state. Its process can pin that much with no KV budget on the host
 _SLACK_BYTES = 64 << 20  # XLA rounds a share down
 _NEWEST_MASKED = (8, 9)  # the compute capability up to which libsmctrl is known to work
 
@@ -59,7 +60,7 @@ class CoResident:
         gpus = visible_gpus()[: options.tensor_parallel] if runtime.may_use_gpu() else []
         self.gpu = gpus[0] if gpus else None
         self.tpcs = self._check_tpcs(options.draft_tpcs or (self._profile.default_tpcs if self._profile else None))
-        self.target_options, self._draft_options = self._split_memory(program_set)
+        self.target_options, self._draft_options, self._snapshots = self._split_memory(program_set)
         self._daemon = None
         if self.gpu:
             try:
@@ -93,7 +94,7 @@ class CoResident:
             _log.info(
                 "The draft runs under %s, capped at the threads of %d of %d TPCs.", self._daemon, tpcs, self.gpu.tpcs
             )
-        worker = WorkerProcess(self._draft_options, environment, mask)
+        worker = WorkerProcess(self._draft_options, environment, mask, self._snapshots)
         try:
             link = _connect(options, self._models, worker.address, None)
         except BaseException:
@@ -117,8 +118,8 @@ class CoResident:
             raise ValueError("libsmctrl works up to compute capability 8.9. Leave draft_libsmctrl out, to cap by MPS.")
         return tpcs
 
-    def _split_memory(self, program_set: ProgramSet | None) -> tuple[Options, Options]:
-        """The draft gets the KV that it would get inline, and the target all the rest."""
+    def _split_memory(self, program_set: ProgramSet | None) -> tuple[Options, Options, int]:
+        """The draft gets the KV that it would get inline, and the target all the rest. Also gives its snapshots."""
         options = self._options
         gpu = self.gpu
         draft = self._models.draft
@@ -128,12 +129,16 @@ class CoResident:
         free = int(gpu.memory_bytes * options.gpu_memory_utilization) - _CONTEXT_BYTES if gpu else host // devices.count
         models = sharded_configs(options, self._models.target.config, draft.config, devices)
         host_budget = host // 2 if options.host_kv_bytes is None else options.host_kv_bytes
-        shape = plan_memory(options, *models, free, host_budget, program_set).draft
+        plan = plan_memory(options, *models, free, host_budget, program_set)
+        shape = plan.draft
         assert shape
-        shared = ("dtype", "rope_scaling", "tensor_parallel", "attention_backend", "max_num_seqs", "chunk_tokens")
+        snapshots = min(plan.draft_tiering.snapshots, _SNAPSHOT_BYTES // max(1, shape.state_bytes * devices.count))
+        shared = ("dtype", "rope_scaling", "tensor_parallel", "attention_backend", "chunk_tokens")
         own = Options(
             model=str(draft.folder),
+            drafter="suffix",  # so that no MTP head of its own is planned
             max_context=shape.model.max_context,
+            max_num_seqs=shape.max_requests,
             device_kv_bytes=shape.kv_bytes,
             host_kv_bytes=0,
             host_embedding=shape.model.host_embedding,
@@ -141,9 +146,14 @@ class CoResident:
             **{name: getattr(options, name) for name in shared},
         )
         target = dataclasses.replace(
-            options, device_kv_bytes=options.device_kv_bytes and options.device_kv_bytes - shape.kv_bytes
+            options,
+            device_kv_bytes=options.device_kv_bytes and options.device_kv_bytes - shape.kv_bytes,
+            host_kv_bytes=options.host_kv_bytes
+            and options.host_kv_bytes - snapshots * shape.state_bytes * devices.count,
         )
-        return _share_gpu(target, own, device_bytes(shape) + _SLACK_BYTES, gpu) if gpu else (target, own)
+        if gpu:
+            target, own = _share_gpu(target, own, device_bytes(shape) + _SLACK_BYTES, gpu)
+        return target, own, snapshots
 
 
 def _share_gpu(target: Options, draft: Options, draft_bytes: int, gpu: Gpu) -> tuple[Options, Options]:

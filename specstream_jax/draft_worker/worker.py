@@ -94,7 +94,8 @@ class DraftWorker:
         chains.reconcile(job.request for job in jobs)
         wanted = {job.request: min(job.until - len(job.request.tokens), 2 * MAX_WIDTH) for job in jobs}
         granted = [target for target in self._targets.values() if self._admit(target, wanted)]
-        behind = {job.request: job for job in jobs if chains.model.pending(job.request) > READY_TOKENS}
+        ready = max(1, min(READY_TOKENS, chains.model.executor.shape.draft_rows // 2))
+        behind = {job.request: job for job in jobs if chains.model.pending(job.request) > ready}
         leave = {request: max(1, len(request.tokens) - job.computed) for request, job in behind.items()}
 
         start = time.perf_counter()

@@ -19,11 +19,17 @@ _PR_SET_PDEATHSIG = 1
 
 
 class WorkerProcess:
-    def __init__(self, options: Options, environment: Mapping[str, str], mask: tuple[str, int] | None = None) -> None:
-        """`options` describe the draft as the worker's own model. `mask` is a libsmctrl and the TPCs to allow."""
+    def __init__(
+        self, options: Options, environment: Mapping[str, str], mask: tuple[str, int] | None = None, snapshots: int = 0
+    ) -> None:
+        """`options` describe the draft as the worker's own model. `mask` is a libsmctrl and the TPCs to allow.
+
+        A hybrid draft may keep so many `snapshots` of its state.
+        """
         folder = socket_folder("specstream-")
         self.address = f"ipc://{folder}/draft"
-        orders = json.dumps({"options": dataclasses.asdict(options), "folder": str(folder), "mask": mask})
+        given = {"options": dataclasses.asdict(options), "folder": str(folder), "mask": mask, "snapshots": snapshots}
+        orders = json.dumps(given)
         # The child finds these packages wherever a notebook or script did.
         environment = {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._keeper = Keeper("child", folder, [sys.executable, "-m", __name__, orders], environment)
@@ -47,7 +53,7 @@ def limit_tpcs(library: str, tpcs: int) -> None:
     ctypes.CDLL(library).libsmctrl_set_global_mask(ctypes.c_uint64(~((1 << tpcs) - 1) % 2**TPC_MASK_BITS))
 
 
-def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None:
+def _serve(options: Options, folder: Path, mask: tuple[str, int] | None, snapshots: int) -> None:
     from specstream_jax.draft_worker.hosting import draft_worker
     from specstream_jax.engine.assembly import check_kernels, plan_for_this_machine
     from specstream_jax.engine.opening import open_models
@@ -59,7 +65,7 @@ def _serve(options: Options, folder: Path, mask: tuple[str, int] | None) -> None
         limit_tpcs(*mask)
     check_kernels(shape)
     weights = load_weights(shape.model, models.target, "the draft")
-    worker = draft_worker(options, shape, weights, models.tokenizer, f"ipc://{folder}/draft")
+    worker = draft_worker(options, shape, weights, models.tokenizer, f"ipc://{folder}/draft", snapshots)
     worker.shares_devices = True
     stopped: list[object] = []
     signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
@@ -76,6 +82,6 @@ if __name__ == "__main__":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     given = json.loads(sys.argv[1])
     try:
-        _serve(Options(**given["options"]), Path(given["folder"]), given["mask"])
+        _serve(Options(**given["options"]), Path(given["folder"]), given["mask"], given["snapshots"])
     except (ValueError, OSError) as error:
         sys.exit(f"specstream's draft process: {error}")

@@ -19,6 +19,7 @@ class Context:
     skipped: int
     history: History
     resume: int  # the tokens that a repeat of the prompt would find in the prefix cache
+    seated: bool = False  # whether the cache has opened the history. A hybrid has only so many slots of state
 
     @property
     def pending(self) -> list[int]:
@@ -46,7 +47,8 @@ class Contexts:
         kept = max(1, int(prompt_ratio / 2 * request.prompt_length))
         skipped = max(0, request.prompt_length - 2 * kept) if prompt_ratio < 1 else 0
         context = self._start(request, kept, skipped)
-        self._cache.reuse_prefix(context.history, len(context.tokens) - 1)
+        if self.seat(request):
+            self._cache.reuse_prefix(context.history, len(context.tokens) - 1)
         promised = sum(self._missing(other) for other in self._contexts.values() if other is not context)
         free = context.history.length + self._cache.pages.free * self._page_tokens - promised
         room = min(self._longest, max(free, self._pool_tokens // len(self._contexts)))
@@ -54,21 +56,33 @@ class Contexts:
             self._narrow(request, max(room * 3 // 4, 1))
 
     def close(self, request: Request) -> None:
-        self._cache.close(self._contexts.pop(request).history)
+        context = self._contexts.pop(request)
+        if context.seated:
+            self._cache.close(context.history)
+
+    def seat(self, request: Request) -> bool:
+        """False while the request has to wait for another's slot, as a worker's may with many targets."""
+        context = self._contexts[request]
+        if not context.seated and self._cache.can_open:
+            context.history = self._cache.open(context.history.keys)
+            context.seated = True
+            self._cache.plan_snapshots(context.history, context.resume, () if context.skipped else request.boundaries)
+        return context.seated
 
     def clear(self) -> None:
         self._contexts.clear()
 
     def make_room(self, requests: Iterable[Request]) -> list[Request]:
         """Reserves pages for all their tokens, and returns those that got them."""
-        wanting = list(requests)
+        wanting = list(filter(self.seat, requests))
         for context in map(self.__getitem__, wanting):
             # Not past the prompt, or a repeat would find its own output, and draft from KV that is rounded otherwise.
             self._cache.reuse_prefix(context.history, context.resume)
         # Room for one may be taken from another, which then asks again.
         while short := next((request for request in wanting if not self._reserve(request)), None):
             too_long = len(self[short].tokens) > self._longest
-            crowded = short if too_long else max(self._contexts, key=lambda other: len(self[other].tokens))
+            seated = (request for request, context in self._contexts.items() if context.seated)
+            crowded = short if too_long else max(seated, key=lambda other: len(self[other].tokens))
             if (window := len(self[crowded].tokens) // 2) >= SMALLEST_WINDOW:
                 self._narrow(crowded, window)
             else:
@@ -89,7 +103,8 @@ class Contexts:
         self.close(request)
         skipped = -((window - len(request.tokens)) // step) * step
         context = self._start(request, min(HEAD_TOKENS, window // 4), skipped)
-        self._cache.reuse_prefix(context.history, context.resume)
+        if self.seat(request):
+            self._cache.reuse_prefix(context.history, context.resume)
         if not self._warned:
             self._warned = True
             _log.warning(
@@ -102,6 +117,6 @@ class Contexts:
     def _start(self, request: Request, head: int, skipped: int) -> Context:
         tokens = request.tokens[:head] + request.tokens[head + skipped :]
         resume = max(0, request.prompt_length - skipped - 1) // self._page_tokens * self._page_tokens
-        history = self._cache.open(self._cache.keys_for(tokens, request.params.cache_salt))
+        history = History(self._cache.keys_for(tokens, request.params.cache_salt))
         self._contexts[request] = Context(tokens, skipped, history, resume)
         return self._contexts[request]

@@ -1,12 +1,23 @@
 """The interface between the round and a drafter."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from offload import History
 from specstream_jax.core.batch import Batch, RoundResult
 from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
 from specstream_jax.executor import Executor, Pending
+from specstream_jax.executor.halves import HiddenBuffer
+
+
+class SelfDrafted(NamedTuple):
+    """The tokens that one of self-drafting's inner passes added to a request's drafts."""
+
+    start: Node
+    tokens: Sequence[int]
+    hidden: HiddenBuffer
+    rows: Sequence[int]  # in `hidden`, of the state from which each token was sampled
 
 
 class Drafter:
@@ -76,3 +87,11 @@ class Proposer(Drafter):
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
         return self.propose_from([Node(request) for request in requests], widths, self.branching)
+
+    def observe_drafts(self, drafted: Sequence[SelfDrafted]) -> None:
+        """After each inner pass of the drafter that it feeds."""
+
+
+def rest_of(drafts: list[int], committed: list[int]) -> list[int]:
+    """What is left of some drafts once these tokens are committed: nothing, unless they began with them."""
+    return drafts[len(committed) :] if drafts[: len(committed)] == committed else []

@@ -1,6 +1,6 @@
-"""A small model in the same process drafts a chain, or grows a tree of its likeliest continuations, a pass a step."""
+"""A draft model or an MTP head drafts a chain, or grows a tree of its likeliest continuations, a pass a step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,12 +10,10 @@ from specstream_jax.core.request import Request
 from specstream_jax.drafting.calibration import Calibration
 from specstream_jax.drafting.candidates import Candidate, as_proposal
 from specstream_jax.drafting.chain_or_tree import ChainOrTree, Level
-from specstream_jax.drafting.draft_model import DraftModel
-from specstream_jax.drafting.drafter import Proposer
+from specstream_jax.drafting.drafter import Proposer, SelfDrafted
+from specstream_jax.drafting.scorer import Scorer
 from specstream_jax.drafting.suffix import SuffixDrafter
 from specstream_jax.executor import DraftStep, Executor
-
-MOST_PENDING = 8  # tokens that a step takes in on its way; more get a pass of their own
 
 
 @dataclass
@@ -36,16 +34,13 @@ class _Trial(NamedTuple):
 
 
 class ModelDrafter(Proposer):
-    """With `suffixes`, the tree starts as their chain, all of which the model then scores in one pass."""
+    """With `suffixes`, the tree starts as their chain, all of which a draft model then scores in one pass."""
 
-    def __init__(
-        self, model: DraftModel, prompt_ratio: float, shape: str, suffixes: SuffixDrafter | None = None
-    ) -> None:
+    def __init__(self, model: Scorer, prompt_ratio: float, shape: str, suffixes: SuffixDrafter | None = None) -> None:
         """`shape` is the option `proposal_shape`."""
         self.branching = shape != "chain"
-        self._runs_ahead = model.executor.shape.program_set.runs_ahead
         self._always_chains = shape == "chain" and not suffixes
-        self._may_chain = shape != "tree" and self._runs_ahead
+        self._may_chain = shape != "tree" and model.executor.shape.program_set.runs_ahead
         self._model = model
         self._prompt_ratio = prompt_ratio
         self._suffixes = suffixes
@@ -82,8 +77,8 @@ class ModelDrafter(Proposer):
         growths = {start.request: self._seed(start, width) for start, width in zip(starts, widths, strict=True)}
         self._latest |= growths
         # The last node of a full tree is never scored, and so needs no row.
-        waiting = {each: len(own.start.path) + own.width - 2 for each, own in growths.items() if own.width > 1}
-        for entries in self._held(waiting):
+        waiting = {own.start: len(own.start.path) + own.width - 2 for own in growths.values() if self._asks(own)}
+        for entries in self._model.held(waiting):
             while self._step(entries, branching):
                 pass
         proposals = []
@@ -103,12 +98,10 @@ class ModelDrafter(Proposer):
                 self._learn(growth)
                 if trial:
                     self._compare(growth)
-        running = [entry for entry in batch.entries if not entry.request.done]
-        self._model.commit(entry.request for entry in running)
-        # The draft prefills in step with the target, so that no decoding round has to wait for a whole prompt.
-        leave = {entry.request: self._to_leave(entry) for entry in running if not entry.request.rounds}
-        while self._model.prefill(leave, waits=not self._runs_ahead):
-            pass
+        self._model.observe(batch, result)
+
+    def observe_drafts(self, drafted: Sequence[SelfDrafted]) -> None:
+        self._model.observe_drafts(drafted)
 
     def forget(self) -> None:
         self._choice = ChainOrTree()
@@ -134,27 +127,20 @@ class ModelDrafter(Proposer):
         executor = self._model.executor
         counts = {request: width - 1 for request, width in zip(requests, widths, strict=True) if width > 1}
         drafts: dict[Request, list[int]] = {}
-        for entries in self._held({request: count - 1 for request, count in counts.items()}):
+        for entries in self._model.held({Node(request): count - 1 for request, count in counts.items()}):
             drafts |= executor.chain(entries, counts)
         chains = (Proposal.chain(request.tokens[-1:] + drafts.get(request, [])) for request in requests)
         return [chain._replace(sampled=executor.chained) for chain in chains]
 
-    def _held(self, max_drafts: Mapping[Request, int]) -> Iterator[list[Entry]]:
-        """Groups of the requests that have rows in the model's frontier, once it has caught up with them."""
-        model = self._model
-        waiting = dict(max_drafts)
-        while behind := {request: 1 for request in waiting if model.pending(request) > MOST_PENDING}:
-            if not model.prefill(behind, waits=not self._runs_ahead):
-                break
-        while entries := model.hold(waiting):
-            yield entries
-            for entry in entries:
-                del waiting[entry.request]
+    def _asks(self, growth: _Growth) -> bool:
+        """A model that needs a pass for each token of a long copy is not asked about it."""
+        suffixes = self._suffixes if self._model.level_by_level else None
+        return growth.width > 1 and not (suffixes and suffixes.is_sure(growth.start))
 
     def _copying(self, requests: Sequence[Request]) -> bool:
-        """Whether most are in a long copy, which the model checks in one pass: fewer steps than any chain's."""
+        """Whether most are in a long copy, which takes one pass or none: fewer steps than any chain's."""
         suffixes = self._suffixes
-        return suffixes is not None and 2 * sum(map(suffixes.is_sure, requests)) > len(requests)
+        return suffixes is not None and 2 * sum(suffixes.is_sure(Node(each)) for each in requests) > len(requests)
 
     def _compare(self, growth: _Growth) -> None:
         """The model's own chain would have ended at the first token that was not its best."""
@@ -165,12 +151,6 @@ class ModelDrafter(Proposer):
             if depth < by_chain and committed[:depth] == node.path and committed[depth] != next(iter(claimed), None):
                 by_chain = depth + 1
         self._choice.record_tree(len(committed), by_chain)
-
-    def _to_leave(self, entry: Entry) -> int:
-        """The prompt's last tokens wait for the first of the output, as they would after a hit in the prefix cache."""
-        request = entry.request
-        target_lacks = len(request.tokens) - entry.history.length
-        return target_lacks if request.output_length else max(target_lacks, self._model.past_resume(request))
 
     def _seed(self, start: Node, width: int) -> _Growth:
         root = self._suffixes.candidates(start, width) if self._suffixes else Candidate(())
@@ -199,7 +179,7 @@ class ModelDrafter(Proposer):
                 steps.append(DraftStep(entry, as_proposal(stem, growth.scored), len(promising)))
         if not steps:
             return False
-        for (growth, node), claimed in zip(nodes, self._model.executor.score(steps), strict=True):
+        for (growth, node), claimed in zip(nodes, self._model.score(steps), strict=True):
             growth.scored[node] = claimed
             node.add_children(self._calibration.chances(claimed))
         return True
@@ -207,6 +187,10 @@ class ModelDrafter(Proposer):
     def _promising(self, growth: _Growth, branching: bool, room: int) -> list[Candidate]:
         best = growth.root.best(growth.width - 1, branching)
         chances = {node: chance for node, chance in best.items() if node not in growth.scored}
+        if self._model.level_by_level:
+            chances = {
+                node: chance for node, chance in chances.items() if not node.parent or node.parent in growth.scored
+            }
         if not (branching or self._suffixes):  # the paper's chain, which always has its full length
             return list(chances)[:room]
         # The dearer a round is, the wider the controller makes it, and the less a step must promise to be worth it.

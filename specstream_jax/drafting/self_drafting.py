@@ -8,11 +8,11 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 
-from offload import Directory, History
+from offload import Directory, History, offloaded_chunks
 from specstream_jax.core.batch import Batch, Entry, RoundResult
 from specstream_jax.core.proposal import Node, Proposal, accept
 from specstream_jax.core.request import Request
-from specstream_jax.drafting.drafter import Drafter, Proposer
+from specstream_jax.drafting.drafter import Drafter, Proposer, SelfDrafted
 from specstream_jax.drafting.width import Load, Measurement, WidthController
 from specstream_jax.executor import DraftStep, Executor, KVView, Pending
 
@@ -57,7 +57,7 @@ class SelfDrafter(Drafter):
         self._able = dict(decoding) if wanted else {}
         # Two groups read the weights twice, which pays only if their drafting then hides behind the link.
         hides = self._token_seconds * width < transfer_seconds
-        both_fit = 2 * width <= self._target.shape.max_tokens
+        both_fit = 2 * width <= self._target.shape.draft_rows
         return 2 if wanted and hides and both_fit else 1
 
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
@@ -124,8 +124,7 @@ class SelfDrafter(Drafter):
 
     def _copy_pays(self, histories: Sequence[History]) -> bool:
         """The target drafts about as fast as it decodes with no transfers, so that must at least double its speed."""
-        chunks = {chunk for history in histories for chunk in history.offloaded_chunks()}
-        link = self._target.transfer_seconds(chunks)
+        link = self._target.transfer_seconds(offloaded_chunks(histories))
         compute = self._target.pass_seconds(histories, INNER_WIDTHS[1])
         pays = self._insists or link > compute
         times = f"a pass needs the link for {link:.3g} s, and computes for {compute:.3g} s"
@@ -213,17 +212,21 @@ class SelfDrafter(Drafter):
             whole = Proposal.chain([*entry.known, *start.path, *chain.tokens[1:]])
             steps.append(DraftStep(entry, whole, wanted=len(chain.tokens)))
         mark = clock.mark()
-        sampled = self._target.draft(steps, KVView.QUANTISED)
+        passes = self._target.draft_with_hidden(steps, KVView.QUANTISED)
         verify_seconds = clock.since(mark)
 
         grown = []
         offers = []
-        for entry, own_width, chain, tokens in zip(entries, widths, chains, sampled, strict=True):
+        added = []
+        for entry, start, own_width, chain, drafted in zip(entries, starts, widths, chains, passes, strict=True):
+            tokens, hidden, rows = drafted
             path = accept(chain, tokens)
             offers.append((own_width, path))
             if new := [tokens[node] for node in path if tokens[node] >= 0]:
                 self._drafts[entry.request] += new
                 grown.append(entry)
+                added.append(SelfDrafted(start, new, hidden, rows[: len(new)]))
+        self._inner.observe_drafts(added)
         if timed and draft_seconds is not None and verify_seconds is not None:
             self._inner_widths.record(width, load, Measurement(draft_seconds, verify_seconds, offers))
         return grown

@@ -90,9 +90,9 @@ class SuffixDrafter(Proposer):
         root.add_chain(zip(*self._copy(start, width - 1, least_chance=0), strict=True))
         return root
 
-    def is_sure(self, request: Request) -> bool:
+    def is_sure(self, start: Node) -> bool:
         """Whether the match is so long that a longer one would be trusted no more."""
-        return self._caught_up(request).match[0] >= LONGEST_MATCH
+        return self._caught_up(start.request).match_after(start.path)[0] >= LONGEST_MATCH
 
     def forget(self) -> None:
         self._reliability = list(_PRIOR_RELIABILITY)

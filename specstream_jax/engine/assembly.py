@@ -1,5 +1,6 @@
 """Puts an engine together from options and checkpoints."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,11 +15,13 @@ from specstream_jax.drafting import (
     DraftModel,
     FunctionDrafter,
     ModelDrafter,
+    MtpHead,
     Proposer,
     SelfDrafter,
     StreamDrafter,
     SuffixDrafter,
 )
+from specstream_jax.drafting.scorer import Scorer
 from specstream_jax.drafting.width import WidthController, width_choices
 from specstream_jax.engine import runtime
 from specstream_jax.engine.engine import Engine
@@ -26,14 +29,25 @@ from specstream_jax.engine.kernels import first_use, tuned
 from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, place_embeddings, plan_memory, without_pool
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.engine.warm_up import Programs, WarmUp, planned_programs
-from specstream_jax.executor import Clock, DraftExecutor, Executor, ExecutorShape, Hooks, ProgramSet, catalogue
+from specstream_jax.executor import (
+    Clock,
+    DraftExecutor,
+    Executor,
+    ExecutorShape,
+    Hooks,
+    MtpExecutor,
+    ProgramSet,
+    catalogue,
+)
 from specstream_jax.executor.program_set import default_program_set
 from specstream_jax.models import (
     ShardedConfig,
     Weights,
     host_weight_bytes,
+    load_mtp_weights,
     load_stream_weights,
     load_weights,
+    mtp_model,
     weight_bytes,
 )
 
@@ -44,6 +58,7 @@ class Parts(NamedTuple):
     """The replaceable parts of an engine."""
 
     weights: Callable[[ShardedConfig, Checkpoint, str], Weights] = load_weights
+    head_weights: Callable[[ShardedConfig, Checkpoint, Weights], Weights] = load_mtp_weights
     outside_drafter: Callable[[], Drafter] | None = None
     target_hooks: Hooks = Hooks()
     draft_hooks: Hooks = Hooks()
@@ -56,6 +71,7 @@ USUAL_PARTS = Parts()
 def sharded_configs(
     options: Options, target: ModelConfig, draft: ModelConfig | None, devices: Devices
 ) -> tuple[ShardedConfig, ShardedConfig | None]:
+    """With no `draft`, the second is the target's MTP head, if that is to draft."""
     max_context = options.max_context or target.context_length
     if max_context > target.longest_context:
         raise ValueError(
@@ -68,7 +84,21 @@ def sharded_configs(
         context = min(max_context, config.longest_context, window or max_context)
         return ShardedConfig(config, devices, dtype, context, options.attention_backend)
 
-    return sharded(target), sharded(draft, options.draft_window_tokens) if draft else None
+    if draft and options.drafter == "mtp":
+        raise ValueError("A server that drafts for others has no room for its own MTP head. Leave out drafter=mtp.")
+    if draft:
+        return sharded(target), sharded(draft, options.draft_window_tokens)
+    if options.drafter == "mtp" and not target.has_mtp:
+        raise ValueError(
+            f"drafter=mtp needs a multi-token-prediction head, and {options.model} has no mtp.* tensors. Copies that "
+            "transformers has saved lose them. Use the original release, or leave drafter out."
+        )
+    if not (options.wants_mtp_head and target.has_mtp):
+        return sharded(target), None
+    head = mtp_model(sharded(target))
+    if options.draft_window_tokens and target.rope.kind != "dynamic":  # whose frequencies follow max_context
+        head = dataclasses.replace(head, max_context=min(max_context, options.draft_window_tokens))
+    return sharded(target), head
 
 
 def plan_for_this_machine(
@@ -111,8 +141,9 @@ def draft_model(
     vocab_size: int | None = None,
     clock: Clock | None = None,
     hooks: Hooks = USUAL_PARTS.draft_hooks,
+    snapshots: int = 0,
 ) -> DraftModel:
-    tiering = Tiering(tail_tokens=0, host_chunks=0, eager=False, share_prefixes=options.prefix_cache)
+    tiering = Tiering(0, host_chunks=0, eager=False, share_prefixes=options.prefix_cache, snapshots=snapshots)
     folder = runtime.costs_folder()
     executor = DraftExecutor(
         shape, weights, tiering, clock=clock, costs_folder=folder, vocab_size=vocab_size, hooks=hooks
@@ -134,7 +165,7 @@ def build_engine(
         streams=load_stream_weights(model, target.stream_tensors) if model.config.streams else None,
         hooks=parts.target_hooks,
     )
-    drafter = _drafter(options, plan, draft, parts, executor)
+    drafter = _drafter(options, plan, target, draft, parts, executor)
     # A draft in another process answers when it can, so nothing that follows from it would repeat.
     repeatable = parts.repeatable and not parts.outside_drafter
     scheduler = Scheduler(executor.cache, plan.limits, plan.target.program_set, repeatable)
@@ -156,7 +187,9 @@ def _programs(plan: MemoryPlan, parts: Parts) -> Programs:
     return Programs.of(resident, offloading)
 
 
-def _drafter(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts, target: Executor) -> Drafter:
+def _drafter(
+    options: Options, plan: MemoryPlan, own: Checkpoint, draft: Checkpoint | None, parts: Parts, target: Executor
+) -> Drafter:
     if parts.outside_drafter:
         return parts.outside_drafter()
     if options.drafter == "none":
@@ -165,7 +198,10 @@ def _drafter(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts
         return FunctionDrafter(options.drafter, target.vocab_size)
     if options.uses_streams:
         return StreamDrafter(target, options.prune_ratio)
-    proposer = _proposer(options, plan, draft, parts, target)
+    proposer: Proposer = SuffixDrafter()
+    if scorer := _scorer(options, plan, own, draft, parts, target):
+        suffixes = None if options.drafter in ("model", "mtp") else SuffixDrafter()
+        proposer = ModelDrafter(scorer, options.draft_prompt_ratio, options.proposal_shape, suffixes)
     if not plan.target.copy:
         return proposer
     least_width = int(plan.widths.self_drafted_from)
@@ -173,13 +209,22 @@ def _drafter(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts
     return SelfDrafter(target, proposer, least_width, insists)
 
 
-def _proposer(options: Options, plan: MemoryPlan, draft: Checkpoint | None, parts: Parts, target: Executor) -> Proposer:
-    if not (plan.draft and draft):
-        return SuffixDrafter()
-    weights = parts.weights(plan.draft.model, draft, "the draft")
-    model = draft_model(options, plan.draft, weights, target.vocab_size, target.clock, parts.draft_hooks)
-    suffixes = None if options.drafter == "model" else SuffixDrafter()
-    return ModelDrafter(model, options.draft_prompt_ratio, options.proposal_shape, suffixes)
+def _scorer(
+    options: Options, plan: MemoryPlan, own: Checkpoint, draft: Checkpoint | None, parts: Parts, target: Executor
+) -> Scorer | None:
+    """The MTP head of the target's `own` checkpoint, or the draft model."""
+    shape = plan.draft
+    hooks = parts.draft_hooks
+    if shape and shape.model.is_mtp_head:
+        weights = parts.head_weights(shape.model, own, target.weights)
+        folder = runtime.costs_folder()
+        executor = MtpExecutor(shape, weights, plan.draft_tiering, clock=target.clock, costs_folder=folder, hooks=hooks)
+        return MtpHead(executor, hooks.chunk_store, options.draft_window_tokens)
+    if shape and draft:
+        weights = parts.weights(shape.model, draft, "the draft")
+        snapshots = plan.draft_tiering.snapshots
+        return draft_model(options, shape, weights, target.vocab_size, target.clock, hooks, snapshots)
+    return None
 
 
 def _announce(options: Options, plan: MemoryPlan) -> None:
@@ -192,6 +237,11 @@ def _announce(options: Options, plan: MemoryPlan) -> None:
         )
     elif options.host_embedding:
         _log.warning("host_embedding has no effect: this model's table is also its head, which needs the device.")
+    if plan.target.state and options.prefix_cache and not plan.tiering.snapshots:
+        _log.warning(
+            "The host's KV budget has no room for a snapshot of the recurrent state, so no prefix is reused. "
+            "Raise host_kv_bytes."
+        )
     narrowed = plan.limits.max_width < width_choices(options).all[-1]
     if options.drafter == "self" and plan.tiering.host_chunks and narrowed:
         _log.warning(

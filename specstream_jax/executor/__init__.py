@@ -3,6 +3,7 @@
 from specstream_jax.executor.clock import Clock
 from specstream_jax.executor.draft_executor import DraftExecutor
 from specstream_jax.executor.executor import Drafted, DraftStep, Executor, Hooks, KVView
+from specstream_jax.executor.mtp_executor import MtpExecutor
 from specstream_jax.executor.pending import Pending
 from specstream_jax.executor.program_set import ProgramSet
 from specstream_jax.executor.shapes import ExecutorShape
@@ -16,6 +17,7 @@ __all__ = [
     "ExecutorShape",
     "Hooks",
     "KVView",
+    "MtpExecutor",
     "Pending",
     "ProgramSet",
 ]

@@ -2,6 +2,7 @@
 
 from offload import fetch_program, movers, refresh_program, state_programs
 from pallas_kernels.runtime import Program
+from specstream_jax.executor import mtp_programs
 from specstream_jax.executor.commit import commit_program
 from specstream_jax.executor.ends import embedding_program, head_program
 from specstream_jax.executor.fused import FusedPrograms, fused_programs
@@ -18,13 +19,16 @@ def resident_programs(shape: ExecutorShape, vocab_size: int) -> list[Program]:
     program_set = shape.program_set
     arrays = (shape.layout, shape.pool_pages, shape.frontier_pages)
     programs = _pass_programs(shape, streamed=False)
-    programs += (commit_program(shape, size) for size in program_set.commit_buckets)
+    if shape.model.is_mtp_head:
+        programs += mtp_programs.all_programs(shape)
+    else:
+        programs += (commit_program(shape, size) for size in program_set.commit_buckets)
     programs += (head_program(shape, rows, vocab_size) for rows in program_set.head_buckets)
     programs += _sampler(shape, vocab_size).for_target
     programs.append(movers.allocation_program(*arrays))
     if shape.state:
         programs += [state_commit_program(shape), *state_programs(shape.state)]
-    if not program_set.fused:
+    if not (program_set.fused or shape.model.is_mtp_head):
         programs.append(embedding_program(shape))
     return programs
 

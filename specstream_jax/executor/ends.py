@@ -21,7 +21,7 @@ def embedding_program(shape: ExecutorShape) -> Program:
     devices = shape.model.devices
     tokens = devices.spec((shape.max_tokens,), jnp.int32)
     arguments = (shared_specs(shape.model), tokens, sampled_spec(devices, shape.program_set))
-    return Program("embedding", devices, embed, arguments, _hidden_spec(shape))
+    return Program("embedding", devices, embed, arguments, hidden_spec(shape))
 
 
 @functools.cache
@@ -35,10 +35,10 @@ def head_program(shape: ExecutorShape, rows: int, vocab_size: int) -> Program:
         return jnp.split(jnp.pad(logits, padding, constant_values=-jnp.inf), rows // tile_rows)
 
     devices = shape.model.devices
-    arguments = (shared_specs(shape.model), _hidden_spec(shape), devices.spec((rows,), jnp.int32))
+    arguments = (shared_specs(shape.model), hidden_spec(shape), devices.spec((rows,), jnp.int32))
     tiles = [devices.spec((tile_rows, vocab_size), jnp.float32)] * (rows // tile_rows)
     return Program(f"head for {rows} rows", devices, head, arguments, tiles, cpu_options=CPU_SUM_OPTIONS)
 
 
-def _hidden_spec(shape: ExecutorShape) -> Spec:
+def hidden_spec(shape: ExecutorShape) -> Spec:
     return shape.model.devices.spec((shape.max_tokens, shape.model.config.hidden_size), jnp.float32)

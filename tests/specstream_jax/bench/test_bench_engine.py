@@ -20,6 +20,7 @@ from scripts.benchmarks import compare_widths
 from specstream_jax.bench import engine_client, in_process
 from specstream_jax.bench.in_process import InProcessBenchmark
 from specstream_jax.bench.settings import Settings
+from specstream_jax.drafting.head_windows import Windows
 from specstream_jax.executor import DraftExecutor
 from tests.tiny import few_buckets, small_gpu
 
@@ -156,6 +157,17 @@ def test_random_weights_at_a_set_acceptance_rate(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_mtp_head_takes_the_draft_models_place_also_from_stored_prompts(tmp_path, monkeypatch):
+    seen, before_root = [], Windows.before_root
+    monkeypatch.setattr(Windows, "before_root", lambda *given: seen.append(before_root(*given)) or seen[-1])
+    flags = [f"--model={TINY / 'qwen3_5_moe'}", "--drafter=mtp", "--modes=chain,suffix", "--decode_only"]
+    report = bench(tmp_path, *flags, *WORKLOAD, "--num_requests=1", "--device_kv_bytes=2MB")
+    assert report["same_tokens"] is True
+    assert {(row["prefill_tokens"], row["timed_compilations"]) for row in report["runs"]} == {(1, 0)}
+    assert max(history.length for history in seen) > 97 and not any(history.skipped for history in seen)
+
+
+@pytest.mark.slow
 def test_the_steps_beyond_the_paper_from_stored_prompts_over_an_emulated_link(tmp_path):
     flags = ["--modes=k1,packed", "--decode_only", "--link_slowdown=2000", "--max_concurrency=2"]
     report = bench(tmp_path, *MODELS, *WORKLOAD, *flags)
@@ -209,6 +221,9 @@ def test_compare_widths(tmp_path, capsys):
         (MODELS, "one workload"),
         ([*MODELS, *WORKLOAD, "--modes=k6"], "no mode 'k6'"),
         ([MODELS[0], *WORKLOAD, "--modes=ar,K1"], "k1 speculates"),
+        ([MODELS[0], *WORKLOAD, "--modes=triforce"], "triforce speculates"),
+        ([MODELS[0], *WORKLOAD, "--modes=k3", "--drafter=mtp"], "no mtp.* tensors"),
+        ([MODELS[0], *WORKLOAD, "--modes=serial", "--drafter=mtp"], "in its own process"),
         ([*MODELS, *WORKLOAD, "--modes=k3,k4", "--widths=3"], "widths would have no effect"),
         ([*MODELS, *WORKLOAD, "--modes=ar", "--acceptance_rate=0.5"], "needs a mode that drafts"),
         ([*MODELS, *WORKLOAD, "--acceptance_rate=80"], "at most 1"),

@@ -16,7 +16,7 @@ OPENING = Opening(2, 1.0, 0, 0.0, 0, 1.0, 0.0, 0.0, 0.0, 1.0, None)
 class Counting:
     """Stands for both the chains and their model."""
 
-    executor = SimpleNamespace(vocab_size=100, used_bytes=0, shape=SimpleNamespace(max_tokens=32))
+    executor = SimpleNamespace(vocab_size=100, used_bytes=0, shape=SimpleNamespace(max_tokens=32, draft_rows=32))
 
     def __init__(self):
         self.guesses = {}
