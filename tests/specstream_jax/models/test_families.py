@@ -10,8 +10,12 @@ from specstream_jax import SamplingParams
 from tests import tiny
 
 FAMILIES = sorted({folder.name for folder in tiny.TINY.iterdir()} - set(tiny.QUANTISED))
-# These differ from another family only in their RoPE, which is the same on every device.
+# These differ from another family only in what is the same on every device, so one number of devices is enough.
 ROPE_VARIANTS = {"dynamic_ntk": [4], "linear_rope": [1], "llama3_rope": [2], "qwen3_yarn": [1]}
+LLAMA_SHAPED = {"granite": [2], "granitemoehybrid": [1], "internlm3": [1], "mistral": [1], "smollm3": [1]}
+# Slow to compile, so these are only the cases that the engine's test_hybrids.py lacks.
+HYBRIDS = {"qwen3_5": [2], "qwen3_5_moe": [], "qwen3_next": [4]}
+QUICK_VARIANTS = {*ROPE_VARIANTS, "granite", "smollm3"}
 PARAMS = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True, logprobs=0)
 
 
@@ -38,9 +42,10 @@ def test_qwen3_through_the_pallas_kernel():
 
 
 def cases():
+    variants = ROPE_VARIANTS | LLAMA_SHAPED | HYBRIDS
     for name in FAMILIES:
-        for count in ROPE_VARIANTS.get(name, [1, 2, 4]):
-            quick = name in ROPE_VARIANTS or count == 1
+        for count in variants.get(name, [1, 2, 4]):
+            quick = name in QUICK_VARIANTS if name in variants else count == 1
             yield pytest.param(name, count, marks=() if quick else pytest.mark.slow)
 
 
