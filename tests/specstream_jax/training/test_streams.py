@@ -84,8 +84,9 @@ def deepened(folder, family):
     [
         ("qwen3_moe", 0, tiny.few_buckets(), OFFLOADED),
         ("qwen2", 4, tiny.small_gpu(buckets=(32,)), tiny.ALONE | {"tensor_parallel": 2}),
+        pytest.param("granite", 0, tiny.few_buckets(), OFFLOADED, marks=pytest.mark.slow),
     ],
-    ids=["lossless, experts, offloaded", "fine-tuned, two devices, a GPU's programs"],
+    ids=["lossless, experts, offloaded", "fine-tuned, two devices, a GPU's programs", "multipliers"],
 )
 def test_training_and_decoding_agree_on_every_streams_logits(tmp_path, family, main_rank, program_set, options):
     """At the prompt's end and at every node that survives pruning, accepted or not. And on which nodes survive."""
@@ -192,6 +193,27 @@ def test_streams_are_refused_on_another_model(tmp_path, changed):
     other = tiny.variant(tmp_path, change=lambda name, tensor: tensor * (1.02 if changed in name else 1))
     with pytest.raises(ValueError, match="were trained on qwen3, and this model has other weights"):
         tiny.load(other, speculative_streams=STORED, **OFFLOADED)
+
+
+@pytest.mark.parametrize("family", ["granite", "smollm3"])
+def test_training_sees_the_model_that_its_reference_code_runs(tmp_path, family):
+    expected = tiny.expected(family)
+    model, frozen, learned = for_training(TINY / family, random_streams(tmp_path / "streams", TINY / family))
+    pair = Pair(tuple(expected["prompt_ids"]), tuple(expected["greedy_ids"]))
+    [batch] = batches([pair], PackShape(176, 24, 3), packs=1)
+    main = jax.jit(lambda *given: forward(model, *given).main)(frozen, learned, Pack(*(part[0] for part in batch)))
+    logits = np.asarray(main, np.float64) @ np.asarray(frozen.shared.get("head", frozen.shared["embedding"])).T
+    np.testing.assert_allclose(logits.max(1) - np.logaddexp.reduce(logits, 1), expected["greedy_logprobs"], atol=1e-4)
+
+
+def test_a_hybrid_is_refused_by_name(tmp_path, capsys):
+    hybrid = TINY / "qwen3_5"
+    with pytest.raises(ValueError, match=r"streams.*qwen3_5|qwen3_5.*streams"):
+        tiny.load(hybrid, speculative_streams=STORED, **OFFLOADED)
+    (tmp_path / "pairs").write_text(json.dumps({"prompt_ids": PROMPTS[3]}))
+    assert run(["train_streams", str(hybrid), f"--input={tmp_path / 'pairs'}", f"--output={tmp_path / 'out'}"]) == 2
+    assert "do not support qwen3_5" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["pairs"]
 
 
 def test_streams_fit_their_model_in_another_format(tmp_path):
