@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests import tiny
@@ -45,6 +46,33 @@ def in_a_process(script, *arguments, **environment):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
+
+
+GRANITE = """
+import json, pathlib, sys
+from specstream_jax import SamplingParams
+from tests import tiny
+
+model, chats = json.loads(sys.argv[1])
+sizes = {"chunk_tokens": 64, "tail_tokens": 64, "max_context": 1024, "host_kv_bytes": "256MiB"}
+with tiny.load(model, residency="offload", **sizes) as llm:
+    results = llm.chat(chats, SamplingParams(max_tokens=24, temperature=0, logprobs=0))
+    answers = [(result.prompt_tokens, result.token_ids, result.logprobs) for result in results]
+    print(json.dumps([answers, llm.stats().streamed_bytes]))
+"""
+
+
+@pytest.mark.slow
+def test_granite_with_offloading_gives_transformers_tokens():
+    recorded = json.loads((tiny.TINY.parent / "granite_350m.json").read_text())
+    licence = (ROOT / "LICENSE").read_text()
+    texts = [licence[: each["licence_characters"]] + each["question"] for each in recorded["answers"]]
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    (answers, streamed_bytes), _ = in_a_process(GRANITE, json.dumps([recorded["model"], chats]))
+    for (prompt_tokens, tokens, logprobs), expected in zip(answers, recorded["answers"], strict=True):
+        assert (prompt_tokens, tokens) == (expected["prompt_tokens"], expected["greedy_ids"])
+        np.testing.assert_allclose(logprobs, expected["greedy_logprobs"], atol=1e-3)
+    assert streamed_bytes > 0
 
 
 MAIN_JOB = """
