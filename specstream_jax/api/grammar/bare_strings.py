@@ -1,7 +1,5 @@
 """A schema's strings as Lark terminals, for calls that write them with no quotes or escapes."""
 
-import re
-
 from specstream_jax.api.grammar import formats
 from specstream_jax.api.grammar.patterns import as_whole_match
 from specstream_jax.api.grammar.schemas import Schema
@@ -11,14 +9,17 @@ from specstream_jax.text.calls.interface import literal
 ANY_TEXT = "/(?s:.*)/"
 
 _WORDS = {spelled: f"({spelled}|{word})" for word, spelled in PYTHON_WORDS.items()}
-_LATER_LINES = r"(\n(?s:.*))?"
+# All bytes, which is the opposite of nothing. After ANY_TEXT, a negation would leave the invalid UTF-8, and llguidance
+# would try every length up to a maxLength to learn that none of it fits.
+_ANY_BYTES = '~("a" & "b")'
+_LATER_LINES = rf'("\n" {_ANY_BYTES})?'
 # What would be read as another type. The lexer, which never goes back, must also know it by the first line's end.
 _LOOKS = {
-    "null": _WORDS["null"] + _LATER_LINES,
-    "boolean": f"({_WORDS['true']}|{_WORDS['false']}){_LATER_LINES}",
-    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?" + _LATER_LINES,
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
+    "null": f"/{_WORDS['null']}/ {_LATER_LINES}",
+    "boolean": f"/{_WORDS['true']}|{_WORDS['false']}/ {_LATER_LINES}",
+    "number": rf"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/ {_LATER_LINES}",
+    "array": f'"[" {_ANY_BYTES}',
+    "object": f'"{{" {_ANY_BYTES}',
 }
 
 
@@ -40,7 +41,7 @@ def strings_of(rules: list[Schema], other_types: list[str]) -> str | None:
             terms.append(_regex(as_whole_match(rule["pattern"])))
         if "format" in rule:
             terms += map(_regex, formats.BARE[rule["format"]])
-    unlike = [] if is_listed(rules) else [f"~{_regex(_LOOKS[name])}" for name in other_types]
+    unlike = [] if is_listed(rules) else [f"~({_LOOKS[name]})" for name in other_types]
     return " & ".join([ANY_TEXT, *terms, *unlike])
 
 
@@ -49,7 +50,7 @@ def is_listed(rules: list[Schema]) -> bool:
 
 
 def without(tag: str) -> str:
-    return f"{ANY_TEXT} & ~{_regex(f'(?s:.*){re.escape(tag)}(?s:.*)')}"
+    return f"~({_ANY_BYTES} {literal(tag)} {_ANY_BYTES})"
 
 
 def _lists(rule: Schema) -> list[list[object]]:

@@ -46,6 +46,9 @@ def as_whole_match(pattern: str) -> str:
     branches = []
     for start, end in zip([-1, *bars], [*bars, len(pattern)], strict=True):
         branch = pattern[start + 1 : end]
+        if branch.startswith(("(^", "(?:^")) and _group_end(branch, 0) == len(branch):
+            inner = branch[branch.index("^") : -1]
+            branch = branch if _has_alternatives(inner) else inner
         branch = branch[1:] if branch.startswith("^") else "(?s:.*)" + branch
         anchored = re.sub(r"\\.", "_", branch, flags=re.DOTALL).endswith("$")
         branches.append(branch[:-1] if anchored else branch + "(?s:.*)")

@@ -32,7 +32,8 @@ BARE = '{"name": "f", "parameters": {"name é": "x", "tags": []}}'
 # A parameter's schema, with texts that it allows and texts that it does not.
 VALUES = [
     ({"type": "string"}, ["", '{"a":\n1}\n', "</tool_call>"], ["a</parameter>"]),
-    ({"type": "string", "pattern": r"^a/\d$|b"}, ["a/1", "cbc"], ["a/1c", "a/٣"]),
+    ({"type": "string", "pattern": r"(^a/\d$)|b"}, ["a/1", "cbc"], ["a/1c", "a/٣"]),
+    ({"type": ["string", "array", "null"], "maxLength": 100_000}, ["a<b", "[1]", "null"], ["[a"]),
     ({"type": "integer", "maximum": 5}, ["5"], ["6", "a"]),
     ({"type": ["string", "integer"], "maximum": 5}, ["5", "6 apples"], ["6"]),
     ({"type": ["string", "null"], "minLength": 2}, ["null", "nullify"], ["a"]),
