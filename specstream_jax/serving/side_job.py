@@ -18,7 +18,8 @@ class SideJob:
         llm_engine.engine.warm_up.in_background()  # before it listens, since nothing answers meanwhile
         weights = llm_engine.engine.executor.weights
         tokenizer = llm_engine.requests.tokenizer
-        self.worker = draft_worker(llm_engine.options, llm_engine.plan.draft, weights, tokenizer, address)
+        snapshots = llm_engine.plan.draft_tiering.snapshots
+        self.worker = draft_worker(llm_engine.options, llm_engine.plan.draft, weights, tokenizer, address, snapshots)
         self._share = FairShare()
         _log.info("Drafting for targets at %s", self.worker.endpoint.address)
 
