@@ -22,7 +22,7 @@ from pallas_kernels.contract import (
     Work,
     check_fold_shapes,
 )
-from pallas_kernels.delta_net import xla as xla_delta
+from pallas_kernels.delta_net import kernels as delta_kernels
 from pallas_kernels.delta_net.contract import Accepted, DeltaWork, Memory, Tokens
 from pallas_kernels.state import SoftmaxState, state_shapes
 
@@ -56,7 +56,8 @@ def _row(decode: Launch, prefill: Launch) -> Launches:
 # For the usual heads and for wide ones. scripts/compile_report.py shows what the compiler makes of them.
 _LARGE_MEMORY = _row(Launch(64, 4, 2), Launch(128, 8, 3)), _row(Launch(32, 8, 2), Launch(64, 8, 2))
 # With 100 KiB of shared memory, a multiprocessor holds two decoding thread blocks only if they have 32 queries.
-_SMALL_MEMORY = _row(Launch(32, 4, 2), Launch(128, 8, 2)), _row(Launch(16, 8, 2), Launch(64, 8, 1))
+# Of wide heads it holds one, whatever its tile.
+_SMALL_MEMORY = _row(Launch(32, 4, 2), Launch(128, 8, 2)), _row(Launch(32, 8, 2), Launch(64, 8, 1))
 
 ARCHITECTURES = {  # by compute capability
     80: Architecture(108, *_LARGE_MEMORY),  # A100
@@ -134,10 +135,10 @@ class BlockedBackend(abc.ABC):
         return pallas_matmul.grouped_matmul(tiles, weights, groups, self.interpret)
 
     def delta_rule(self, memory: Memory, tokens: Tokens, work: DeltaWork, runs: bool) -> tuple[Array, Memory]:
-        return xla_delta.delta_rule(memory, tokens, work, runs)
+        return delta_kernels.delta_rule(memory, tokens, work, runs, self.interpret)
 
     def delta_commit(self, memory: Memory, accepted: Accepted) -> Memory:
-        return xla_delta.delta_commit(memory, accepted)
+        return delta_kernels.delta_commit(memory, accepted, self.interpret)
 
     @abc.abstractmethod
     def _call(

@@ -25,17 +25,21 @@ Visible = Bool[Array, "block block"]  # whether the column is the row's ancestor
 class Block(NamedTuple):
     """Tokens to compute, parents first. Padding is zeros."""
 
-    queries: Float[Array, "block key_dim"]
-    keys: Float[Array, "block key_dim"]
     values: Values
     log_decay: Float[Array, "block"]
     beta: Float[Array, "block"]
 
 
-class Steps(NamedTuple):
-    """Tokens that are computed, parents first: all that they add to a state."""
+class Products(NamedTuple):
+    """Of a block's keys and queries with a matrix. The caller makes them, since a kernel must do so in pieces."""
 
-    keys: Float[Array, "block key_dim"]
+    of_keys: Float[Array, "block columns"]
+    of_queries: Float[Array, "block columns"]
+
+
+class Steps(NamedTuple):
+    """Tokens that are computed, parents first. With their keys, this is all that they add to a state."""
+
     updates: Values
     log_decay: Float[Array, "block"]
 
@@ -53,36 +57,38 @@ def nothing_recalled(block: Block, visible: Visible) -> Recalled:
     return Recalled(zeros, zeros, _along_paths(block.log_decay, visible).sum(1))
 
 
-def recall(dot: Dot, block: Block, recalled: Recalled, earlier: Steps, visible: Visible) -> Recalled:
+def recall(dot: Dot, recalled: Recalled, earlier: Steps, with_their_keys: Products, visible: Visible) -> Recalled:
     paths = _along_paths(earlier.log_decay, visible)
     decay = jnp.exp(recalled.log_decay[:, None] + _sums_after(dot, paths))
-    by_keys = _mix(dot, decay * dot(block.keys, earlier.keys.T), visible, earlier.updates)
-    by_queries = _mix(dot, decay * dot(block.queries, earlier.keys.T), visible, earlier.updates)
+    by_keys = _mix(dot, decay * with_their_keys.of_keys, visible, earlier.updates)
+    by_queries = _mix(dot, decay * with_their_keys.of_queries, visible, earlier.updates)
     return Recalled(recalled.by_keys + by_keys, recalled.by_queries + by_queries, recalled.log_decay + paths.sum(1))
 
 
-def solve(dot: Dot, block: Block, recalled: Recalled, state: State, visible: Visible) -> tuple[Values, Values]:
+def solve(
+    dot: Dot, block: Block, recalled: Recalled, with_keys: Products, with_state: Products, visible: Visible
+) -> tuple[Values, Values]:
     """The block's outputs and updates."""
     rows, columns = grid(len(visible))
     decay = jnp.exp(_sums_after(dot, _along_paths(block.log_decay, visible)))
     state_decay = jnp.exp(recalled.log_decay)[:, None]
     beta = block.beta[:, None]
 
-    lower = beta * decay * dot(block.keys, block.keys.T)
+    lower = beta * decay * with_keys.of_keys
     # A row that is not finite here has no finite error either, and that reaches only its descendants.
     lower = jnp.where(visible & (columns < rows) & _is_finite(lower), lower, 0.0)
-    errors = beta * (block.values - recalled.by_keys - state_decay * dot(block.keys, state))
+    errors = beta * (block.values - recalled.by_keys - state_decay * with_state.of_keys)
     updates = _mix(dot, _inverse(dot, lower), visible, errors)
 
-    within = _mix(dot, decay * dot(block.queries, block.keys.T), visible, updates)
-    return within + recalled.by_queries + state_decay * dot(block.queries, state), updates
+    within = _mix(dot, decay * with_keys.of_queries, visible, updates)
+    return within + recalled.by_queries + state_decay * with_state.of_queries, updates
 
 
-def advance(dot: Dot, state: State, steps: Steps) -> State:
-    """The state after a chain. Steps of zeros change nothing."""
-    rows, columns = grid(len(steps.keys))
+def advance(dot: Dot, state: State, keys: Float[Array, "block key_dim"], steps: Steps) -> State:
+    """The state after a chain, or some of its rows. Steps of zeros change nothing."""
+    rows, columns = grid(len(keys))
     remaining = _along_paths(steps.log_decay, columns > rows).sum(1)
-    return jnp.exp(steps.log_decay.sum()) * state + dot(steps.keys.T, jnp.exp(remaining)[:, None] * steps.updates)
+    return jnp.exp(steps.log_decay.sum()) * state + dot(keys.T, jnp.exp(remaining)[:, None] * steps.updates)
 
 
 def step(

@@ -35,6 +35,11 @@ class Sizes:
         """All queries, then all keys, then all values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
+    @property
+    def stored_dtype(self) -> str:
+        """Memory holds the inputs' bits, since XLA on a CPU widens a whole array of 16-bit floats to update a row."""
+        return f"uint{8 * jnp.dtype(self.dtype).itemsize}"
+
 
 class Memory(NamedTuple):
     """One layer's arrays: two with a slot for each request, and four with the rows of the frontier."""
@@ -105,8 +110,8 @@ def lines_in_use(lines: Lines) -> Int[Array, ""]:
 def memory_shapes(sizes: Sizes, slots: int, rows: int) -> Memory:
     return Memory(
         state=jax.ShapeDtypeStruct((slots, sizes.value_heads, sizes.key_dim, sizes.value_dim), jnp.float32),
-        window=jax.ShapeDtypeStruct((slots, sizes.taps - 1, sizes.channels), sizes.dtype),
-        mixed=jax.ShapeDtypeStruct((rows, sizes.channels), sizes.dtype),
+        window=jax.ShapeDtypeStruct((slots, sizes.taps - 1, sizes.channels), sizes.stored_dtype),
+        mixed=jax.ShapeDtypeStruct((rows, sizes.channels), sizes.stored_dtype),
         keys=jax.ShapeDtypeStruct((rows, sizes.key_heads, sizes.key_dim), jnp.float32),
         updates=jax.ShapeDtypeStruct((rows, sizes.value_heads, sizes.value_dim), jnp.float32),
         log_decay=jax.ShapeDtypeStruct((rows, sizes.value_heads), jnp.float32),

@@ -9,10 +9,8 @@ from pallas_kernels.delta_net.contract import Line
 
 Column = Int[np.ndarray, "segments"]
 NodeColumn = Int[np.ndarray, "nodes"]
-
-# Where an input to the convolution lies. A tap is `row * SOURCES + source`. Windows' rows count through all slots.
-SOURCES = 4
-ZEROS, PASS, FRONTIER, WINDOW = range(SOURCES)
+PathColumn = Int[np.ndarray, "paths"]
+Paths = Int[np.ndarray, "paths taps-1"]
 
 
 class Segments(NamedTuple):
@@ -30,11 +28,15 @@ class Segments(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """It is uploaded as one flat array. All zeros is a pass of nothing but padding."""
+    """It is uploaded as one flat array. All zeros is a pass of nothing but padding.
+
+    A tap is a row in the table of the convolution's inputs: the pass's own, each line's window, and then `recalled`.
+    """
 
     lines: Any  # [requests, fields]
     enter: Any  # [rows], with `leave`
     leave: Any
+    recalled: Any  # [most that a pass can have]: the frontier rows of earlier passes that the convolution reads
     taps: Any  # [num_tokens, taps - 1]: each token's ancestors, oldest first
     windows: Any  # [requests, taps - 1]: the taps of a token that would follow each run
     tree_tokens: Any  # [most that a pass can have]: the tokens of trees
@@ -49,63 +51,64 @@ def lay_out(lines: Int[np.ndarray, "requests fields"], line: Line) -> None:
 
 def fill_plan(plan: Plan, segments: Segments) -> None:
     """The plan starts as zeros."""
-    nodes = _Nodes(segments, frontier_rows=len(plan.enter), window_rows=plan.taps.shape[1])
+    end = np.where(segments.writes, 0, segments.first_rows + segments.sizes).max()
+    if end > len(plan.enter):
+        raise ValueError(f"The trees reach row {end} of the recurrence's frontier, which has {len(plan.enter)}.")
+    counts = segments.sizes - segments.computed
+    assert counts.all()
     line = Line(
         slot=segments.slots,
         fresh=segments.fresh,
         first_row=segments.first_rows,
-        size=segments.sizes - segments.computed,
-        first_token=nodes.first_tokens,
+        size=counts,
+        first_token=counts.cumsum() - counts,
         computed=segments.computed,
         writes=segments.writes,
     )
     lay_out(plan.lines, line)
 
-    in_tree = np.logical_not(segments.writes)[nodes.owners]
-    rows = segments.first_rows[nodes.owners] + nodes.indices
+    firsts = segments.sizes.cumsum() - segments.sizes
+    owners = np.arange(len(counts)).repeat(segments.sizes)
+    nodes = np.arange(len(owners)) - firsts[owners]
+    rows = segments.first_rows[owners] + nodes
+    in_tree = np.logical_not(segments.writes)[owners]
     plan.enter[rows[in_tree]] = segments.enter[in_tree]
     plan.leave[rows[in_tree]] = segments.leave[in_tree]
 
-    new = nodes.indices >= segments.computed[nodes.owners]
+    new = nodes >= segments.computed[owners]
     (tree_tokens,) = in_tree[new].nonzero()
     plan.tree_tokens[: len(tree_tokens)] = tree_tokens
     plan.tree_rows[: len(tree_tokens)] = rows[new & in_tree] + 1
 
-    parents = segments.parents[new]
-    plan.taps[: len(parents)] = nodes.taps(nodes.owners[new], parents)
+    # A path ends in each token's parent, and in each run's last token.
     (runs,) = np.nonzero(segments.writes)
-    if len(runs):
-        plan.windows[runs] = nodes.taps(runs, segments.sizes[runs] - 1)
+    path_owners = np.concatenate([owners[new], runs])
+    last_nodes = np.concatenate([segments.parents[new], segments.sizes[runs] - 1])
+    paths = _paths(segments.parents, firsts[path_owners], last_nodes, plan.taps.shape[1])
+    taps = _taps(plan, line, path_owners, paths)
+    tokens = counts.sum()
+    plan.taps[:tokens] = taps[:tokens]
+    plan.windows[runs] = taps[tokens:]
 
 
-class _Nodes:
+def _paths(parents: NodeColumn, firsts: PathColumn, last: PathColumn, length: int) -> Paths:
     """A negative node is a committed token, counted from the window's end."""
+    paths = np.empty((len(last), length), np.int64)
+    for tap in reversed(range(length)):
+        paths[:, tap] = last
+        last = np.where(last < 0, last - 1, parents[firsts + np.maximum(last, 0)])
+    return paths
 
-    def __init__(self, segments: Segments, frontier_rows: int, window_rows: int) -> None:
-        ends = np.where(segments.writes, 0, segments.first_rows + segments.sizes)
-        if ends.max() > frontier_rows:
-            raise ValueError(f"The trees reach row {ends.max()} of the recurrence's frontier, of {frontier_rows}.")
-        counts = segments.sizes - segments.computed
-        assert counts.all()
-        self._segments = segments
-        self._window_rows = window_rows
-        self._firsts = segments.sizes.cumsum() - segments.sizes
-        self.first_tokens = counts.cumsum() - counts
-        self.owners = np.arange(len(counts)).repeat(segments.sizes)
-        self.indices = np.arange(len(self.owners)) - self._firsts[self.owners]
 
-    def taps(self, owners: Int[np.ndarray, "tokens"], last: Int[np.ndarray, "tokens"]) -> np.ndarray:
-        """Of the paths that end in these nodes."""
-        segments = self._segments
-        firsts = self._firsts[owners]
-        paths = np.empty((self._window_rows, len(last)), np.int64)
-        for tap in reversed(range(self._window_rows)):
-            paths[tap] = last
-            last = np.where(last < 0, last - 1, segments.parents[firsts + np.maximum(last, 0)])
-
-        computed = segments.computed[owners]
-        in_pass = (self.first_tokens[owners] + paths - computed) * SOURCES + PASS
-        in_frontier = (segments.first_rows[owners] + paths) * SOURCES + FRONTIER
-        in_window = ((segments.slots[owners] + 1) * self._window_rows + paths) * SOURCES + WINDOW
-        committed = np.where(segments.fresh[owners], ZEROS, in_window)
-        return np.where(paths >= computed, in_pass, np.where(paths >= 0, in_frontier, committed)).T
+def _taps(plan: Plan, line: Line, owners: PathColumn, paths: Paths) -> Paths:
+    """Also lists the frontier rows that they recall."""
+    num_tokens, length = plan.taps.shape
+    lines = owners[:, None]
+    past_computed = paths - line.computed[lines]
+    taps = np.where(paths < 0, num_tokens + (lines + 1) * length + paths, line.first_token[lines] + past_computed)
+    earlier = (paths >= 0) & (past_computed < 0)
+    if earlier.any():
+        rows, places = np.unique((line.first_row[lines] + paths)[earlier], return_inverse=True)
+        plan.recalled[: len(rows)] = rows
+        taps[earlier] = num_tokens + plan.windows.size + places
+    return taps

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta_net.contract import DeltaKernels, DeltaWork, Line, Memory, Sizes, Tokens
-from pallas_kernels.delta_net.planning import FRONTIER, PASS, SOURCES, WINDOW, Plan, Segments, fill_plan
+from pallas_kernels.delta_net.planning import Plan, Segments, fill_plan
 
 Mixed = Float[Array, "num_tokens channels"]
 Gate = Float[Array, "num_tokens value_heads"]
@@ -56,21 +56,23 @@ class Recurrence:
         """Padding gives zeros. Memory that is donated changes in place. Without `runs`, no segment may write."""
         parts = self._unpack(plan)
         lines = Line(*parts.lines.T)
-        mixed = mixed.astype(memory.mixed.dtype)  # so that a token counts the same here as from a window
-        taps = [_read_taps(memory, mixed, column) for column in parts.taps.T]
-        convolved = sum(
-            weight * tap.astype(jnp.float32) for weight, tap in zip(convolution, [*taps, mixed], strict=True)
-        )
+        # Rounded here too, so that a token counts the same in this pass as from a window.
+        bits = mixed.astype(self.sizes.dtype).view(self.sizes.stored_dtype)
+        windows = jnp.where(lines.fresh[:, None, None], 0, _take(memory.window, lines.slot))
+        table = jnp.concatenate([bits, lax.collapse(windows, 0, 2), _take(memory.mixed, parts.recalled)])
+        # Every write below takes its values from the table, and so follows these reads. Else XLA copies the arrays.
+        table = lax.optimization_barrier(table)
+
+        taps = [*(_take(table, column) for column in parts.taps.T), table[: self.num_tokens]]
+        convolved = sum(weight * tap.view(self.sizes.dtype) for weight, tap in zip(convolution, taps, strict=True))
         tokens = Tokens(*self._heads(jax.nn.silu(convolved)), jnp.maximum(log_decay, _LEAST_LOG_DECAY), beta)
 
-        windows = _read_taps(memory, mixed, parts.windows) if runs else None
-        # All reads come before the writes, or XLA would copy the arrays.
-        memory, tokens, windows = lax.optimization_barrier((memory, tokens, windows))
-        if windows is not None:
-            memory = memory._replace(window=_put(memory.window, jnp.where(lines.writes, lines.slot, -1), windows))
+        if runs:
+            slots = jnp.where(lines.writes, lines.slot, -1)
+            memory = memory._replace(window=_put(memory.window, slots, _take(table, parts.windows)))
         rows = parts.tree_rows - 1
         memory = memory._replace(
-            mixed=_put(memory.mixed, rows, _take(mixed, parts.tree_tokens)),
+            mixed=_put(memory.mixed, rows, _take(table, parts.tree_tokens)),
             keys=_put(memory.keys, rows, _take(tokens.keys, parts.tree_tokens)),
             log_decay=_put(memory.log_decay, rows, _take(tokens.log_decay, parts.tree_tokens)),
         )
@@ -97,6 +99,7 @@ class Recurrence:
             lines=(self.requests, len(Line._fields)),
             enter=(self.rows,),
             leave=(self.rows,),
+            recalled=(min(self.rows, window * self.num_tokens),),
             taps=(self.num_tokens, window),
             windows=(self.requests, window),
             tree_tokens=(tree_tokens,),
@@ -107,17 +110,6 @@ class Recurrence:
         shapes = self._plan_shapes
         bounds = itertools.pairwise([0, *itertools.accumulate(map(math.prod, shapes))])
         return Plan(*(flat[first:end].reshape(shape) for (first, end), shape in zip(bounds, shapes, strict=True)))
-
-
-def _read_taps(memory: Memory, mixed: Mixed, taps: Int[Array, "*taps"]) -> Float[Array, "*taps channels"]:
-    sources = lax.rem(taps, SOURCES)
-    rows = lax.div(taps, SOURCES)
-    arrays = {PASS: mixed, FRONTIER: memory.mixed, WINDOW: lax.collapse(memory.window, 0, 2)}
-    inputs = jnp.zeros((), mixed.dtype)
-    for source, array in arrays.items():
-        chosen = sources == source
-        inputs = jnp.where(chosen[..., None], _take(array, jnp.where(chosen, rows, 0)), inputs)
-    return inputs
 
 
 def _take(array: Array, rows: Array) -> Array:

@@ -53,10 +53,17 @@ def random_inputs(sizes: Sizes, tokens: int, random: np.random.Generator) -> Inp
 
 
 def random_memory(sizes: Sizes, slots: int, rows: int, random: np.random.Generator) -> Memory:
-    """Its frontier holds NaN."""
+    """Every bit of its frontier is set, which is NaN."""
     state, window, *frontier = memory_shapes(sizes, slots, rows)
-    held = (random.normal(size=each.shape).astype(each.dtype) for each in (state, window))
-    return Memory(*held, *(np.full(each.shape, np.nan, each.dtype) for each in frontier))
+    return Memory(
+        random.normal(size=state.shape).astype(np.float32),
+        random.normal(size=window.shape).astype(sizes.dtype).view(window.dtype),
+        *(np.full(each.shape, -1, f"int{8 * each.dtype.itemsize}").view(each.dtype) for each in frontier),
+    )
+
+
+def past_in(sizes: Sizes, memory: Memory, slot: int) -> Past:
+    return Past(np.array(memory.state[slot]), np.array(memory.window[slot]).view(sizes.dtype))
 
 
 def follow(

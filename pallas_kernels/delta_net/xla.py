@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.delta_net import closed_form
-from pallas_kernels.delta_net.closed_form import Block, Recalled, Steps
+from pallas_kernels.delta_net.closed_form import Block, Products, Recalled, Steps
 from pallas_kernels.delta_net.contract import BLOCK_ROWS, Accepted, DeltaWork, Line, Lines, Memory, Tokens, lines_in_use
 
 States = Float[Array, "value_heads key_dim value_dim"]
@@ -20,7 +20,7 @@ _dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 # Over the heads, which share a mask.
 _nothing_recalled = jax.vmap(closed_form.nothing_recalled, (0, None))
 _recall = jax.vmap(functools.partial(closed_form.recall, _dot), (0, 0, 0, None))
-_solve = jax.vmap(functools.partial(closed_form.solve, _dot), (0, 0, 0, None))
+_solve = jax.vmap(functools.partial(closed_form.solve, _dot), (0, 0, 0, 0, None))
 _advance = jax.vmap(functools.partial(closed_form.advance, _dot))
 
 
@@ -34,23 +34,27 @@ def delta_rule(memory: Memory, tokens: Tokens, work: DeltaWork, runs: bool) -> t
         state, outputs, updates = carry
         places = index * size + offsets
         real = places < line.size
-        block = Block(*(_read(array, line.first_token + places, real, heads) for array in tokens))
+        queries, keys, *others = (_read(array, line.first_token + places, real, heads) for array in tokens)
+        block = Block(*others)
         rows = line.first_row + line.computed + places
         is_run = line.writes > 0
         visible = jnp.where(is_run, offsets[:, None] >= offsets, _sees(work, rows, rows)) & real
 
+        def products(matrix: Array) -> Products:
+            return Products(_dot(keys, matrix), _dot(queries, matrix))
+
         def recall(nth: Array, recalled: Recalled) -> Recalled:
             earlier = rows - (nth + 1) * size
             own = earlier >= line.first_row
-            steps = _read_steps(memory._replace(updates=updates), earlier, own)
-            return _recall(block, recalled, steps, _sees(work, rows, earlier) & own)
+            their_keys, steps = _read_steps(memory._replace(updates=updates), earlier, own)
+            return _recall(recalled, steps, products(their_keys.mT), _sees(work, rows, earlier) & own)
 
         earlier_blocks = jnp.where(is_run, 0, _blocks(line.computed, size) + index)
         recalled = lax.fori_loop(0, earlier_blocks, recall, _nothing_recalled(block, visible))
-        new_outputs, new_updates = _solve(block, recalled, state, visible)
+        new_outputs, new_updates = _solve(block, recalled, products(keys.mT), products(state), visible)
         if runs:
-            steps = Steps(block.keys, jnp.where(real[:, None], new_updates, 0.0), block.log_decay)
-            state = lax.cond(is_run, _advance, lambda state, _: state, state, steps)
+            steps = Steps(jnp.where(real[:, None], new_updates, 0.0), block.log_decay)
+            state = lax.cond(is_run, _advance, lambda state, *_: state, state, keys, steps)
         outputs = _write(outputs, line.first_token + places, real, new_outputs)
         return state, outputs, _write(updates, rows, real & ~is_run, new_updates)
 
@@ -72,7 +76,7 @@ def delta_commit(memory: Memory, accepted: Accepted) -> Memory:
     def take_block(line: Line, index: Array, state: States) -> States:
         places = index * BLOCK_ROWS + jnp.arange(BLOCK_ROWS)
         rows = line.first_row + places
-        return _advance(state, _read_steps(memory, rows, (places < line.size) & _take(accepted.rows, rows)))
+        return _advance(state, *_read_steps(memory, rows, (places < line.size) & _take(accepted.rows, rows)))
 
     def take_line(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         states, windows = carry
@@ -110,9 +114,11 @@ def _write_slot(array: Array, line: Line, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, line.slot, 0, allow_negative_indices=False)
 
 
-def _read_steps(memory: Memory, rows: Rows, wanted: Bool[Array, "block"]) -> Steps:
+def _read_steps(memory: Memory, rows: Rows, wanted: Bool[Array, "block"]) -> tuple[Array, Steps]:
+    """With their keys."""
     heads = memory.updates.shape[1]
-    return Steps(*(_read(array, rows, wanted, heads) for array in (memory.keys, memory.updates, memory.log_decay)))
+    keys, *steps = (_read(array, rows, wanted, heads) for array in (memory.keys, memory.updates, memory.log_decay))
+    return keys, Steps(*steps)
 
 
 def _read(array: Any, rows: Rows, wanted: Bool[Array, "block"], heads: int) -> Float[Array, "heads block ..."]:

@@ -1,11 +1,15 @@
 """Holds a backend's kernels against the float64 reference."""
 
+import functools
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
 from pallas_kernels import Backend, choose_backend
 from pallas_kernels.blocks import PREFILL_ROWS
+from pallas_kernels.delta_net import Sizes
+from pallas_kernels.delta_net.exercise import Exercise
 from pallas_kernels.reference import Problem, Request, solve_grouped_matmul
 from specstream_jax.diagnostics.findings import Finding, within
 from specstream_jax.diagnostics.machine import first_device
@@ -40,6 +44,15 @@ def check_prefill(backend: Backend, dtype: str) -> Finding:
 def check_grouped_matmul(backend: Backend, dtype: str) -> Finding:
     found, expected = solve_grouped_matmul(backend, [0, 7, 7, 2] * 40 + [4], 200, 88, dtype)
     return within(f"{backend.name} grouped matmul in {dtype}", np.abs(found - expected).max(), 1e-3, REMEDY)
+
+
+def check_delta_net(backend: Backend, dtype: str) -> Finding:
+    """It computes in float32, whatever the model's dtype."""
+    exercise = Exercise(Sizes(key_heads=1, value_heads=2, key_dim=128, value_dim=128, taps=4, dtype=dtype))
+    found = jax.jit(functools.partial(exercise.solve, backend))(*exercise.arguments)
+    pairs = zip(found, exercise.expected(), strict=True)
+    error = np.max([np.abs(np.asarray(own, np.float64) - expected).max() for own, expected in pairs])
+    return within(f"{backend.name} DeltaNet recurrence in {dtype}", error, TOLERANCE["float32"], REMEDY)
 
 
 def _attention(phase: str, backend: Backend, problem: Problem) -> Finding:

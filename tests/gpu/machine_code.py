@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jaxlib.mlir import ir
 
-from pallas_kernels import MERGE_FIELDS, Source, TreeMask, quantised, state_shapes, work_shape
+from pallas_kernels import MERGE_FIELDS, Source, TreeMask, delta_net, quantised, state_shapes, work_shape
 from pallas_kernels.runtime import Program
 from tests.gpu.schedule import device_bytes
 
 FORMS = ("resident", "streamed", "4-bit")
-_OWN_KERNEL = r"\.entry (?:fold_attention|merge_splits|grouped_matmul|quantised_matmul)"
+_OWN_KERNEL = r"\.entry (?:fold_attention|merge_splits|grouped_matmul|quantised_matmul|delta_rule|delta_commit)"
 _TENSOR_INSTRUCTION = r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)"
 _ASYNC_COPY = r"\bcp\.async\.cg"
 
@@ -86,6 +86,27 @@ def matmul_program(card, form, shape, rows, dtype="bfloat16"):
         return Program("matmul", devices, quantised.matmul, (devices.spec((rows, shape[1]), dtype), weight), products)
     arguments = (devices.spec((4, rows, layout.inputs), dtype), weight, devices.spec((4,), jnp.int32))
     return Program("matmul", devices, quantised.grouped_matmul, arguments, products)
+
+
+def delta_programs(card, backend, sizes, tokens=16, requests=16, slots=64, rows=128):
+    """One layer's recurrence, with runs and without, and its commit."""
+    devices = card.devices(1)
+    memory = jax.tree.map(
+        lambda part: devices.spec(part.shape, part.dtype), delta_net.memory_shapes(sizes, slots, rows)
+    )
+    recurrence = delta_net.Recurrence(sizes, tokens, requests, rows, backend)
+    gate = (tokens, sizes.value_heads)
+    shapes = ((sizes.taps, sizes.channels), (tokens, sizes.channels), gate, gate)
+    inputs = [devices.spec(shape, jnp.float32) for shape in shapes]
+    arguments = (memory, devices.spec((recurrence.plan_size,), jnp.int32), *inputs)
+    results = (devices.spec((*gate, sizes.value_dim), jnp.float32), memory)
+    programs = {}
+    for name, runs in (("runs and trees", True), ("trees", False)):
+        apply = functools.partial(recurrence.apply, runs=runs)
+        programs[name] = Program(name, devices, apply, arguments, results, donate=(0,))
+    commit = delta_net.Commit(sizes, requests, rows, backend)
+    arguments = (memory, devices.spec((commit.plan_size,), jnp.int32), devices.spec((rows,), jnp.bool_))
+    return programs | {"commit": Program("commit", devices, commit.apply, arguments, memory, donate=(0,))}
 
 
 def attention_programs(card, backend, shape):

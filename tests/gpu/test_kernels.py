@@ -7,11 +7,12 @@ import pytest
 
 from pallas_kernels import Heads
 from pallas_kernels.blocks import ARCHITECTURES, PREFILL_ROWS
+from pallas_kernels.delta_net import Sizes
 from pallas_kernels.quantised.reference import FORMS
 from pallas_kernels.runtime import Program
 from tests.gpu.absent import A100, CARDS, H100, RTX_4090
 from tests.gpu.coverage import KINDS, busy_blocks, most_tokens
-from tests.gpu.machine_code import fold_program, matmul_program, usage
+from tests.gpu.machine_code import delta_programs, fold_program, matmul_program, usage
 from tests.gpu.models import QWEN3_0_6B, shape_on
 
 
@@ -72,6 +73,25 @@ def test_a_fold_uses_tensor_cores_and_spills_nothing(backend, card, form, rows):
 )
 def test_every_row_of_the_launch_table_fits_its_card(card, backend, rows, heads):
     check_machine_code(backend, card, "resident", rows, heads)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "rows"), [("streamed", 256), ("4-bit", 128)])
+def test_wide_heads_decode_within_the_least_shared_memory(form, rows):
+    found = usage(RTX_4090, fold_program(RTX_4090, RTX_4090.backend(), form, rows, Heads(4, 6, 256, "bfloat16")))
+    assert found.spilled_bytes == 0
+    assert found.async_copies > 0
+
+
+@pytest.mark.parametrize("name", ["commit", pytest.param("runs and trees", marks=pytest.mark.slow)])
+def test_delta_net_spills_nothing_changes_its_memory_in_place_and_keeps_the_host_from_waiting(name):
+    program = delta_programs(RTX_4090, RTX_4090.backend(), Sizes(16, 48, 128, 128, 4, "bfloat16"), slots=256)[name]
+    schedule = RTX_4090.compile(program)
+    assert not schedule.host_decisions()
+    memory = program.arguments[0]
+    assert not schedule.copies_of([memory.state, memory.window, memory.updates])
+    assert schedule.working_bytes < 8 << 20  # the windows of all slots take 15 MiB
+    assert usage(RTX_4090, program).spilled_bytes == 0
 
 
 def test_every_row_of_the_launch_table_has_a_card_to_compile_for():

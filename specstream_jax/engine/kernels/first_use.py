@@ -17,6 +17,7 @@ from specstream_jax.core.progress import clear_progress, report_progress
 from specstream_jax.engine.kernels import tuned
 from specstream_jax.engine.kernels.comparing import KernelError, Use, attention_problems, compare, uses
 from specstream_jax.engine.kernels.problems import ExpertsMatmul, cell_bits, expert_tiles
+from specstream_jax.engine.kernels.recurrence import RecurrenceProblem
 from specstream_jax.engine.kernels.weights import MatmulUse, host_rows_problem, matmul_problem, matmul_uses
 from specstream_jax.executor import ExecutorShape
 from specstream_jax.executor.costs import digest, write_json
@@ -59,6 +60,9 @@ def require_trust(shape: ExecutorShape, self_drafts: bool, folder: Path) -> None
         host_rows = [host_rows_problem(shape.model)] if reads_host_rows else []
         problems += host_rows
         outcomes = compare(problems, shape.model.dtype)
+        if chosen and shape.state:  # it computes in float32, whatever the model's dtype
+            problems.append(RecurrenceProblem(shape.model.devices, shape.state.layout.sizes, shape.backend))
+            outcomes += compare(problems[-1:], "float32")
     finally:
         clear_progress()
     errors = {}
@@ -108,6 +112,7 @@ def _subject(shape: ExecutorShape, chosen: Sequence[Use], matmuls: Sequence[Matm
         "launches": launches,
         "cell_bits": cell_bits(shape),
         "experts": experts if tiles else None,
+        "delta_net": repr(shape.state.layout.sizes) if shape.state else None,
         "quantised": sorted(map(repr, matmuls)),
         "host_rows": model.config.hidden_size if model.host_embedding else None,
     }

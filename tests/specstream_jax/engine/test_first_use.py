@@ -109,6 +109,25 @@ def test_a_kernel_that_misreads_weights_is_refused(monkeypatch, broken, message)
         assembly.check_kernels(plan(tiny.TINY / "internlm2_awq", host_embedding=True, **RESIDENT).target)
 
 
+@pytest.mark.slow
+def test_a_hybrids_recurrence_is_checked_to_float32s_tolerance(folder, monkeypatch):
+    def slightly_off(commit, memory, accepted):
+        return commit(memory._replace(updates=1.005 * memory.updates), accepted)
+
+    monkeypatch.setattr(first_use, "attention_problems", lambda *_: [])
+    shape = plan(tiny.TINY / "qwen3_5", **RESIDENT | {"dtype": "bfloat16"}).target
+    assembly.check_kernels(shape)
+    (path,) = folder.glob("KernelCheck-v1-*.json")
+    assert json.loads(path.read_text())["errors"]["the DeltaNet recurrence"] < 1e-5
+
+    path.unlink()
+    # A backend of its own, since the commit is traced once for each.
+    shape = dataclasses.replace(shape, backend=dataclasses.replace(shape.backend, name="broken"))
+    break_method(monkeypatch, "delta_commit", slightly_off)
+    with pytest.raises(KernelError, match=r"DeltaNet recurrence differs.*attention_backend=xla"):
+        assembly.check_kernels(shape)
+
+
 def skip_last_slot(fold, state, queries, sources, work):
     return fold(state, queries, sources, work.at[:, -1].set(0) if sources[0].whole_pages else work)
 
