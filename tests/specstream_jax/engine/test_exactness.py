@@ -8,30 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specstream_jax import SamplingParams
 from specstream_jax.api.grammar import constraint
 from specstream_jax.api.grammar.masks import Masks
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.drafting import Drafter
 from specstream_jax.executor.metadata import lay_out
 from specstream_jax.executor.program_set import GPU
-from tests.specstream_jax.engine.grammars import json_format
-from tests.specstream_jax.engine.helpers import GREEDY, but, outputs
+from tests.specstream_jax.engine.helpers import GREEDY, WORDS, but, outputs, sampling
 from tests.tiny import engine_of, random_prompt
 
 LETTERS = dict.fromkeys(range(67, 93), 100)
-
-
-sampling = st.builds(
-    SamplingParams,
-    max_tokens=st.integers(1, 20),
-    temperature=st.sampled_from([0, 0.7, 1.3]),
-    top_k=st.sampled_from([0, 5]),
-    top_p=st.sampled_from([1, 0.8]),
-    min_p=st.sampled_from([0, 0.05]),
-    repetition_penalty=st.sampled_from([1, 1.3]),
-    seed=st.integers(0, 2**64 - 1),
-)
 
 
 cases = {
@@ -191,9 +177,6 @@ def test_a_pass_over_ranges_of_layers_is_the_whole_pass(configure):
     np.testing.assert_allclose(forward.over(range(1, 2), *common, lower).finish(), whole.finish(), atol=1e-5)
     assert (steps, len(whole.stack.markers)) == (2 * 3, 2)  # two layers, and five chunks in batches of two
     stream.close()
-
-
-WORDS = but(ignore_eos=False, response_format=json_format({"type": "string", "pattern": "^[a-z]{20}$"}))
 
 
 @pytest.mark.parametrize("drafter", ["model", "none"])

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
-from offload import PROBE_ROWS
+from offload import PROBE_ROWS, Chunk, History
 from pallas_kernels import SoftmaxState, Splits, Tiling
-from specstream_jax.executor.refreshing import _log_totals, _probe_rows
+from specstream_jax.core.proposal import Proposal
+from specstream_jax.executor.metadata import lay_out
+from specstream_jax.executor.refreshing import _log_totals, _probe_rows, plan_refresh
+from tests import tiny
 
 
 def test_a_rows_total_weight_is_that_of_all_its_kv_splits():
@@ -31,3 +34,23 @@ def test_the_readers_of_a_chunk_rank_it_with_their_own_rows_and_equal_weight(siz
     assert len(rows) == len(weights) == PROBE_ROWS
     for own in readers[:PROBE_ROWS]:
         assert weights[np.isin(rows, own[-2 * PROBE_ROWS :])].sum() == pytest.approx(1)
+
+
+def test_a_copy_is_ranked_only_while_it_lacks_a_page():
+    with tiny.load(tiny.TINY / "qwen3", tiny.few_buckets(), drafter="self", **tiny.OFFLOADED) as llm:
+        executor = tiny.engine_of(llm).executor
+        copy = executor.cache.draft_copy
+        chunks = [Chunk(bytes([index])) for index in range(9)]
+
+        def is_ranked(count):
+            history = History(executor.cache.keys_for([]), chunks=chunks[:count])
+            segments = lay_out([history], [Proposal.chain([0])])
+            batches = [[chunk] for chunk in history.chunks]
+            return any(plan_refresh(copy, segments, [0], batches, executor.shape.exact_pass(1, streamed=True)))
+
+        copy.resize(copy.shape.pages_for_all(9))
+        assert [is_ranked(count) for count in (8, 8, 9, 9)] == [True, False, True, False]
+        copy.resize(1)
+        assert is_ranked(9) and is_ranked(9)
+        copy.resize(copy.shape.pages_for_all(9))
+        assert [is_ranked(9), is_ranked(9)] == [True, False]
