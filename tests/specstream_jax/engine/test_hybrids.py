@@ -122,8 +122,12 @@ def test_a_prompt_is_scored_as_it_was_generated(plain):
         slow("gpu", "tree", 1.5),
     ],
 )
-def test_offloaded(configure, programs, drafter, least_accepted):
-    stats = check_recorded(configure(programs, drafter, [6]))
+def test_offloaded(configure, plain, monkeypatch, programs, drafter, least_accepted):
+    llm = configure(programs, drafter, [6])
+    called = noting(monkeypatch, Program, "__call__", lambda program, *_: program)
+    stats = check_recorded(llm)
+    listed = [program for each in (llm, plain) for program in engine_of(each).warm_up.programs.all]
+    assert not {program.name for program in set(called).difference(listed)}
     assert stats.streamed_bytes > 0 and stats.accept_length >= least_accepted
 
 
