@@ -139,6 +139,7 @@ class CoResident:
             drafter="suffix",  # so that no MTP head of its own is planned
             max_context=shape.model.max_context,
             max_num_seqs=shape.max_requests,
+            widths=plan.widths.all,  # which size a hybrid's frontier
             device_kv_bytes=shape.kv_bytes,
             host_kv_bytes=0,
             host_embedding=shape.model.host_embedding,

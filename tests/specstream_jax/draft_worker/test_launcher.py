@@ -61,7 +61,7 @@ options = Options(model=sys.argv[1], draft_model=sys.argv[1], draft_placement="p
 placed = placement.place_draft(options, open_models(options))
 with mock.patch.object(placement, "WorkerProcess") as worker, mock.patch.object(placement, "_connect"):
     placed.drafter()
-draft, environment, _ = worker.call_args.args
+draft, environment, *_ = worker.call_args.args
 folder = Path(tempfile.mkdtemp())
 keeper = Keeper("child", folder, ["sh", "-c", f"touch {folder}/ready; kill -STOP $$"], environment)
 keeper.wait_until_ready()

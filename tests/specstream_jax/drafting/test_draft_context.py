@@ -13,7 +13,7 @@ DOCUMENT = list(range(3000))
 def draft(pool_pages, max_context=10_000):
     """Opens and prefills requests, and returns each one's context and the tokens that it had to compute."""
     layout = KVLayout(None, 1, 1, 16, "float32", 256)
-    store = SimpleNamespace(layout=layout, pool_pages=pool_pages, copy_shape=None)
+    store = SimpleNamespace(layout=layout, pool_pages=pool_pages, copy_shape=None, state=None)
     cache = KVCache(store, Tiering(0, 0, False, True))
     contexts = Contexts(cache, max_context)
 

@@ -81,7 +81,9 @@ def test_a_worker_with_more_requests_than_slots_lets_the_last_wait(llm, loaded):
 
 
 def test_it_drafts_in_its_own_process():
-    with tiny.load(MODEL, PROGRAMS, **OPTIONS, draft_placement="process", draft_timeout=120) as llm:
+    """A short context gives the worker a small budget, and so few buckets to compile."""
+    options = OPTIONS | {"max_num_seqs": 1, "max_context": 176, "draft_placement": "process", "draft_timeout": 120}
+    with tiny.load(MODEL, PROGRAMS, **options) as llm:
         [result] = llm.generate(EXPECTED["prompt_ids"], PARAMS)
         assert result.token_ids[:24] == EXPECTED["greedy_ids"]
         assert llm.stats().accept_length > 3

@@ -159,6 +159,24 @@ def test_a_head_that_is_right_is_accepted_in_full(configure, counter, drafter):
         assert result.rounds == 8
 
 
+@pytest.mark.slow
+def test_with_a_gpus_programs_it_follows_rounds_ahead_and_its_chain_adds_no_wait(counter):
+    options = {"drafter": "mtp", "proposal_shape": "chain", "widths": 4, "dtype": "bfloat16", "host_embedding": True}
+    with tiny.load(counter, FUSED, **tiny.ALONE, **options) as llm:
+        engine = engine_of(llm)
+        engine.widths = WidthController([1])
+        stream = llm.stream(random_prompt(70), GREEDY)
+        for _ in range(6):
+            next(stream)
+        engine.widths = WidthController([4])
+        llm.reset_stats()
+        with mock.patch.object(jax, "device_get", wraps=jax.device_get) as waits:
+            list(stream)
+        stats = llm.stats()
+    assert stats.accepted_tokens == stats.draft_tokens > 15
+    assert waits.call_count == stats.rounds
+
+
 def test_a_head_that_is_right_saves_self_drafting_its_inner_passes(configure, counter):
     llm, _ = configure(counter, "self on tree", 16)
     engine = engine_of(llm)
