@@ -30,14 +30,14 @@ def cells(executor, history):
 def before_each_draft(llm, monkeypatch, look):
     """Gives a list that fills with what `look` makes of the histories of each pass over the copy."""
     executor, seen = engine_of(llm).executor, []
-    draft = executor.draft
+    draft = executor.draft_with_hidden
 
     def looking(steps, view):
         assert view is KVView.QUANTISED
         seen.append(look(executor, [step.entry.history for step in steps]))
         return draft(steps, view)
 
-    monkeypatch.setattr(executor, "draft", looking)
+    monkeypatch.setattr(executor, "draft_with_hidden", looking)
     return seen
 
 
