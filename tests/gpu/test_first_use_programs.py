@@ -4,10 +4,12 @@ import dataclasses
 
 import pytest
 
+from pallas_kernels.delta_net import Sizes
 from pallas_kernels.runtime import Devices
 from specstream_jax.core.options import Options
 from specstream_jax.engine.kernels.comparing import attention_problems, uses
 from specstream_jax.engine.kernels.problems import ExpertsMatmul, RandomKV
+from specstream_jax.engine.kernels.recurrence import RecurrenceProblem
 from tests.gpu.absent import H100, RTX_4090
 from tests.gpu.models import QWEN3_0_6B, QWEN3_30B_A3B
 
@@ -39,3 +41,10 @@ def test_the_checks_programs_compile_for_an_h100():
     for problem in problems:
         assert "triton" in H100.lower(problem.program).as_text()
         H100.compile(problem.program)
+
+
+@pytest.mark.slow
+def test_xlas_answer_for_delta_net_compiles():
+    problem = RecurrenceProblem(RTX_4090.devices(1), Sizes(16, 48, 128, 128, 4, "bfloat16"), RTX_4090.backend())
+    assert RTX_4090.compile(problem.reference).loops()
+    assert "triton" in RTX_4090.lower(problem.program).as_text()
