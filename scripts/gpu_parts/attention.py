@@ -83,7 +83,7 @@ def _prepare_backend(backend: Backend, case: Case, inputs: Inputs) -> Callable[[
     """As the engine calls it: padded to a bucket, and for a prefill a chunk at a time, with a masked frontier."""
     live = case.requests * case.width
     rows = bucket_for(live, GPU.buckets) if jax.default_backend() == "gpu" else live
-    tiling = backend.tiling(rows, HEADS, min(rows, Options(model="none").max_num_seqs))
+    tiling = backend.tiling(rows, HEADS, min(rows, Options(model="none").most_requests))
     starts = range(0, case.width, tiling.query_rows)
     cuts = [
         (owner, first, min(first + tiling.query_rows, case.width)) for owner in range(case.requests) for first in starts

@@ -11,6 +11,7 @@ from specstream_jax.core import checks
 from specstream_jax.core.sizes import parse_bytes
 
 MAX_WIDTH = 64
+_USUAL_REQUESTS = 64
 DRAFTERS = ("auto", "none", "model", "mtp", "suffix", "self", "streams")
 QUANTISATIONS = ("int4", "int8", "fp8")
 
@@ -100,7 +101,12 @@ class Options:
     gpu_memory_utilization: float = checks.field(
         0.9, "Share of each GPU's memory to use.", partial(checks.number, low=0, high=1, above=True)
     )
-    max_num_seqs: int = checks.field(64, "Most requests that run at once.", _count)
+    max_num_seqs: int | None = checks.field(
+        None,
+        "Most requests that run at once. By default 64, or fewer where a hybrid model's states would take over a "
+        "quarter of the device's KV budget.",
+        _count,
+    )
     residency: str = _one_of("Offload history only under pressure, or all but the tail.", "gpu_first", "offload")
     tail_tokens: int = checks.field(512, "Newest tokens, which stay on the device.", partial(checks.integer, low=0))
     chunk_tokens: int = checks.field(2048, "Tokens that are offloaded together; a power of two.", _chunk_tokens)
@@ -237,7 +243,7 @@ class Options:
     @property
     def most_requests(self) -> int:
         """That may run at once. The memory plan may allow fewer."""
-        return self.max_num_seqs
+        return self.max_num_seqs or _USUAL_REQUESTS
 
     @property
     def uses_streams(self) -> bool:

@@ -68,6 +68,8 @@ def device_budget(options: Options, models: list[ShardedConfig], free: int, prog
     available = _room_for_kv(models, free, program_set)
     if available <= 0:
         more = "Raise tensor_parallel or gpu_memory_utilization" if on_gpu else "Free some memory"
+        if models[-1].is_mtp_head:
+            more += f", do without the MTP head's {format_bytes(weight_bytes(models[-1]))} by drafter=suffix"
         raise ValueError(
             f"The weights ({format_bytes(weights)} on each device) and working space leave no room for KV in the "
             f"{format_bytes(free)} that is free. {more}, or choose a smaller or quantised model."
