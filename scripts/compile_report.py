@@ -4,11 +4,12 @@ Run it from a checkout, after `make test` has installed the CUDA plugin and Trit
 
     PYTHONPATH=. python scripts/compile_report.py round
 
-  round     five counts of a decoding round, each within its limit. By default for Qwen3-8B on an H100 and an RTX 4090
-  kernels   no kernel of attention spills or overflows shared memory, and every fold uses tensor cores
-  matmuls   nor does the quantised matmul, for any form at any bucket, and it uses tensor cores
-  grid      one request of any size keeps every multiprocessor busy
-  programs  no program copies a weight or a pool, reads host memory in a kernel, or makes the host wait
+  round       five counts of a decoding round, each within its limit. By default for Qwen3-8B on an H100 and an RTX 4090
+  kernels     no kernel of attention spills or overflows shared memory, and every fold uses tensor cores
+  recurrence  nor does a kernel of DeltaNet
+  matmuls     nor does the quantised matmul, for any form at any bucket, and it uses tensor cores
+  grid        one request of any size keeps every multiprocessor busy
+  programs    no program copies a weight or a pool, reads host memory in a kernel, or makes the host wait
 """
 
 # ruff: noqa: E402 (JAX is set up before the modules that import it)
@@ -37,10 +38,12 @@ from tests.gpu import round_counts
 from tests.gpu.absent import CARDS
 from tests.gpu.coverage import KINDS, busy_blocks, most_tokens
 from tests.gpu.host_reads import DRAFTERS, rounds_with
-from tests.gpu.machine_code import attention_programs, matmul_program, usage
-from tests.gpu.models import MODELS, weights_and_pool
+from tests.gpu.machine_code import attention_programs, delta_programs, matmul_program, usage
+from tests.gpu.models import MODELS, QWEN3_6_27B_INT4, weights_and_pool
 
 Rows = Iterator[tuple[dict[str, Any], bool]]  # each with whether it is as it should be
+HYBRID = "Qwen3.6-27B-int4"
+CHOICES = MODELS | {HYBRID: QWEN3_6_27B_INT4}
 
 
 def one_round(args: argparse.Namespace) -> Rows:
@@ -62,7 +65,7 @@ def one_round(args: argparse.Namespace) -> Rows:
 
 def _compiled_counts(args: argparse.Namespace, card: str, name: str) -> tuple[dict[str, float], dict[str, int]]:
     options = Options(model="absent", tensor_parallel=args.tensor_parallel or 1)
-    counts = round_counts.Counts(CARDS[card], CARDS[card].plan(options, MODELS[name]).target)
+    counts = round_counts.Counts(CARDS[card], CARDS[card].plan(options, CHOICES[name]).target)
     found = {
         round_counts.LAYER_KERNELS: counts.layer_kernels(),
         round_counts.IMBALANCE: counts.imbalance(),
@@ -94,6 +97,16 @@ def kernels(args: argparse.Namespace) -> Rows:
                 yield row | found._asdict(), found.spilled_bytes == 0 and multiplies
 
 
+def recurrence(args: argparse.Namespace) -> Rows:
+    """For Qwen3.6-27B. It is in float32, and so uses no tensor cores."""
+    for card in args.cards or CARDS:
+        state = _plan(args, card, HYBRID).target.state
+        assert state
+        for name, program in delta_programs(CARDS[card], CARDS[card].backend(), state.layout.sizes).items():
+            found = usage(CARDS[card], program)
+            yield {"card": card, "kernel": name} | found._asdict(), found.spilled_bytes == 0
+
+
 def matmuls(args: argparse.Namespace) -> Rows:
     """For Qwen3-8B's `down`. Rows that share a thread block's shape differ only in their grid."""
     for card, name, rows in itertools.product(args.cards or CARDS, args.forms or FORMS, (16, 32, 128, 2048)):
@@ -121,19 +134,27 @@ def programs(args: argparse.Namespace) -> Rows:
 
 
 def _plan(args: argparse.Namespace, card: str, name: str, backend: str = "auto") -> MemoryPlan:
-    """With two layers, which is as many as differ, and which lets every model fit every card."""
+    """With two blocks, which is as many as differ, and which lets every model fit every card."""
     options = Options(model="absent", tensor_parallel=args.tensor_parallel or 2, attention_backend=backend)
-    return CARDS[card].plan(options, dataclasses.replace(MODELS[name], layers=2))
+    config = CHOICES[name]
+    return CARDS[card].plan(options, dataclasses.replace(config, layers=config.blocks[1].stop))
 
 
-TABLES = {"round": one_round, "kernels": kernels, "matmuls": matmuls, "grid": grid, "programs": programs}
+TABLES = {
+    "round": one_round,
+    "kernels": kernels,
+    "recurrence": recurrence,
+    "matmuls": matmuls,
+    "grid": grid,
+    "programs": programs,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=TABLES)
     parser.add_argument("--cards", nargs="+", choices=CARDS, help="by default all, but for `round`")
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="by default all, but for `round`")
+    parser.add_argument("--models", nargs="+", choices=CHOICES, help="by default all plain ones, but for `round`")
     parser.add_argument("--forms", nargs="+", choices=FORMS, help="of quantised matrices; by default all")
     parser.add_argument("--backends", nargs="+", choices=("pallas", "triton"), default=["pallas", "triton"])
     parser.add_argument("--programs", type=re.compile, default="", help="a pattern for their names: '256 tokens|head'")

@@ -26,6 +26,7 @@ def figures(prediction: Prediction) -> Figures:
             "link": gpu.link,
         },
         "memory": _memory(prediction),
+        "state": _state(prediction),
         "programs": {"to_start": len(programs.resident), "in_all": len(programs.all)},
         "requests": _requests(prediction),
         "accept_lengths": {"usual": lengths.usual, "self_drafted": lengths.self_drafted},
@@ -38,6 +39,7 @@ def _memory(prediction: Prediction) -> Figures:
     draft = memory.draft
     return {
         "weight_bytes": sum(weight_bytes(shape.model) for shape in memory.shapes),
+        "mtp_head_bytes": weight_bytes(draft.model) if draft and draft.model.is_mtp_head else None,
         "host_embedding_bytes": memory.host_weight_bytes,
         "device_kv_bytes": memory.device_kv_bytes,
         "device_tokens": memory.device_tokens,
@@ -49,6 +51,21 @@ def _memory(prediction: Prediction) -> Figures:
         "longest_context": prediction.longest_context,
         "longest_context_set_by": context_limit(memory),
         "self_drafting_tokens": prediction.self_drafting_tokens,
+    }
+
+
+def _state(prediction: Prediction) -> Figures | None:
+    """Of the hybrids among the target and the draft."""
+    memory = prediction.memory
+    if not memory.device_state_bytes:
+        return None
+    return {
+        "request_bytes": sum(shape.state_bytes for shape in memory.shapes),
+        "slots": memory.limits.max_requests,
+        "frontier_rows": memory.limits.max_decoding_rows,
+        "device_bytes": memory.device_state_bytes,
+        "snapshots": memory.tiering.snapshots,
+        "snapshot_bytes": memory.host_snapshot_bytes,
     }
 
 

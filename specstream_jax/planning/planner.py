@@ -81,7 +81,7 @@ class Prediction:
         """What keeps one more from running."""
         most = self.most_requests
         if most == self.memory.limits.max_requests:
-            return "max_num_seqs"
+            return "max_num_seqs" if most == self.options.most_requests else "state"
         return "kv" if self._occupancy(most + 1).tails_fit else "tails"
 
     @property
@@ -130,11 +130,11 @@ class Prediction:
     def decoding(self, requests: int) -> Decoding:
         """With the draft copy that fits, unless the engine may do without it and that is faster."""
         occupancy = self._occupancy(requests)
-        usual = self.accept_lengths.usual
-        drafting = self._draft_model_seconds(requests)
+        usual = min(self.accept_lengths.usual, self._widest(requests))
+        drafting = self._draft_model_seconds(requests, usual)
         plain = self._round(requests, occupancy.offloaded_chunks, usual, usual, drafting, drafting)
         division = occupancy.with_copy if self.accept_lengths.self_drafts else None
-        if division is None:
+        if division is None or not self._self_drafted_widths(requests):
             return plain
         copied = self._self_drafted(requests, division)
         return copied if self.options.drafter == "self" or copied.predicted > plain.predicted else plain
@@ -143,16 +143,24 @@ class Prediction:
         """Each inner pass verifies the usual drafter's tokens, and reads the copy in place of what is offloaded."""
         layout = self.memory.target.layout
         usual, _, given = self.accept_lengths
-        widths = self.memory.widths
-        wide = [width for width in widths.streamed if width >= max(widths.self_drafted_from, given or 0)]
-        width = min(wide, key=lambda width: abs(width - MEASURED_WIDTH))
+        width = min(self._self_drafted_widths(requests), key=lambda width: abs(width - MEASURED_WIDTH))
         accepted = given or _at_width(division.accept_length, width)
         share = division.copy_pages / (division.streamed_chunks * layout.chunk_pages)
         offloaded = min(1, division.streamed_chunks * layout.chunk_tokens / (requests * self.request_tokens))
         inner = self._target.seconds(requests, usual, self.request_tokens, 1 - offloaded * (1 - share))
-        per_token = (inner + self._draft_model_seconds(requests)) / usual
+        per_token = (inner + self._draft_model_seconds(requests, usual)) / usual
         drafting = ((accepted - 1) * per_token, (width - 1) * per_token)
         return self._round(requests, division.streamed_chunks, accepted, width, *drafting)._replace(copy_share=share)
+
+    def _self_drafted_widths(self, requests: int) -> list[int]:
+        widths = self.memory.widths
+        least = max(widths.self_drafted_from, self.accept_lengths.self_drafted or 0)
+        return [width for width in widths.streamed if least <= width <= self._widest(requests)]
+
+    def _widest(self, requests: int) -> int:
+        """A hybrid model's proposals share the rows of the recurrence's frontier."""
+        limits = self.memory.limits
+        return max(1, limits.max_decoding_rows // requests) if limits.max_decoding_rows else limits.max_width
 
     def _round(
         self, requests: int, chunks: int, accepted: float, width: float, least_drafting: float, drafting: float
@@ -161,19 +169,20 @@ class Prediction:
         tokens = requests * accepted
         streamed = chunks * self.memory.target.layout.offloaded_bytes
         link = streamed / (self.gpu.link * 1e9)
-        least = least_drafting + self._target.seconds(requests, accepted, self.request_tokens)
-        whole = drafting + max(link, self._target.seconds(requests, width, self.request_tokens))
+        commit = self._target.commit_seconds(requests, width)
+        least = least_drafting + self._target.seconds(requests, accepted, self.request_tokens) + commit
+        whole = drafting + max(link, self._target.seconds(requests, width, self.request_tokens)) + commit
         return Decoding(
             requests, None, accepted, streamed, tokens / link if link else None, tokens / least, tokens / whole
         )
 
-    def _draft_model_seconds(self, requests: int) -> float:
+    def _draft_model_seconds(self, requests: int, width: float) -> float:
         """To propose once for these requests, which share its pool."""
         if (draft := self.memory.draft) is None:
             return 0.0
         pool = draft.pool_pages * draft.layout.page_tokens
         seen = min(self.request_tokens, draft.model.max_context, pool // requests)
-        return (self.accept_lengths.usual - 1) * Roofline(draft, self.gpu).seconds(requests, 1, seen)
+        return (width - 1) * Roofline(draft, self.gpu).seconds(requests, 1, seen)
 
     def _occupancy(self, requests: int) -> Occupancy:
         return Occupancy(self.memory, requests, self.request_tokens)

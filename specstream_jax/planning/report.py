@@ -7,6 +7,7 @@ from specstream_jax.planning.planner import REMEDIES
 _LIMITS = {
     "max_context": "max_context",
     "max_num_seqs": "max_num_seqs",
+    "state": "the share of the KV budget that recurrent state gets by default: set max_num_seqs for more",
     "kv": "the KV budgets",
     "tails": "the GPU's pool, in which each keeps its tail and a chunk",
     "host_kv": "the KV budgets",
@@ -17,9 +18,9 @@ _LIMITS = {
 def describe(figures: Figures) -> str:
     sections = [
         _heading(figures["gpu"]),
-        _memory(figures["memory"]),
+        _memory(figures["memory"], figures["state"]),
         _programs(figures["programs"]),
-        _capacity(figures["requests"]),
+        _capacity(figures["requests"], _drafter(figures["memory"])),
         _throughput(figures["decoding"], figures["accept_lengths"]),
     ]
     return "\n\n".join(sections)
@@ -33,13 +34,21 @@ def _heading(gpu: Figures) -> str:
     )
 
 
-def _memory(memory: Figures) -> str:
+def _drafter(memory: Figures) -> str:
+    return "head" if memory["mtp_head_bytes"] else "draft"
+
+
+def _memory(memory: Figures, state: Figures | None) -> str:
     weights = format_bytes(memory["weight_bytes"])
+    if head := memory["mtp_head_bytes"]:
+        weights += f" ({format_bytes(head)} of them the MTP head's)"
     if table := memory["host_embedding_bytes"]:
         weights += f", with the embedding table ({format_bytes(table)}) in host memory"
-    device = f"{format_bytes(memory['device_kv_bytes'])}: {memory['device_tokens']:,} tokens"
+    state_bytes = state["device_bytes"] if state else 0
+    snapshot_bytes = state["snapshot_bytes"] if state else 0
+    device = f"{format_bytes(memory['device_kv_bytes'] - state_bytes)}: {memory['device_tokens']:,} tokens"
     if memory["draft_tokens"]:
-        device += f", and {memory['draft_tokens']:,} of the draft"
+        device += f", and {memory['draft_tokens']:,} of the {_drafter(memory)}"
     host = f"{format_bytes(memory['host_kv_bytes'])}: {memory['host_tokens']:,} tokens"
     limit = memory["longest_context_set_by"]
     longest = f"{memory['longest_context']:,} tokens, set by {_LIMITS[limit]}"
@@ -52,11 +61,24 @@ def _memory(memory: Figures) -> str:
         "Weights on each GPU": weights,
         "KV on each GPU": device,
         "KV in host memory": host,
-        "Pinned in all": f"{format_bytes(memory['host_kv_bytes'] + table)} of host memory",
+        **(_state(state) if state else {}),
+        "Pinned in all": f"{format_bytes(memory['host_kv_bytes'] + snapshot_bytes + table)} of host memory",
         "Longest context": longest,
         "Self-drafting": _self_drafting(memory["self_drafting_tokens"], memory["longest_context"]),
     }
     return _section("Memory", rows)
+
+
+def _state(state: Figures) -> dict[str, str]:
+    slots = f"{state['slots']} x {format_bytes(state['request_bytes'])} for requests"
+    frontier = f"a frontier of {state['frontier_rows']} rows"
+    snapshots = "none, so no prefix is reused"
+    if state["snapshots"]:
+        snapshots = f"{format_bytes(state['snapshot_bytes'])} of host memory: {state['snapshots']:,} places to resume"
+    return {
+        "State on each GPU": f"{format_bytes(state['device_bytes'])}: {slots}, and {frontier}",
+        "State snapshots": snapshots,
+    }
 
 
 def _self_drafting(tokens: int | None, longest: int) -> str:
@@ -74,7 +96,7 @@ def _programs(programs: Figures) -> str:
     return _section("Programs to compile", rows)
 
 
-def _capacity(requests: Figures) -> str:
+def _capacity(requests: Figures, drafter: str) -> str:
     first = requests["first_offloading"]
     drafts = requests["whole_drafts"]
     rows = {
@@ -83,7 +105,8 @@ def _capacity(requests: Figures) -> str:
         "Time to first token": f"at least {requests['first_token_seconds']:.3g} s, for one request alone",
     }
     if drafts is not None and drafts < requests["most"]:
-        rows["The draft sees whole"] = f"{drafts} of them; beyond that it sees windows, and fewer drafts are accepted"
+        beyond = "beyond that it sees windows, and fewer drafts are accepted"
+        rows[f"The {drafter} sees whole"] = f"{drafts} of them; {beyond}"
     return _section(f"Requests of {requests['tokens']:,} tokens (--request_tokens)", rows)
 
 

@@ -5,7 +5,8 @@ import functools
 
 import jax
 
-from checkpoints_convert import Experts, ModelConfig, Rope, Schemes
+from checkpoints_convert import Experts, ModelConfig, Rope, Schemes, quantised_config
+from scripts.gpu_parts import configs
 from specstream_jax.core.options import Options
 from specstream_jax.executor.halves import Specs
 from specstream_jax.models import layer_specs, shared_specs
@@ -75,6 +76,7 @@ QWEN3_32B_AWQ = quantised(QWEN3_32B, every(AWQ))
 # llama.cpp gives more bits to `v` and `down` in about half of the layers.
 _MORE_BITS = every(Q4_K, v=Q6_K, down=Q6_K)
 QWEN3_8B_Q4_K_M = quantised(QWEN3_8B, _MORE_BITS, every(Q4_K), every(Q4_K), _MORE_BITS, embedding=Q4_K, head=Q6_K)
+QWEN3_6_27B_INT4 = quantised_config(configs.with_random_weights(configs.QWEN3_6_27B).config, "int4")
 MODELS = {
     "Qwen3-8B": QWEN3_8B,
     "Qwen3-32B": QWEN3_32B,
@@ -94,8 +96,9 @@ def shape_on(card, count, config=QWEN3_32B, host_embedding=False, **options):
 
 
 def weights_and_pool(shape):
-    weights = jax.tree.leaves((layer_specs(shape.model), shared_specs(shape.model)))
-    matrices = [spec for spec in weights if spec.ndim > 1]
+    """Without any convolution's weights, which are a few vectors."""
+    weights = jax.tree.leaves_with_path((layer_specs(shape.model), shared_specs(shape.model)))
+    matrices = [spec for path, spec in weights if spec.ndim > 1 and "conv" not in jax.tree_util.keystr(path)]
     return [*matrices, shape.layout.spec(shape.pool_pages)]
 
 

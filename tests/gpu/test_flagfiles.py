@@ -28,6 +28,7 @@ DEPLOYMENTS = {
     "qwen3_8b_100k": (RTX_4090, 100_000),
     "qwen3_32b_awq_128k": (RTX_4090, 131_072),
 }
+HYBRID = "qwen3_6_27b_int4_256k"  # test_hybrid_programs.py compiles it
 
 
 def read_options(name):
@@ -44,7 +45,7 @@ def config_of(model, options, test_data):
 
 
 def test_every_flagfile_is_valid_and_has_a_card():
-    assert {path.stem for path in FOLDER.glob("*.flags")} == set(DEPLOYMENTS)
+    assert {path.stem for path in FOLDER.glob("*.flags")} == {*DEPLOYMENTS, HYBRID}
     assert [read_options(name).tensor_parallel for name in DEPLOYMENTS] == [2, 2, 1, 1]
 
 
