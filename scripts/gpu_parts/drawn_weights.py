@@ -13,14 +13,14 @@ from specstream_jax.models.weights import Named
 
 
 def draw_weights(model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
-    """Every layer has arrays of its own. Quantised ones are copies of the checkpoint's first layer of their form."""
+    """Every block has arrays of its own. Quantised ones are copies of the checkpoint's first block of their form."""
     config = model.config
     # First, while the device has room for a table on its way to host memory.
     shared = load_shared(model, checkpoint) if config.shared_schemes() else _draw(shared_specs(model), 0)
     packed: dict[int, Named] = {}
     layers = []
     for index, form in enumerate(model.forms):
-        if not config.layer_schemes(index):
+        if not any(map(config.layer_schemes, config.blocks[index])):
             layers.append(_draw(layer_specs(model, index), 1 + index))
         elif form in packed:
             layers.append(jax.device_put(packed[form], may_alias=False))
@@ -31,10 +31,11 @@ def draw_weights(model: ShardedConfig, checkpoint: Checkpoint, label: str) -> We
 
 
 def _draw(specs: Named, seed: int) -> Named:
-    return {
-        name: jax.device_put(_random(len(specs) * seed + index, spec.shape, spec.dtype), spec.sharding)
-        for index, (name, spec) in enumerate(specs.items())
-    }
+    leaves, tree = jax.tree.flatten(specs)
+    return tree.unflatten(
+        jax.device_put(_random(len(leaves) * seed + index, spec.shape, spec.dtype), spec.sharding)
+        for index, spec in enumerate(leaves)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

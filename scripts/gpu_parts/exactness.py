@@ -46,7 +46,8 @@ def check_kernels(backend: str) -> Iterator[Finding]:
     for dtype in kernels.TOLERANCE if on_gpu else ["bfloat16"]:
         yield kernels.check_decoding(chosen, dtype)
         yield kernels.check_grouped_matmul(chosen, dtype)
-        if on_gpu:  # an interpreter is too slow for it
+        if on_gpu:  # an interpreter is too slow for these
+            yield kernels.check_delta_net(chosen, dtype)
             yield kernels.check_prefill(chosen, dtype)
 
 
@@ -61,8 +62,12 @@ def check_tokens(model: str, **given: Any) -> Iterator[Finding]:
         if options.drafter == "self":  # over a link that seems slow, the request also drafts during its passes
             llm_engine.engine.executor.streaming.link.bytes_per_second = 1.0
         results = _generate(llm_engine)
+        if llm_engine.plan.target.state:  # again, from a snapshot of the state
+            results += _generate(llm_engine)
         faults = _unused_paths(options, llm_engine.engine.stats(), llm_engine.plan.target)
         faults += _unused_weights(options, llm_engine.engine.executor.weights)
+        if len(results) > 1 and not results[-1].cached_tokens:
+            faults.append("no request resumed from a snapshot")
     yield _judge(name, options, results, faults)
 
 
@@ -93,7 +98,7 @@ def _generate(llm_engine: LLMEngine) -> list[Result]:
     """The recorded prompt, as often as can run at once. Only the programs that it calls are compiled."""
     expected = _recorded(llm_engine.options)
     params = SamplingParams(max_tokens=len(expected["greedy_ids"]), temperature=0, logprobs=0, ignore_eos=True)
-    made = [llm_engine.requests.make(expected["prompt_ids"], params) for _ in range(llm_engine.options.max_num_seqs)]
+    made = [llm_engine.requests.make(expected["prompt_ids"], params) for _ in range(llm_engine.options.most_requests)]
     for request in llm_engine.run(made):
         if request.error:
             raise request.error
@@ -130,8 +135,10 @@ def _unused_paths(options: Options, stats: Stats, shape: ExecutorShape) -> list[
     if not stats.streamed_bytes:
         faults.append("no history was streamed")
     raw_chunk_bytes = shape.layout.chunk_bytes * shape.layout.devices.count
-    if options.pack_history and stats.host_kv_cached_bytes % raw_chunk_bytes == 0:
+    if options.pack_history and (stats.host_kv_cached_bytes - stats.snapshot_bytes) % raw_chunk_bytes == 0:
         faults.append("no chunk was packed")
+    if options.drafter == "mtp" and not stats.draft_tokens:
+        faults.append("the MTP head proposed nothing")
     if options.drafter == "self":
         drafting = fused_programs(shape.quantised_pass(1), False).quantised()
         if not (drafting.ready and stats.accepted_tokens):

@@ -28,7 +28,7 @@ def judge_goals(findings: Sequence[Finding], on_gpu: bool) -> Iterator[Finding]:
     def tokens(phase: str, load: str, limit: str, work: str) -> tuple[float | None, Beside]:
         speed = f"{phase}_tokens_per_s"
         peers = {peer: figure(speed, subject=peer, load=load) for peer in (RESIDENT, OFFLOADED)}
-        ceiling = _ratio(figure(limit), figure(work, load=load))
+        ceiling = _ratio(figure(limit), figure(work, subject="engine", load=load))
         return figure(speed, subject="engine", load=load), peers | {"the card's limit": ceiling}
 
     for load, (title, goal) in DECODING.items():
@@ -59,8 +59,10 @@ def judge_goals(findings: Sequence[Finding], on_gpu: bool) -> Iterator[Finding]:
 
     link = figure("link_bytes_per_s")
     offloaded = _ratio(figure("cache_bytes_per_s"), link)
-    beside = {"without packing": figure("share_of_link", packs=False), OFFLOADED: offloaded}
-    found, note = figure("share_of_link", packs=True), _rates({"the link": link}, 1e9, "GB/s")
+    beside = {"without packing": figure("share_of_link", subject="engine", packs=False), OFFLOADED: offloaded}
+    beside["a hybrid's"] = figure("share_of_link", subject="hybrid")
+    found = figure("share_of_link", subject="engine", packs=True)
+    note = _rates({"the link": link}, 1e9, "GB/s")
     yield _judge("a streamed pass's share of the link", SHARE_OF_LINK, found, "{:.0%}", beside, on_gpu, note)
 
 

@@ -24,6 +24,12 @@ def setting(on_gpu: bool) -> Setting:
     return Setting(configs.SMALL, (Load("alone", 1, 8), Load("long", 1, 96), Load("batch", 3, 16)), 4)
 
 
+def hybrid_setting(on_gpu: bool) -> Setting:
+    """The same loads on an eighth of Qwen3.6-27B: 8 of its layers, and as much of its vocabulary."""
+    config = configs.QWEN3_6_27B | {"num_hidden_layers": 8, "vocab_size": 31040} if on_gpu else configs.SMALL_HYBRID
+    return setting(on_gpu)._replace(config=config)
+
+
 def report(subject: str, load: Load, prefill_seconds: float, round_seconds: float, **more: Any) -> Finding:
     prefill, decode = load.requests * load.prompt_tokens / prefill_seconds, load.requests / round_seconds
     figures = {"subject": subject, "load": load.name, "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}

@@ -31,8 +31,16 @@ _SPARE_TOKENS = 64  # that the first requests of a batch may decode while the la
 
 
 def measure_engine() -> Iterator[Finding]:
+    return _measure("engine", loads.setting(first_device().platform == "gpu"))
+
+
+def measure_hybrid() -> Iterator[Finding]:
+    return _measure("hybrid", loads.hybrid_setting(first_device().platform == "gpu"))
+
+
+def _measure(subject: str, setting: loads.Setting) -> Iterator[Finding]:
     on_gpu = first_device().platform == "gpu"
-    config, cases, rounds = loads.setting(on_gpu)
+    config, cases, rounds = setting
     max_tokens = _SPARE_TOKENS + rounds
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = random_checkpoint(configs.write(config, Path(folder)))
@@ -41,6 +49,7 @@ def measure_engine() -> Iterator[Finding]:
         model="random",
         drafter="none",
         host_kv_bytes=0,
+        prefix_cache=not checkpoint.config.recurrent_layers,  # which would need host memory for its snapshots
         max_context=max(load.prompt_tokens for load in cases) + max_tokens,
     )
     program_set, most_kv_bytes = (None, _MOST_KV_BYTES) if on_gpu else (program_sets.SMALL, 1 << 20)
@@ -59,11 +68,11 @@ def measure_engine() -> Iterator[Finding]:
         for load in cases:
             if load.requests * (load.prompt_tokens + max_tokens) > plan.device_tokens:
                 reason = f"only {plan.device_tokens:,} tokens of KV fit this card"
-                yield Finding(loads.title("engine", load), "skipped", reason)
+                yield Finding(loads.title(subject, load), "skipped", reason)
                 continue
             run(load, rounds=1)  # a program's first call loads its kernels, and records its CUDA graphs
             compiled = Program.compiled
-            finding = loads.report("engine", load, *run(load, rounds), **_work(plan.target, load))
+            finding = loads.report(subject, load, *run(load, rounds), **_work(plan.target, load))
             if Program.compiled > compiled or engine.stats().preemptions:
                 raise RuntimeError(f"The engine compiled or preempted while it was timed: {finding}")
             yield finding
@@ -106,12 +115,13 @@ def _work(shape: ExecutorShape, load: loads.Load) -> dict[str, float]:
     """The least that each token costs, from which the card's limits give a ceiling."""
     model = shape.model
     config = model.config
-    in_layers = config.layers * sum(map(math.prod, layer_shapes(config).values()))
+    in_layers = sum(math.prod(each) for index in range(config.layers) for each in layer_shapes(config, index).values())
     shared = shared_specs(model)
     head = shared.get("head", shared["embedding"])
-    weight_bytes = spec_bytes([head, *(layer_specs(model, index) for index in range(config.layers))])
-    scores = config.layers * config.query_heads * config.head_dim * load.prompt_tokens  # two products over half of it
+    weight_bytes = spec_bytes([head, *(layer_specs(model, block) for block in range(model.kv_layers))])
+    scores = model.kv_layers * config.query_heads * config.head_dim * load.prompt_tokens  # two products over half of it
+    own_bytes = load.prompt_tokens * shape.layout.token_bytes + 2 * shape.state_bytes  # the state is also written
     return {
-        "decode_bytes_per_token": weight_bytes / load.requests + load.prompt_tokens * shape.layout.token_bytes,
+        "decode_bytes_per_token": weight_bytes / load.requests + own_bytes,
         "prefill_flops_per_token": 2 * (in_layers + scores),
     }

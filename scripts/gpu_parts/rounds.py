@@ -11,11 +11,13 @@ from offload.pages import PageAllocator
 from pallas_kernels import Backend
 from pallas_kernels.runtime import Devices, compile_together, zeros
 from scripts.gpu_parts import configs
+from scripts.gpu_parts.drawn_weights import draw_weights
 from specstream_jax.core.options import Options
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.diagnostics.link import RandomChunks
 from specstream_jax.engine.assembly import tuned_settings
 from specstream_jax.engine.memory import staging_slots, without_pool
+from specstream_jax.engine.state_budget import state_shape
 from specstream_jax.executor import ExecutorShape
 from specstream_jax.executor.ends import embedding_program
 from specstream_jax.executor.forward import Forward
@@ -47,7 +49,7 @@ class Load(NamedTuple):
 
 
 class Round:
-    """All layers have the same random weights, and the vocabulary is cut, since the pass ends before the logits."""
+    """All blocks have the same random weights, and the vocabulary is cut, since the pass ends before the logits."""
 
     def __init__(
         self, config: configs.Config, load: Load, devices: Devices, packs: bool = False, backend: Backend | None = None
@@ -70,6 +72,8 @@ class Round:
             history = History(PrefixKeys([], layout.page_tokens, shared=False), length=load.history_tokens)
             history.chunks = chunks[index * load.offloaded_chunks : (index + 1) * load.offloaded_chunks]
             history.pages = allocator.take(pages)
+            if self.shape.state:
+                history.slot = index
             histories.append(history)
         self._draft_copy = None
         if self.shape.copy:
@@ -116,11 +120,13 @@ class Round:
 
 def _model(config: configs.Config, load: Load, devices: Devices) -> tuple[ShardedConfig, Weights]:
     layers = config["num_hidden_layers"]
-    checkpoint = configs.with_random_weights({**config, "vocab_size": 256, "num_hidden_layers": 1})
-    one_layer = ShardedConfig(checkpoint.config, devices, "bfloat16", load.history_tokens + load.width)
-    weights = load_weights(one_layer, checkpoint, "a layer")
-    model = dataclasses.replace(one_layer, config=dataclasses.replace(checkpoint.config, layers=layers))
-    return model, Weights(weights.shared, weights.layers * layers)
+    block_layers = config.get("full_attention_interval", 1)
+    checkpoint = configs.with_random_weights({**config, "vocab_size": 256, "num_hidden_layers": block_layers})
+    one_block = ShardedConfig(checkpoint.config, devices, "bfloat16", load.history_tokens + load.width)
+    make_weights = draw_weights if block_layers > 1 else load_weights  # the host is too slow for so many
+    weights = make_weights(one_block, checkpoint, "a block")
+    model = dataclasses.replace(one_block, config=dataclasses.replace(checkpoint.config, layers=layers))
+    return model, Weights(weights.shared, weights.layers * model.kv_layers)
 
 
 def _shape(model: ShardedConfig, load: Load, packs: bool, backend: Backend | None) -> ExecutorShape:
@@ -141,4 +147,5 @@ def _shape(model: ShardedConfig, load: Load, packs: bool, backend: Backend | Non
         layout=layout,
         pool_pages=load.requests * layout.pages_for(load.resident_tokens) + copy_pages,
         staging_slots=staging_slots(layout, program_set, sys.maxsize) if load.offloaded_chunks else 0,
+        state=state_shape(model, load.requests, load.requests * load.width),
     )

@@ -1,5 +1,6 @@
 """The script for machines with a GPU. `make gpu-check` runs the small forms that are too slow for the suite."""
 
+import dataclasses
 import importlib
 import json
 import subprocess
@@ -101,6 +102,10 @@ def test_the_shapes_are_the_real_models(script, test_data):
 
     for name, config in {"32B": configs.QWEN3_32B, "8B": configs.QWEN3_8B, "0.6B": configs.QWEN3_06B}.items():
         assert configs.with_random_weights(config).config == read_config(test_data / f"models/configs/Qwen3-{name}")
+    published = json.loads((test_data / "configs/Qwen3.6-27B-NVFP4/config.json").read_text())
+    del published["quantization_config"]
+    ours, theirs = (configs.with_random_weights(config).config for config in (configs.QWEN3_6_27B, published))
+    assert ours == dataclasses.replace(theirs, family=ours.family)
 
 
 def test_timed_attention_fails_if_it_skips_keys(script, monkeypatch):
@@ -144,7 +149,9 @@ def test_each_goal_stands_beside_its_peers_and_a_miss_is_a_warning(script):
         measured(form="AWQ", weight_bytes_per_s=2.4e12),
         measured(form="AWQ", share_of_bfloat16=0.8),
         measured(form="Q6_K", share_of_bfloat16=0.6),
-        measured(packs=True, share_of_link=0.92, link_bytes_per_s=50e9),
+        measured(subject="engine", packs=True, share_of_link=0.92, link_bytes_per_s=50e9),
+        measured(subject="hybrid", packs=True, share_of_link=0.5),
+        measured(subject="hybrid", load="long", decode_tokens_per_s=9, decode_bytes_per_token=1e9),
     ]
     alone, long, batch, prefill, attention, few_rows, many_rows, link = script.judge_goals(findings, on_gpu=True)
     assert (few_rows.status, few_rows.figures["beside"]) == ("ok", {"AWQ": 0.8})
@@ -154,7 +161,7 @@ def test_each_goal_stands_beside_its_peers_and_a_miss_is_a_warning(script):
     assert long.figures["beside"] == {"transformers, offloaded cache": 4, "the card's limit": 150}
     assert prefill.figures == {"measured": 19_000, "goal": 20_000, "beside": {"the card's limit": 30_000}}
     assert attention.figures == {"measured": 0.7, "goal": 0.8, "beside": {"cuDNN": 0.85}}
-    assert link.figures["beside"] == {"transformers, offloaded cache": 0.4}
+    assert link.figures["beside"] == {"transformers, offloaded cache": 0.4, "a hybrid's": 0.5}
     assert {each.status for each in script.judge_goals(findings, on_gpu=False)} == {"skipped"}
 
 
@@ -168,3 +175,14 @@ def test_a_made_up_round_streams_its_chunks_through_a_gpus_programs(script, pack
     assert round_.staging.streamed_bytes == round_.streamed_bytes
     assert round_.last_batch_arrived()
     assert not packs or round_.copy_is_full()
+
+
+@pytest.mark.slow
+def test_a_made_up_round_of_a_hybrid_streams_only_its_attention_layers(script):
+    from scripts.gpu_parts import streaming
+
+    round_ = streaming.hybrid_round(streaming.first_device())
+    round_.start().finish()
+    assert (round_.shape.layout.layers, round_.shape.state.layout.layers) == (2, 2)
+    assert round_.staging.streamed_bytes == round_.streamed_bytes
+    assert round_.last_batch_arrived()
