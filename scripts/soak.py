@@ -17,9 +17,13 @@ from typing import Any
 import psutil
 
 from scripts import loopback
-from scripts.benchmarks.serve_load import MOST_GROWTH_MIB, OPTIONS, POOLS, QUEUES
+from scripts.benchmarks.serve_load import MOST_GROWTH_MIB, OPTIONS, POOLS, QUEUES, TINY
 
 DRAFTED = "vllm:spec_decode_num_accepted_tokens_total"
+HELD = (*POOLS, *QUEUES, "specstream:state_used_bytes")
+# It is its own draft model, as the plain one is. Its states leave about as little room for KV.
+HYBRID = dict.fromkeys(("model", "draft_model"), TINY.with_name("qwen3_5"))
+HYBRID_ROOM = {"max_num_seqs": 4, "device_kv_bytes": 1_900_000, "host_kv_bytes": "4MiB"}
 KILLS, SAMPLES = 8, 40
 SAMPLING: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -98,8 +102,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=4)
+    parser.add_argument("--hybrid", action="store_true", help="serve a model with recurrent layers")
     arguments = parser.parse_args()
-    with loopback.serving(OPTIONS | {"draft_placement": "process", "widths": 4, "draft_timeout": 1}) as port:
+    options = OPTIONS | {"draft_placement": "process", "widths": 4, "draft_timeout": 1}
+    with loopback.serving(options | HYBRID | HYBRID_ROOM if arguments.hybrid else options) as port:
         before = loopback.metrics(port)
         found = asyncio.run(soak(port, arguments.clients, 60 * arguments.minutes))
         time.sleep(10)  # for the last cancellations
@@ -109,10 +115,11 @@ def main() -> int:
         "no_error_or_change": set(found["outcomes"]) == {"completed", "disconnected", "refused"},
         "the_draft_came_back_each_time": len(set(drafted)) == KILLS + 1,
         "history_was_streamed": after["specstream:streamed_bytes_total"] > 0,
-        "pools_at_baseline": all(after[name] == before[name] for name in POOLS + QUEUES),
+        "prefixes_were_reused": after["vllm:prefix_cache_hits_total"] > 0,
+        "pools_at_baseline": all(after[name] == before[name] for name in HELD),
         "flat_memory": max(memory[-quarter:]) - statistics.median(memory[quarter : 2 * quarter]) <= MOST_GROWTH_MIB,
     }
-    left = {name: after[name] - before[name] for name in POOLS + QUEUES}
+    left = {name: after[name] - before[name] for name in HELD}
     print(json.dumps(found | {"left_over": left} | verdicts))
     return int(not all(verdicts.values()))
 
