@@ -18,7 +18,7 @@ from offload.store import KVStore
 class KVCache:
     def __init__(self, store: KVStore, tiering: Tiering, chunk_store: ChunkStore | None = None) -> None:
         self._store = store
-        self._state = getattr(store, "state", None)
+        self._state = store.state
         self._chunk_store = chunk_store
         self.tiering = tiering
         self.layout = store.layout
