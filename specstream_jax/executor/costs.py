@@ -15,10 +15,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from checkpoints_convert import Experts, ModelConfig, Schemes
 from specstream_jax.core import checks
 from specstream_jax.executor.shapes import ExecutorShape
 
 VERSION = 1  # a part of each file's name, so a file of another version is never read
+
+_LAST_FIELDS: dict[type, str] = {ModelConfig: "schemes", Experts: "normalize", Schemes: "layers"}  # as of version 1
 
 Costs = TypeVar("Costs", "PassCosts", "LinkCost")
 
@@ -126,4 +129,24 @@ def _fingerprint(shape: ExecutorShape) -> str:
     model = shape.model
     machine = (model.devices.mesh.devices[0].device_kind, model.devices.count, platform.machine(), os.cpu_count())
     programs = (shape.backend, shape.program_set, shape.layout.chunk_tokens, shape.layout.packs)
-    return digest((machine, model.config, model.dtype, programs))
+    return digest((machine, _Stable(model.config), model.dtype, programs))
+
+
+@dataclass(repr=False)
+class _Stable:
+    """Its repr omits later fields that are at their defaults, so that a new feature renames no other model's table."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        kind = type(self.value)
+        if kind not in _LAST_FIELDS:
+            return repr(self.value)
+        parts = []
+        is_later = False
+        for field in dataclasses.fields(self.value):
+            value = getattr(self.value, field.name)
+            if not is_later or value != field.default:
+                parts.append(f"{field.name}={_Stable(value)!r}")
+            is_later |= field.name == _LAST_FIELDS[kind]
+        return f"{kind.__name__}({', '.join(parts)})"
