@@ -311,3 +311,29 @@ def test_asking_for_a_head_that_is_not_there_is_refused():
 def test_options_that_contradict_the_drafter_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Options(model="any", **options)
+
+
+@pytest.mark.slow
+def test_the_default_drafter_chooses_its_widths_and_starts_over_after_an_interrupt():
+    expected = tiny.expected(MOE.name)
+    params = SamplingParams(max_tokens=24, temperature=0, logprobs=0)
+    with tiny.load(MOE, LAYERWISE, **tiny.OFFLOADED | {"drafter": "auto", "device_kv_bytes": "4MB"}) as llm:
+        engine = engine_of(llm)
+        assert len(engine.widths.widths) > 1
+        stream = llm.stream(expected["prompt_ids"], params)
+        deltas = [next(stream)]
+        # By then the device has committed the round's state, and the request has not taken its tokens.
+        with (
+            mock.patch.object(engine.scheduler, "update", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            engine.step()
+        results = llm.generate([expected["prompt_ids"]] * 2, params)
+        deltas += stream
+        assert [token for delta in deltas for token in delta.token_ids] == expected["greedy_ids"]
+        for result in results:
+            assert result.token_ids == expected["greedy_ids"]
+            np.testing.assert_allclose(result.logprobs, expected["greedy_logprobs"], atol=1e-3)
+        assert llm.stats().draft_tokens > 0
+        [head] = engine.drafter.executors
+        assert (engine.executor.cache.slots.used, head.cache.pages.used) == (0, 0)
