@@ -121,21 +121,32 @@ class ReplyParser:
         filler = END_THINK if self._format.may_end_thought else self._format.separator.strip()
         if piece == self._format.opening and may_call:
             self._begin_call()
+        elif self._is_bare_start(piece) and self._at_line_start():
+            self._begin_call(bare=True)
+            self._take(piece)
         elif piece == filler and self.whole_calls and self._after_tag:
             self._skip_markup(self._read)
         else:
             self._add_content(piece, hold_blanks=self._find_calls)
 
-    def _begin_call(self) -> None:
-        self._call = OpenCall(self._format, self._tools.functions)
+    def _is_bare_start(self, piece: str) -> bool:
+        """A grammar starts at the opening, so a call without one would escape it."""
+        return piece == self._format.bare_start and self._find_calls and not self._tools.constrains
+
+    def _at_line_start(self) -> bool:
+        return self._after_tag or not self._has_content or any("\n" in blanks for blanks in self._blanks)
+
+    def _begin_call(self, bare: bool = False) -> None:
+        self._call = OpenCall(self._format, self._tools.functions, bare)
         self._call_start = len(self._parts)
 
     def _go_on_calling(self, call: OpenCall, piece: str) -> None:
         tagged = bool(self._format.closing)
         at_tag = tagged and not call.in_value
+        next_begins = piece == self._format.opening or (call.whole and self._is_bare_start(piece))
         if at_tag and piece == self._format.closing:
             self._end_call(call, piece, self._read)
-        elif (at_tag and piece == self._format.opening) or (self._in_thought and piece == END_THINK):
+        elif (at_tag and next_begins) or (self._in_thought and piece == END_THINK):
             self._end_call(call, "", self._read - len(piece))
             self._take(piece)
         else:
@@ -167,7 +178,7 @@ class ReplyParser:
         elif in_thought and piece == END_THINK:
             self.thinking = Thinking.OVER
         else:
-            if in_thought or piece == self._format.opening:
+            if in_thought or piece == self._format.opening or self._is_bare_start(piece):
                 self._count_as_thought(calls)
             else:
                 self._count_as_calls(calls)
@@ -243,6 +254,8 @@ def _tag_patterns(call_format: CallFormat) -> tuple[re.Pattern[str], re.Pattern[
     """For any tag, and for the start of one at the end of a text."""
     ends = [call_format.closing] if call_format.closing else ["}", call_format.separator.strip()]
     tags = [THINK, END_THINK, call_format.opening, *ends]
+    if call_format.bare_start:
+        tags.append(call_format.bare_start)
     return re.compile(f"({'|'.join(map(re.escape, tags))})"), re.compile(beginnings(*tags) + r"\Z")
 
 

@@ -1,5 +1,6 @@
 """Arguments whose strings have no quotes, so that only the tool's schema tells 10 from "10"."""
 
+import ast
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -119,11 +120,20 @@ class BareValue:
         """What does not fit the schema is still passed on, for the tool to say what is wrong."""
         trimmed = text.strip()
         try:
-            value = json.loads(PYTHON_WORDS.get(trimmed, trimmed), strict=False)
+            value = self._read(trimmed)
             spelled = json.dumps(value, ensure_ascii=False, allow_nan=False)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
             return None
         if "string" not in self._kinds.types:
             return spelled
         fits = _type_of(value) in self._kinds.types - {"string"}
         return spelled if fits and text == trimmed and text not in self._kinds.strings else None
+
+    def _read(self, text: str) -> Any:
+        """Models that write `True` and `None` also write lists and objects as Python does."""
+        try:
+            return json.loads(PYTHON_WORDS.get(text, text), strict=False)
+        except ValueError:
+            if "string" in self._kinds.types or not text.startswith(("[", "{")):
+                raise
+            return ast.literal_eval(text)

@@ -64,6 +64,7 @@ class CallFormat:
     reader: Callable[[Functions], CallReader]
     grammar: Callable[[str, ArgumentRules], str]  # the Lark for a call of this function, from after the opening
     may_end_thought: bool = False  # whether its models call before they close a thought
+    bare_start: str = ""  # how a call starts if its model leaves out the opening
 
 
 def literal(text: str) -> str:

@@ -1,7 +1,7 @@
 """A call that a model is still writing."""
 
 from specstream_jax.text.calls import FORMATS
-from specstream_jax.text.calls.interface import CallFormat, CallPart, Functions, MalformedCallError
+from specstream_jax.text.calls.interface import CallFormat, CallPart, Functions, MalformedCallError, ToolCall
 
 
 class OpenCall:
@@ -10,9 +10,11 @@ class OpenCall:
     Their first characters differ, so only one reader gives anything.
     """
 
-    def __init__(self, call_format: CallFormat, functions: Functions) -> None:
+    def __init__(self, call_format: CallFormat, functions: Functions, bare: bool = False) -> None:
+        """A `bare` call has no opening, so only an offered function's name tells it from text."""
+        self._names = functions.keys() if bare else None
         self._readers = [each.reader(functions) for each in FORMATS if each.opening == call_format.opening]
-        self._pieces = [call_format.opening]
+        self._pieces = [] if bare else [call_format.opening]
 
     @property
     def broken(self) -> bool:
@@ -34,6 +36,9 @@ class OpenCall:
                 parts += list(reader.read(text))
             except MalformedCallError:
                 self._readers.remove(reader)
+        if any(map(self._is_unknown, parts)):
+            self._readers = []
+            return []
         return parts
 
     def close(self, end_tag: str) -> list[CallPart]:
@@ -46,3 +51,6 @@ class OpenCall:
 
     def text(self) -> str:
         return "".join(self._pieces)
+
+    def _is_unknown(self, part: CallPart) -> bool:
+        return self._names is not None and isinstance(part, ToolCall) and part.name not in self._names

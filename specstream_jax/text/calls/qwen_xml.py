@@ -118,4 +118,5 @@ QWEN_XML = CallFormat(
     reader=_Reader,
     grammar=_grammar,
     may_end_thought=True,
+    bare_start=_FUNCTION,
 )

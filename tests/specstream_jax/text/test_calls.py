@@ -16,6 +16,7 @@ from tests.specstream_jax.text.replies import parse, xml_call
 STRING = {"type": "string"}
 NULLABLE = {"anyOf": [STRING, {"type": "null"}]}
 CALL = xml_call("f", s="x")
+UNOPENED = CALL.removeprefix("<tool_call>\n")
 PARSED = ToolCall("f", '{"s": "x"}')
 BARE = '{"name": "f", "parameters": {"s": "x"}}'
 ACTION = f"<|action_start|><|plugin|>\n{BARE}<|action_end|>"
@@ -40,6 +41,9 @@ def rule(call_format=QWEN_XML, schema=STRING, parallel=True):
         ({"type": "boolean"}, "false", False),
         ({"type": "array"}, '["</parameter><parameter=t>",\n 1]', ["</parameter><parameter=t>", 1]),
         ({"type": "object"}, '{"a": null}', {"a": None}),
+        ({"type": "object"}, "{'a': [True, None]}", {"a": [True, None]}),
+        *(({"type": "array"}, text, text) for text in ("[a, b]", "['a'", "[{1}]", "[" * 300 + "''" + "]" * 300)),
+        ({"type": ["string", "array"]}, "['a']", "['a']"),
         (NULLABLE, "None", None),
         (NULLABLE, "null", None),
         (NULLABLE, "12", "12"),
@@ -69,6 +73,10 @@ def test_the_schema_types_a_value(schema, text, value):
         (QWEN_XML, f"<tool_call>{BARE}</tool_call>", [PARSED]),
         (QWEN_XML, CALL[:40], [CALL[:40]]),
         (QWEN_XML, CALL.replace("</function>", "") + CALL, [CALL.replace("</function>", ""), PARSED]),
+        (QWEN_XML, f"So.\n\n{UNOPENED}\n{CALL}", ["So.", PARSED, PARSED]),
+        (QWEN_XML, UNOPENED.removesuffix("</tool_call>") * 2, [PARSED, PARSED]),
+        (QWEN_XML, f"Write {UNOPENED}", [f"Write {UNOPENED}"]),
+        (QWEN_XML, UNOPENED.replace("=f>", "=g>"), [UNOPENED.replace("=f>", "=g>")]),
         (HERMES, CALL, [PARSED]),
         (INTERNLM, f"So.{ACTION}{ACTION}", ["So.", PARSED, PARSED]),
         (
@@ -94,6 +102,7 @@ def test_parts(call_format, text, parts):
         (f"Hm.\n{CALL}\n{CALL}\n</think>\n\n", [Reasoning("Hm."), PARSED, PARSED]),
         (f"Hm.\n{CALL}\n</think>\n\nWait.", [Reasoning("Hm."), PARSED, "Wait."]),
         (f"Hm.\n{CALL}\n</think>\n\n{CALL}", [Reasoning(f"Hm.\n{CALL}"), PARSED]),
+        (f"Hm.\n{CALL}\n</think>\n\n{UNOPENED}", [Reasoning(f"Hm.\n{CALL}"), PARSED]),
         (f"Hm.\n{CALL}\nNo.</think>Yes.", [Reasoning(f"Hm.\n{CALL}\nNo."), "Yes."]),
         ("Use <tool_call></think>Yes.", [Reasoning("Use <tool_call>"), "Yes."]),
         (f"{CALL[:39]}</think>Yes.", [Reasoning(CALL[:38]), "Yes."]),
@@ -102,6 +111,10 @@ def test_parts(call_format, text, parts):
 )
 def test_a_call_in_a_thought_counts_if_it_ends_the_thought(text, parts):
     assert parse([text], Thinking.OPEN, tools=rule()) == parse(text, Thinking.OPEN, tools=rule()) == parts
+
+
+def test_a_call_that_no_grammar_held_to_its_strict_schema_is_text():
+    assert parse(UNOPENED, tools=rule()._replace(strict=frozenset("f"))) == [UNOPENED]
 
 
 def test_without_parallel_calls_the_first_whole_one_counts():
@@ -135,7 +148,7 @@ def test_an_answer_in_json_is_not_held_back():
 
 
 XML_PIECES = ["<tool_call>", "<function=f>", "<parameter=s>", "</parameter>", "</function>", "</tool_call>"]
-PIECES = [*XML_PIECES, CALL, CALL[:39], BARE, BARE[:-4], ACTION, "</think>", *'\n\n <{};"a', "null"]
+PIECES = [*XML_PIECES, CALL, UNOPENED, CALL[:39], BARE, BARE[:-4], ACTION, "</think>", *'\n\n <{};"a', "null"]
 
 
 @given(st.lists(st.sampled_from(PIECES)), st.sampled_from(Thinking), st.sampled_from([QWEN_XML, INTERNLM, LLAMA3]))
