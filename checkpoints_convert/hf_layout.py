@@ -11,13 +11,16 @@ from checkpoints_convert.families import FAMILIES, Fused
 from checkpoints_convert.quantised.reading import Module
 from checkpoints_convert.shapes import Shape, layer_shapes, mtp_shapes, shared_shapes
 
-VISION_PREFIX = "model.visual."
 MTP_PREFIX = "mtp."
 MTP_LAYER_PREFIX = "mtp.layers.0."
 EXPERT_MATRICES = ("gate", "up", "down")
 
 _FLAT = "model."
 _NESTED = "model.language_model."
+# Some releases of transformers 5 repeat "language_model." as they save, and put it before the vision tower's names too.
+_ANY_PREFIX = re.compile(r"model\.(language_model\.)*")
+_DECODER_PREFIX = re.compile(rf"{_ANY_PREFIX.pattern}(?=layers\.)")
+_VISION_PREFIX = re.compile(rf"{_ANY_PREFIX.pattern}visual\.")
 _MTP_NAMES = {
     "fc": "mtp.fc.weight",
     "embedding_norm": "mtp.pre_fc_norm_embedding.weight",
@@ -40,12 +43,15 @@ class Layout:
     @classmethod
     def of(cls, config: ModelConfig, names: Iterable[str] | None) -> "Layout":
         """Releases with and without a vision tower use either prefix, so the `names` decide if they are known."""
-        nested = FAMILIES[config.family].nested if names is None else any(name.startswith(_NESTED) for name in names)
-        return cls(config, _NESTED if nested else _FLAT)
+        if names is None:
+            return cls(config, _NESTED if FAMILIES[config.family].nested else _FLAT)
+        prefixes = {found[0] for found in map(_DECODER_PREFIX.match, names) if found}
+        return cls(config, max(prefixes, key=len, default=_FLAT))
 
     def renamed(self, name: str) -> str:
-        """A tensor's name under either prefix, as this checkpoint has it."""
-        return re.sub(r"^model\.(language_model\.|(?!visual\.))", self.prefix, name)
+        """A tensor's name under any prefix, as this checkpoint has it."""
+        prefix = _ANY_PREFIX.match(name)
+        return self.prefix + name[prefix.end() :] if prefix and not is_vision(name) else name
 
     def shared_name(self, name: str) -> str:
         return self.renamed(FAMILIES[self.config.family].shared_names[name])
@@ -70,6 +76,10 @@ class Layout:
     def mtp(self) -> dict[str, Place]:
         ends = {name: Place(Module(_MTP_NAMES[name], shape)) for name, shape in mtp_shapes(self.config).items()}
         return _layer_places(self.config.mtp_config(), 0, MTP_LAYER_PREFIX) | ends
+
+
+def is_vision(name: str) -> bool:
+    return bool(_VISION_PREFIX.match(name))
 
 
 def holds_mtp(config: ModelConfig, names: Iterable[str]) -> bool:

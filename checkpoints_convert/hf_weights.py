@@ -14,11 +14,11 @@ from checkpoints_convert.hf_config import declared_dtype, read_settings
 from checkpoints_convert.hf_layout import (
     EXPERT_MATRICES,
     MTP_LAYER_PREFIX,
-    VISION_PREFIX,
     Layout,
     Place,
     expert_module,
     holds_mtp,
+    is_vision,
 )
 from checkpoints_convert.quantised.formats import CONFIG_KEYS, declared_schemes, read_format
 from checkpoints_convert.quantised.matrix import QuantisedMatrix, Tensor, dequantised
@@ -177,7 +177,7 @@ class HuggingFaceWeights:
             is_zero_bias = name.endswith(".bias") and self._pool.tensors[name].is_all_zero()  # as old GPTQ wrote
             if is_zero_bias or name.endswith(_ACTIVATION_SCALES) or name.rpartition(".")[2] in _KV_SCALES:
                 self._pool.pass_over(name)
-        self._pool.pass_over(*(name for name in self._pool.tensors if name.startswith(VISION_PREFIX)))
+        self._pool.pass_over(*filter(is_vision, self._pool.tensors))
         self._pool.refuse_unused(("model.", self._layout.shared_name("head").removesuffix("weight")))
 
 

@@ -49,7 +49,7 @@ def write_side_files(config: ModelConfig, files: Mapping[str, bytes], folder: Pa
             (folder / name).write_bytes(data)
     # Last, because nothing opens a folder without it.
     changes = {"dtype": dtype or config.dtype, "tie_word_embeddings": config.tied_embeddings}
-    settings = _without_storage_keys(json.loads(files[CONFIG_FILE])) | changes
+    settings: dict[str, Any] = _without_storage_keys(json.loads(files[CONFIG_FILE])) | changes
     if FAMILIES[config.family].nested and settings.get(TEXT_KEY):
         settings[TEXT_KEY] = _without_storage_keys(settings[TEXT_KEY]) | changes
     (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")

@@ -110,6 +110,18 @@ def test_the_text_form_is_the_same_model(tmp_path, name, prefix):
     assert_same_weights(text, nested)
 
 
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_the_names_that_transformers_5_5_saved(tmp_path, repeats):
+    def saved(key):
+        key = key.replace("language_model.", "language_model." * repeats)
+        return key.replace("model.visual.", "model.language_model.visual.")
+
+    tensors = {saved(key): tensor for key, tensor in tensors_of("qwen3_5").items()}
+    assert any("language_model.visual" in key for key in tensors)
+    write_shards(copy_tiny("qwen3_5", tmp_path), tensors)
+    assert_same_weights(open_checkpoint(tmp_path), open_checkpoint(TINY / "qwen3_5"))
+
+
 @pytest.mark.parametrize(("lost", "message"), [("mtp.", "lacks its family's MTP head"), ("mtp.fc", "mtp.fc.weight")])
 def test_a_model_that_lost_its_head_opens_without(tmp_path, caplog, lost, message):
     folder = copy_tiny("qwen3_5", tmp_path / "model")
