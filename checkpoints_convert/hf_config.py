@@ -48,7 +48,7 @@ def read_config(
     stored_as = read_format(Path(folder), settings, config.dtype)
     if stored_as is None:
         return config
-    return replace(config, schemes=declared_schemes(stored_as, Layout.of(config, tensor_names)))
+    return replace(config, schemes=declared_schemes(stored_as, Layout.of(config, tensor_names), tensor_names))
 
 
 def read_settings(folder: Path) -> Settings:

@@ -8,13 +8,14 @@ from checkpoints_convert.quantised.awq import Awq
 from checkpoints_convert.quantised.compressed_tensors import CompressedTensors
 from checkpoints_convert.quantised.fp8 import Fp8
 from checkpoints_convert.quantised.gptq import Gptq
-from checkpoints_convert.quantised.reading import REMEDY, Format
+from checkpoints_convert.quantised.reading import REMEDY, Format, Module
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
 from checkpoints_convert.settings import Settings
 from checkpoints_convert.shapes import MATRICES
 
 GPTQ_FILE = "quantize_config.json"  # where early GPTQ releases keep their settings
 CONFIG_KEYS = ("quantization_config", "compression_config")
+_PLAIN_ENDINGS = (".weight", ".bias", "_proj")  # The last is that of stacked experts.
 _MODELOPT_FILE = "hf_quant_config.json"
 FORMAT_FILES = (GPTQ_FILE, _MODELOPT_FILE)  # all that `read_format` opens
 
@@ -32,9 +33,18 @@ def read_format(folder: Path, settings: Settings, dtype: str) -> Format | None:
     return None
 
 
-def declared_schemes(stored_as: Format, layout: Layout) -> Schemes | None:
+def declared_schemes(stored_as: Format, layout: Layout, tensor_names: Collection[str] | None = None) -> Schemes | None:
+    """Skip lists omit modules or spell them otherwise, so `tensor_names` overrule them if they are known."""
+    with_scales = {name.rpartition(".")[0] for name in tensor_names or () if not name.endswith(_PLAIN_ENDINGS)}
+
+    def may_be_quantised(module: Module) -> bool:
+        stack = module.name.partition(".experts.")[0] + ".experts"
+        return tensor_names is None or module.name in with_scales or stack in with_scales
+
     def declared(places: Mapping[str, Place], names: Collection[str]) -> dict[str, Scheme]:
-        modules = {name: place.module for name, place in places.items() if name in names}
+        modules = {
+            name: place.module for name, place in places.items() if name in names and may_be_quantised(place.module)
+        }
         return {name: scheme for name, module in modules.items() if (scheme := stored_as.declared(module))}
 
     shared = declared(layout.shared(), ("embedding", "head"))

@@ -202,6 +202,7 @@ def test_the_tensors_decide_what_is_quantised(tmp_path, name, quantised):
     write_tensors(copy_tiny(name, tmp_path / "wide"), widened)
     small = open_checkpoint(tmp_path / "fp8")
     assert_as_described(small)
+    assert read_config(tmp_path / "fp8") == small.config  # which a plan uses
     assert ("z" in small.config.layer_schemes(0)) == (name != "qwen3_5")
     assert bool(small.config.mtp_schemes()) == (name == "qwen3_5_moe")
     for found, wanted in zip(layers_and_head(small), layers_and_head(open_checkpoint(tmp_path / "wide")), strict=True):
@@ -211,7 +212,8 @@ def test_the_tensors_decide_what_is_quantised(tmp_path, name, quantised):
 
 def test_quantisation_settings_may_lie_in_text_config(tmp_path):
     settings = {"quant_method": "awq", "group_size": 16, "modules_to_not_convert": ["linear_attn", "mtp"]}
-    config = read_config(with_text_config(tmp_path, "qwen3_5", quantization_config=settings))
+    (with_text_config(tmp_path, "qwen3_5", quantization_config=settings) / "model.safetensors").unlink()
+    config = read_config(tmp_path)
     assert config.layer_schemes(0).keys() == {"gate", "up", "down"}
     assert config.layer_schemes(3).keys() == {"q", "q_gate", "k", "v", "o", "gate", "up", "down"}
     assert config.mtp_schemes() == {}
