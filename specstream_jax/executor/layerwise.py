@@ -122,7 +122,8 @@ class LayerwisePrograms(Halves):
             name = "recurrent layer" + (f" of form {number}" if (number := seen.index(weights)) else "")
             return self._program(name, recurrent, (*results, weights, specs.metadata), results, donate=(0, 1))
 
-        return {form: list(map(program, layer.get("recurrent", ()))) for form, layer in specs.forms.items()}
+        forms: dict[int, Layer] = dict(specs.forms)
+        return {form: list(map(program, layer.get("recurrent", ()))) for form, layer in forms.items()}
 
 
 class LayerwiseStack(Stack):
