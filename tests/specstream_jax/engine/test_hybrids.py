@@ -239,3 +239,18 @@ def test_with_experts_converted_and_on_two_devices(tmp_path):
     with tiny.load(convert(tiny.TINY / EXPERTS, tmp_path / "converted"), CPU, **options) as llm:
         stats = check_recorded(llm, EXPERTS)
     assert stats.streamed_bytes > 0 and 2.5 < stats.accept_length <= 3
+
+
+@pytest.mark.slow
+def test_with_experts_under_each_drafter():
+    folder = tiny.TINY / EXPERTS
+    options = OFFLOADED | {"draft_model": folder, "drafter": "self", "widths": 4, "draft_copy_bits": 16}
+    least_accepted = {"none": 1, "suffix": 1, "chain": 3.5, "tree": 1.5, "self on suffix": 3.5, "self on chain": 3.5}
+    with tiny.load(folder, CPU, **options) as llm:
+        engine = engine_of(llm)
+        [draft] = engine.drafter.executors
+        for name, least in least_accepted.items():
+            engine.drafter = make_drafter(name, engine.executor, draft, plain=None)
+            llm.reset_stats()
+            stats = check_recorded(llm, EXPERTS)
+            assert stats.streamed_bytes > 0 and stats.accept_length >= least, name
