@@ -12,6 +12,7 @@ from specstream_jax.core.sizes import parse_bytes
 
 MAX_WIDTH = 64
 _USUAL_REQUESTS = 64
+_DISK_BLOCK_BYTES = 4096
 DRAFTERS = ("auto", "none", "model", "mtp", "suffix", "self", "streams")
 QUANTISATIONS = ("int4", "int8", "fp8")
 
@@ -28,6 +29,22 @@ def _text(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise checks.invalid(name, value, "a name or a path")
     return os.fspath(value)
+
+
+def _folder(name: str, value: Any) -> str:
+    """Absolute, so that it is the same folder after a change of directory."""
+    path = _text(name, value)
+    if "://" in path or "\0" in path:
+        raise checks.invalid(name, value, "the path of a folder on this machine")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _disk_bytes(name: str, value: Any) -> int:
+    """A 0 that meant "no cap", or a 100 that meant gigabytes, would evict all that the folder holds."""
+    size = parse_bytes(name, value)
+    if size < _DISK_BLOCK_BYTES:
+        raise checks.invalid(name, value, "a size of at least 4KiB, such as 100GB")
+    return size
 
 
 def _count(name: str, value: Any) -> int:
@@ -117,6 +134,15 @@ class Options:
         None, "KV budget in pinned host memory. By default from the free memory.", parse_bytes
     )
     prefix_cache: bool = checks.field(True, "Reuse the KV of prefixes that other requests computed.", checks.boolean)
+    disk_kv_dir: str | None = checks.field(
+        None, "A folder that keeps the prefix cache from one run to the next. By default nothing is written.", _folder
+    )
+    disk_kv_bytes: int | None = checks.field(
+        None,
+        "Most that the KV of all models may take in that folder, such as 200GB. By default what leaves the disk a "
+        "safe margin.",
+        _disk_bytes,
+    )
     pack_history: bool | None = checks.field(
         None, "Store and move offloaded history at 12 bits for 16, without loss. By default on a GPU.", checks.boolean
     )
@@ -195,6 +221,12 @@ class Options:
         checks.check_fields(self)
         if self.model is None:
             raise ValueError("No model was given. Set model to a hub name, such as Qwen/Qwen3-8B, or to a folder.")
+        if self.disk_kv_dir and not self.prefix_cache:
+            raise ValueError(
+                "disk_kv_dir keeps the prefix cache on disk, and prefix_cache is off. Leave out one of them."
+            )
+        if self.disk_kv_bytes and not self.disk_kv_dir:
+            raise ValueError("disk_kv_bytes caps a folder, and none was given. Set disk_kv_dir.")
         if self.draft_placement == "remote" and self.draft_address is None:
             raise ValueError("draft_placement=remote needs a server to draft. Set draft_address.")
         if self.placement != "remote" and self.draft_model is None:
