@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from specstream_jax.models import inventory
 from specstream_jax.models.cuts import Inventory, Tensors, Weight
 from specstream_jax.models.packing import layout_of, packed
 from specstream_jax.models.sharded_config import ShardedConfig
+
+if TYPE_CHECKING:
+    from specstream_jax.models.digest import WeightDigest
 
 # By name: an array, a `Packed` matrix, or a tuple of the matrices that could not be fused. Specs have the same tree.
 Named = dict[str, Any]
@@ -66,30 +69,36 @@ def host_weight_bytes(model: ShardedConfig) -> int:
     return model.devices.count * spec_bytes(_specs(model, inventory.shared(model)), "pinned_host")
 
 
-def load_weights(model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
+def load_weights(
+    model: ShardedConfig, checkpoint: Checkpoint, label: str, digest: "WeightDigest | None" = None
+) -> Weights:
     """The host holds one layer at a time."""
-    weights = Weights(load_shared(model, checkpoint), [])
+    weights = Weights(load_shared(model, checkpoint, digest), [])
     for block, layers in enumerate(model.config.blocks):
-        weights.layers.append(load_layer(model, checkpoint, block))
+        weights.layers.append(load_layer(model, checkpoint, block, digest))
         report_progress(f"Loading {label}", layers.stop, model.config.layers, "layer")
     return weights
 
 
-def load_mtp_weights(head: ShardedConfig, checkpoint: Checkpoint, target: Weights) -> Weights:
+def load_mtp_weights(
+    head: ShardedConfig, checkpoint: Checkpoint, target: Weights, digest: "WeightDigest | None" = None
+) -> Weights:
     """Its embedding and its output matrix are the target's own arrays."""
     tensors = checkpoint.read_mtp() | {"target_norm": np.asarray(target.shared["final_norm"])}
     borrowed = {name: target.shared[name] for name in inventory.tables(head)}
-    shared = _place(head, inventory.shared(head), tensors) | borrowed
-    return Weights(shared, [_place(head, inventory.layer(head, 0), tensors)])
+    shared = _place(head, inventory.shared(head), tensors, digest) | borrowed
+    return Weights(shared, [_place(head, inventory.layer(head, 0), tensors, digest)])
 
 
-def load_shared(model: ShardedConfig, checkpoint: Checkpoint) -> Named:
-    return _place(model, inventory.shared(model), checkpoint.read_shared())
+def load_shared(model: ShardedConfig, checkpoint: Checkpoint, digest: "WeightDigest | None" = None) -> Named:
+    return _place(model, inventory.shared(model), checkpoint.read_shared(), digest)
 
 
-def load_layer(model: ShardedConfig, checkpoint: Checkpoint, block: int) -> Named:
+def load_layer(model: ShardedConfig, checkpoint: Checkpoint, block: int, digest: "WeightDigest | None" = None) -> Named:
     layers = model.config.blocks[block]
-    return _block([_place(model, inventory.layer(model, index), checkpoint.read_layer(index)) for index in layers])
+    return _block(
+        [_place(model, inventory.layer(model, index), checkpoint.read_layer(index), digest) for index in layers]
+    )
 
 
 def read_plain_layer(model: ShardedConfig, checkpoint: Checkpoint, index: int) -> dict[str, np.ndarray]:
@@ -130,12 +139,15 @@ def _dtype(model: ShardedConfig, weight: Weight) -> np.dtype:
     return jnp.dtype("float32" if weight.float32 or holds_scales else model.dtype)
 
 
-def _place(model: ShardedConfig, weights: Inventory, tensors: Tensors) -> Named:
+def _place(model: ShardedConfig, weights: Inventory, tensors: Tensors, digest: "WeightDigest | None" = None) -> Named:
     """Each piece goes straight to its device: no device ever holds a whole matrix."""
 
     def piece(weight: Weight, index: int, device: jax.Device) -> Any:
         where = SingleDeviceSharding(device, memory_kind="pinned_host" if weight.host else "device")
-        return jax.device_put(_prepared(model, weight, weight.cut(tensors, index)), where)
+        prepared = _prepared(model, weight, weight.cut(tensors, index))
+        if digest:  # of this copy, since the file may change between two reads
+            digest.add(prepared)
+        return jax.device_put(prepared, where)
 
     def joined(spec: Spec, *pieces: jax.Array) -> jax.Array:
         return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, list(pieces))
