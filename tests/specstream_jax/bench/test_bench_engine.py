@@ -113,6 +113,7 @@ def test_order_of_copies_and_attention_for_two_requests_of_five_chunks(compariso
     assert f"end {two_layers}" in comparison[2][mode]
 
 
+@pytest.mark.slow
 def test_the_baselines_give_the_same_tokens_under_a_cpus_programs(tmp_path):
     report = bench(tmp_path, *MODELS, *WORKLOAD, "--modes=k3,k2,k1,sd_offload", "--max_concurrency=2")
     assert report["same_tokens"] is True and report["notes"] == []

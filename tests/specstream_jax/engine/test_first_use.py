@@ -250,7 +250,7 @@ def test_a_drafts_own_process_checks_before_its_weights_load(tmp_path, monkeypat
     monkeypatch.setattr(first_use, "compare", lambda problems, _: [Outcome(None, "is wrong")] * len(problems))
     monkeypatch.setattr("specstream_jax.models.weights._place", lambda *_: pytest.fail("weights were loaded"))
     with pytest.raises(KernelError, match="is wrong"):
-        worker_process._serve(Options(model=str(QWEN3), **RESIDENT), tmp_path, None)
+        worker_process._serve(Options(model=str(QWEN3), **RESIDENT), tmp_path, None, snapshots=0)
 
 
 def test_the_xla_backend_is_not_checked(folder):

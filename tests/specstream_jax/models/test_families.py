@@ -37,6 +37,7 @@ def check(name, model=None, program_set=None, **options):
         return llm.stats()
 
 
+@pytest.mark.slow
 def test_qwen3_through_the_pallas_kernel():
     check("qwen3", attention_backend="pallas", program_set=tiny.small_gpu(buckets=(32,)))
 

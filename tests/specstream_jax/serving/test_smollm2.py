@@ -3,10 +3,12 @@
 import json
 
 import jsonschema
+import pytest
 
 from tests.specstream_jax.serving.servers import FORMAT, SCHEMA, serving
 
 
+@pytest.mark.slow
 def test_smollm2_with_a_draft_writes_valid_json(test_data, tmp_path):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     flags = {"draft_model": model, "widths": 4, "max_context": 128, "device_kv_bytes": "10MiB", "host_kv_bytes": 0}
