@@ -30,7 +30,9 @@ py_library(
         ":pallas_kernels",
         "@pypi//jax",
         "@pypi//jaxtyping",
+        "@pypi//ml_dtypes",
         "@pypi//numpy",
+        "@pypi//xxhash",
     ],
 )
 
