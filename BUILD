@@ -92,6 +92,7 @@ py_library(
         ":specstream_jax",
         "@pypi//absl_py",
         "@pypi//jax",
+        "@pypi//prompt_toolkit",
         "@pypi//tqdm",
     ],
 )

@@ -97,6 +97,17 @@ def showing_progress() -> Iterator[None]:
         logger.propagate = True
 
 
+@contextlib.contextmanager
+def warnings_only() -> Iterator[None]:
+    """While the user types."""
+    _console.clear()
+    _console.quiet = True
+    try:
+        yield
+    finally:
+        _console.quiet = False
+
+
 def write_stream(pieces: Iterator[str]) -> None:
     """Prints text as it comes, with no progress bars in between."""
     try:

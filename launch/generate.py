@@ -1,11 +1,12 @@
-"""Continue a prompt, or answer a file of requests."""
+"""Continue a prompt, answer a question about files, or answer a file of requests."""
 
 import contextlib
+import functools
 from pathlib import Path
 
 from absl import flags
 
-from launch import console, flag_sets
+from launch import console, documents, flag_sets
 from specstream_jax.core.options import Options
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.core.text_files import read_text
@@ -16,9 +17,10 @@ from specstream_jax.files.resuming import open_results
 def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define_fields(values, Options)
     flag_sets.define_fields(values, SamplingParams)
-    flag_sets.define(values, "prompt", None, "The text to continue.")
+    flag_sets.define(values, "prompt", None, "The text to continue, or the question about --document.")
     flag_sets.define(values, "prompt_file", None, "A file that holds the text to continue.")
     flag_sets.define(values, "chat", False, "Send the prompt as a user's message, through the chat template.", bool)
+    documents.define_flags(values)
     flag_sets.define_template_kwargs(values)
     flag_sets.define(values, "input", None, "JSON Lines of prompt, prompt_ids or messages, id and sampling fields.")
     flag_sets.define(values, "output", None, "For the results of --input, one JSON line each. A run resumes there.")
@@ -27,6 +29,11 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     options, params = flag_sets.options(values), flag_sets.sampling_params(values)
     template_kwargs = flag_sets.template_kwargs(values)
+    chat = bool(values.chat or values.document or values.system)
+    if values.input is not None and (values.document or values.system):
+        raise ValueError("--document and --system go with --prompt. With --input, put their text in each request.")
+    if values.document and values.prompt is None and values.prompt_file is None:
+        raise ValueError("--document needs a question. Add --prompt, or use `specstream chat`.")
     if sum(source is not None for source in (values.prompt, values.prompt_file, values.input)) != 1:
         raise ValueError("Give exactly one of --prompt, --prompt_file and --input.")
     if (values.input is None) != (values.output is None):
@@ -37,17 +44,21 @@ def run(values: flags.FlagValues) -> int:
     for name in ("logprobs", "prompt_logprobs"):
         if getattr(params, name) is not None:
             raise ValueError(f"--{name} has nowhere to go beside streamed text. Use --input and --output.")
-    if template_kwargs and not values.chat:
+    if template_kwargs and not chat:
         raise ValueError("--chat_template_kwargs needs the chat template. Add --chat.")
     prompt = values.prompt if values.prompt is not None else read_text(values.prompt_file)
     if not prompt:
         raise ValueError("The prompt is empty. Give at least one token.")
+    opening = documents.Opening(values, params, template_kwargs)
 
     from specstream_jax.api.llm_engine import LLMEngine
 
-    with contextlib.closing(LLMEngine(options)) as llm_engine:
-        maker, message = llm_engine.requests, [{"role": "user", "content": prompt}]
-        ids = maker.encode_chat(message, None, template_kwargs) if values.chat else maker.encode(prompt)
+    check = functools.partial(opening.check, question=prompt)
+    with contextlib.closing(LLMEngine(options, before_loading=check)) as llm_engine:
+        maker = llm_engine.requests
+        ids = maker.encode_chat(opening.ask(prompt), None, template_kwargs) if chat else maker.encode(prompt)
+        maker.make(ids, params)  # bad settings are refused before the long read
+        opening.read(llm_engine)
         request = maker.make(ids, params)
         console.write_stream(delta.text for delta in llm_engine.stream(request))
         console.say_speed(request.result(), llm_engine.engine.stats())

@@ -38,7 +38,9 @@ def small_world(tmp_path, monkeypatch):
     """A folder takes precedence over a hub name, so each model of the README is the tiny one here."""
     for name in set(re.findall(r"\b(?:Qwen|HuggingFaceTB)/[\w.-]+", PAGES[0].read_text())):
         tiny.add_byte_tokenizer(tiny.variant(tmp_path / name, torch_dtype="float32", max_position_embeddings=320))
-    (tmp_path / "report.txt").write_text("Sales rose.")
+    for name in ("report.txt", "LICENSE"):
+        (tmp_path / name).write_text("Sales rose.")
+    monkeypatch.setenv("HOME", str(tmp_path))  # for disk_kv_dir
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
     monkeypatch.setattr(program_set, "CPU", tiny.few_buckets())

@@ -5,11 +5,13 @@ import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 from specstream_jax.core import checks
 from specstream_jax.core.cuda_notices import import_jax_quietly
 from specstream_jax.core.options import Options
+from specstream_jax.core.request import Request
 from specstream_jax.core.results import Delta, Result, Stats
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.text.effort import with_effort
@@ -17,6 +19,7 @@ from specstream_jax.text.tools import ToolRule, tool_rule
 
 if TYPE_CHECKING:
     from specstream_jax.api.llm_engine import LLMEngine
+    from specstream_jax.api.prefixes import Prefilled
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -40,7 +43,12 @@ class LLM:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Result]:
         """Continues each prompt, text or token ids, and returns the results in the same order."""
-        return self._run(_as_batch(prompts, numbers.Number), sampling_params, self._llm_engine.requests.encode)
+        maker = self._llm_engine.requests
+
+        def make(prompt: Prompt, params: SamplingParams | None) -> Request:
+            return maker.make(maker.encode(prompt), params)
+
+        return self._run(_as_batch(prompts, numbers.Number), sampling_params, make)
 
     def chat(
         self,
@@ -58,11 +66,13 @@ class LLM:
         `reasoning_effort` takes OpenAI's values, from "none" to "max".
         """
         chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
+        maker = self._llm_engine.requests
+        rule = rule_for(tools, tool_choice)
 
-        def encode(conversation: Conversation) -> list[int]:
-            return self._llm_engine.requests.encode_chat(conversation, tools, chat_template_kwargs)
+        def make(conversation: Conversation, params: SamplingParams | None) -> Request:
+            return maker.make(maker.encode_chat(conversation, tools, chat_template_kwargs), params, rule)
 
-        return self._run(_as_batch(conversations, Mapping), sampling_params, encode, rule_for(tools, tool_choice))
+        return self._run(_as_batch(conversations, Mapping), sampling_params, make)
 
     def stream(
         self,
@@ -78,15 +88,41 @@ class LLM:
         chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
         requests = self._llm_engine.requests
         ids: list[int]
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        if _is_conversation(prompt, chat_template_kwargs, tools):
             ids = requests.encode_chat(prompt, tools, chat_template_kwargs)
-        elif chat_template_kwargs or tools:
-            raise ValueError(
-                "reasoning_effort, chat_template_kwargs and tools need a conversation. Pass a list of messages."
-            )
         else:
             ids = requests.encode(prompt)
         return self._stream(requests.make(ids, sampling_params, rule_for(tools, tool_choice)))
+
+    def prefill(
+        self,
+        prompts: Prompt | Conversation | Sequence[Prompt | Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+    ) -> list["Prefilled"]:
+        """Reads prompts or conversations into the prefix cache, so that later questions on them start at once.
+
+        Give it the keywords that the questions will have. Of `sampling_params`, only `cache_salt` counts.
+        """
+        from specstream_jax.api.prefixes import Prefilled, conversation_prefix, prompt_prefix, reading_request
+
+        chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
+        maker = self._llm_engine.requests
+        rule_for(tools, tool_choice)  # it is checked, but changes no prompt
+        if not self._llm_engine.reuses_prefixes:
+            remedy = "Raise host_kv_bytes" if self._llm_engine.options.prefix_cache else "Leave out prefix_cache=False"
+            raise ValueError(f"This LLM caches no prefix, so what prefill reads would be lost. {remedy}.")
+
+        def make(prompt: Any, params: SamplingParams | None) -> Request:
+            if _is_conversation(prompt, chat_template_kwargs, tools):
+                return reading_request(maker, conversation_prefix(maker, prompt, tools, chat_template_kwargs), params)
+            return reading_request(maker, prompt_prefix(maker, prompt), params)
+
+        return self._run(_as_batch(prompts, numbers.Number | Mapping), sampling_params, make, Prefilled.of)
 
     def warm_up(self) -> None:
         """Compiles every program now, rather than in the first call that may need it."""
@@ -125,22 +161,26 @@ class LLM:
         yield from self._llm_engine.stream(request)
 
     def _run(
-        self, prompts: list[Any], params: Params, encode: Callable[[Any], list[int]], tools: ToolRule | None = None
-    ) -> list[Result]:
+        self,
+        prompts: list[Any],
+        params: Params,
+        make: Callable[[Any, SamplingParams | None], Request],
+        result_of: Callable[[Request], Any] = Request.result,
+    ) -> list[Any]:
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"There are {len(each)} SamplingParams for {len(prompts)} prompts. Give one, or one each.")
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(self._llm_engine.requests.make(encode(prompt), own, tools))
+                requests.append(make(prompt, own))
             except ValueError as error:
                 if len(prompts) == 1:
                     raise
                 raise ValueError(f"Prompt {index}: {error}") from None
         with contextlib.closing(self._llm_engine.run(requests)) as ended:
             failed = [request for request in ended if request.error]
-        results: list[Any] = [None if request.error else request.result() for request in requests]
+        results: list[Any] = [None if request.error else result_of(request) for request in requests]
         if failed:
             cause = failed[0].error
             where = f"Prompt {requests.index(failed[0])}: " * (len(requests) > 1)
@@ -161,7 +201,17 @@ def rule_for(tools: Any, tool_choice: Any = None) -> ToolRule | None:
     return None if tool_choice is None else tool_rule(tools, tool_choice)
 
 
-def _as_batch(given: Any, part: type) -> list[Any]:
+def _is_conversation(prompt: Any, template_kwargs: Mapping[str, Any] | None, tools: Any) -> bool:
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return True
+    if template_kwargs or tools:
+        raise ValueError(
+            "reasoning_effort, chat_template_kwargs and tools need a conversation. Pass a list of messages."
+        )
+    return False
+
+
+def _as_batch(given: Any, part: type | UnionType) -> list[Any]:
     """A bare prompt or conversation, known by the type of its parts, is a batch of one."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str):

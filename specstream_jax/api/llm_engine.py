@@ -1,11 +1,13 @@
 """A loaded model, from prompts to results. The Python API and the commands drive this."""
 
+import functools
 import gc
 import logging
 import threading
 import traceback
-from collections.abc import Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable
 
+from specstream_jax.api.capacity import Capacity
 from specstream_jax.api.interrupts import deferring_interrupt
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.api.tenancy import plan_with_room
@@ -31,11 +33,13 @@ class LLMEngine:
         lends_drafts: bool = False,
         compiles_ahead: bool = False,
         program_set: ProgramSet | None = None,
+        before_loading: Callable[[RequestMaker, Capacity], None] | None = None,
     ) -> None:
         """Everything that can be refused is refused before any weights are loaded.
 
         With `lends_drafts`, the plan's `draft` is room in which this model can draft for remote targets. If it
         `compiles_ahead`, a first call compiles what later ones may need too. `program_set` replaces the device's own.
+        `before_loading` may refuse the caller's own input, by raising, once the limits are known.
         """
         self.options = options
         self.placement = None
@@ -52,7 +56,7 @@ class LLMEngine:
         self._compiles_ahead = compiles_ahead
         self._program_set = program_set
         self._closed = False
-        self._engine: Engine | None = self._load()
+        self._engine: Engine | None = self._load(before_loading)
 
     @property
     def engine(self) -> Engine:
@@ -69,6 +73,10 @@ class LLMEngine:
             with self.lock:
                 _ = self.engine
         return self._maker
+
+    @property
+    def reuses_prefixes(self) -> bool:
+        return self.options.prefix_cache and bool(self.plan.tiering.snapshots or not self.plan.target.state)
 
     def run(self, requests: Iterable[Request | None]) -> Generator[Request, None, None]:
         """Yields each request as it ends, and draws new ones only as they are needed.
@@ -137,7 +145,7 @@ class LLMEngine:
             self._closed = True
             self._release()
 
-    def _load(self) -> Engine:
+    def _load(self, before_loading: Callable[[RequestMaker, Capacity], None] | None = None) -> Engine:
         target, draft, tokenizer, template = self._models
         options = self.options
         parts = Parts()
@@ -150,6 +158,11 @@ class LLMEngine:
         self.plan = plan_with_room(lambda more: plan_for_this_machine(options, *configs, self._program_set, more))
         max_context = self.plan.target.model.max_context
         self._maker = RequestMaker(target, tokenizer, template, max_context, self.plan.longest_request)
+        if before_loading:
+            replan = functools.partial(
+                plan_for_this_machine, target=configs[0], draft=configs[1], program_set=self._program_set
+            )
+            before_loading(self._maker, Capacity(options, self.plan, replan))
         with explaining_memory():
             try:
                 return build_engine(options, self.plan, target, draft, parts)

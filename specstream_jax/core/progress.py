@@ -28,7 +28,10 @@ class _Bar:
         if (label, total) != self._step:
             self.clear()
             self._step = label, total
-            self._tqdm = tqdm(desc=label, total=total, unit=f" {unit}s", leave=False, delay=_DELAY_SECONDS, miniters=0)
+            # What came from a cache at once must not count toward the speed, and so toward the time left.
+            self._tqdm = tqdm(
+                desc=label, total=total, initial=done, unit=f" {unit}s", leave=False, delay=_DELAY_SECONDS, miniters=0
+            )
         self._tqdm.update(done - self._tqdm.n)
         if done == total:
             self.clear()

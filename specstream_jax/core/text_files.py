@@ -1,5 +1,6 @@
 """Reads text as people's editors save it."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -14,12 +15,23 @@ _NOT_UTF8 = "this is not UTF-8. Save the file as UTF-8."
 
 def text_lines(path: FilePath) -> Iterator[str]:
     """In UTF-8, or what a byte-order mark says, with any line ends. Put each through `text_fault`."""
+    with open_bytes(path) as raw:
+        yield from as_text(path, raw)
+
+
+def as_text(path: FilePath, raw: io.BufferedReader) -> io.TextIOWrapper:
+    encoding = json.detect_encoding(raw.peek(4)[:4])
+    if encoding.endswith(("-le", "-be")):  # no mark says so: it is a guess from NUL bytes
+        raise ValueError(f"{path}, line 1: {_NULS}")
+    return io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+
+
+@contextlib.contextmanager
+def open_bytes(path: FilePath) -> Iterator[io.BufferedReader]:
+    """A failure to open, read or decode it becomes a ValueError that names it."""
     try:
         with open(os.path.expanduser(path), "rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            if encoding.endswith(("-le", "-be")):  # no mark says so: it is a guess from NUL bytes
-                raise ValueError(f"{path}, line 1: {_NULS}")
-            yield from io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            yield raw
     except OSError as error:
         raise _unreadable(path, error) from None
     except UnicodeError as error:
