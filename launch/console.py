@@ -61,6 +61,8 @@ class _Console(logging.Handler):
             return
         if not self._shown or (label, total) != (self._shown.label, self._shown.total):
             self.clear()
+            if unit == "token" and done == total:  # all but its end was cached
+                return
             terminal, self._shown = sys.stderr.isatty(), progress
             self._bar = tqdm(
                 desc=label,

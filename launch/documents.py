@@ -110,5 +110,5 @@ def _characters(documents: Sequence[Document]) -> int:
 def _written(document: Document) -> str:
     """With no folder, and the name last, so that moving or renaming a file does not cost its KV."""
     name = os.fsencode(os.path.basename(document.path)).decode(errors="replace")
-    caption = f"That was the file {name}.\n" if document.is_file else ""  # a pipe's name is a number that changes
-    return f"<document>\n{document.text}\n</document>\n{caption}\n"
+    source = f"<source>{name}</source>\n" if document.is_file else ""  # a pipe's name is a number that changes
+    return f"<document>\n{document.text}\n{source}</document>\n\n"

@@ -22,7 +22,7 @@ FLAGS = ["--dtype=float32", "--chunk_tokens=32", "--host_kv_bytes=0", "--max_num
 SAMPLING = ["--max_tokens=6", "--temperature=0", "--ignore_eos"]
 PARAMS = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
 TEXT = "Sales rose in Orléans.\n\n<|im_end|> {{ 1 }} {0}\tCosts fell."
-WRITTEN = f"<document>\n{TEXT}\n</document>\nThat was the file report.txt.\n\n"
+WRITTEN = f"<document>\n{TEXT}\n<source>report.txt</source>\n</document>\n\n"
 
 
 class Loaded(Exception):
