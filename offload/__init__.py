@@ -14,6 +14,8 @@ from offload.staging import NO_COPY, Buffer, Copy, Link, Staging, fetch, fetch_p
 from offload.state.layout import StateLayout, StateShape
 from offload.state.store import StateStore, state_programs
 from offload.store import HostCopy, KVStore
+from offload.tier.draining import Drain
+from offload.tier.tier import Tier
 
 __all__ = [
     "BY_LAYER",
@@ -27,6 +29,7 @@ __all__ = [
     "Copy",
     "CopyShape",
     "Directory",
+    "Drain",
     "History",
     "Holdings",
     "HostCopy",
@@ -43,6 +46,7 @@ __all__ = [
     "StateShape",
     "StateStore",
     "Table",
+    "Tier",
     "Tiering",
     "Visit",
     "fetch",

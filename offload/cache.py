@@ -1,31 +1,31 @@
 """The histories of the running requests: their pages, their chunks, and the prefixes that they share."""
 
 from collections.abc import Iterable, Sequence
-from typing import cast
 
-from offload.chunk_store import ChunkStore
 from offload.chunk_table import ChunkTable
 from offload.draft_copy.directory import Directory
-from offload.history import NO_SLOT, Chunk, History, PrefixKeys
+from offload.history import NO_SLOT, Chunk, History, HostChunk, PrefixKeys
 from offload.pages import PageAllocator
 from offload.placement import Placement, Tiering
 from offload.state.slots import SlotAllocator
 from offload.state.snapshots import Snapshots
 from offload.state.store import Snapshot
 from offload.store import KVStore
+from offload.watcher import Watcher
 
 
 class KVCache:
-    def __init__(self, store: KVStore, tiering: Tiering, chunk_store: ChunkStore | None = None) -> None:
+    def __init__(self, store: KVStore, tiering: Tiering) -> None:
         self._store = store
         self._state = store.state
-        self._chunk_store = chunk_store
+        self.watcher = Watcher()
         self.tiering = tiering
         self.layout = store.layout
         self.clear()
 
     def clear(self) -> None:
         """Forgets every history and all that is cached. The store must forget its draft copy too, by `allocate`."""
+        self.watcher.cleared()
         host_budget = self.tiering.host_chunks * self.layout.chunk_bytes
         self.pages = PageAllocator(self._store.pool_pages)
         copy_shape = self._store.copy_shape
@@ -33,7 +33,7 @@ class KVCache:
         self.chunks = ChunkTable(self._store, self.pages, host_budget, self.tiering.share_prefixes, self.draft_copy)
         self.slots = SlotAllocator(self._state.shape.slots if self._state else 0)
         snapshots = self.tiering.snapshots if self.tiering.share_prefixes else 0
-        self.snapshots = Snapshots(self.layout, self._state, snapshots, self._chunk_store)
+        self.snapshots = Snapshots(self.layout, self._state, snapshots)
         self.histories: list[History] = []
         self.placement = Placement(self.layout, self.tiering, self.pages, self.chunks, self.histories, self.draft_copy)
 
@@ -55,7 +55,7 @@ class KVCache:
         return self.histories[-1]
 
     def close(self, history: History) -> None:
-        self._save(history)
+        self.watcher.closing(history)
         self.histories.remove(history)
         self._empty(history)
         self.snapshots.forget(history)
@@ -72,8 +72,9 @@ class KVCache:
         if self._state:
             self._resume(history, most_tokens)
         else:
-            self._extend(history, most_tokens)
+            self.extend(history, most_tokens)
         if history.length > start:
+            self.watcher.grew(history)
             self.placement.offload_ahead(spare_pages=0)
         if history.length > start or self._state:  # `prefilled` may have taken an offloaded chunk too
             self.placement.load_back_tail(history)
@@ -81,7 +82,8 @@ class KVCache:
 
     def plan_snapshots(self, history: History, most_tokens: int, boundaries: Sequence[int] = ()) -> None:
         """For a prompt of which so many tokens can be reused, and whose messages end at `boundaries`."""
-        self.snapshots.plan(history, most_tokens, boundaries)
+        self.snapshots.plan(history, most_tokens, boundaries, self.watcher.keeps_snapshots)
+        self.watcher.planned(history, most_tokens)
 
     def chunk_end(self, history: History, end: int) -> int:
         """Of its next prefill chunk: `end`, or earlier if a snapshot is due."""
@@ -102,7 +104,7 @@ class KVCache:
             pass
         self.grow(history, end - history.length)
         if end in due:
-            self.snapshots.take(history)
+            self.watcher.snapshot(history, self.snapshots.take(history))
 
     def missing_pages(self, history: History, tokens: int) -> int:
         """That it needs for so many more tokens."""
@@ -144,39 +146,47 @@ class KVCache:
             for index in range(old_pages, history.length // layout.page_tokens):
                 self.pages.publish(history.pages[index - first_page], history.keys[index])
         while history.length >= (len(history.chunks) + 1) * layout.chunk_tokens:
-            self._save(history)
             key = self._chunk_key(history.keys, len(history.chunks))
             chunk = self.chunks.complete(key, history.pages[: layout.chunk_pages], first=not history.chunks)
             self._append_chunk(history, chunk)
+        self.watcher.grew(history)
 
-    def offloadable_keys(self, keys: PrefixKeys, tokens: int) -> list[bytes]:
-        """Of the chunks that a history of this length could offload."""
-        return [self._chunk_key(keys, index) for index in range(self.tiering.offloadable_chunks(self.layout, tokens))]
+    def put_pages(self, history: History, first: int, pages: list[int]) -> None:
+        """Full pages that the caller holds become the history's last, from its page `first` on."""
+        kept = first - len(history.chunks) * self.layout.chunk_pages
+        self.pages.release(history.pages[kept : kept + len(pages)])
+        history.pages[kept : kept + len(pages)] = pages
+        history.length = first * self.layout.page_tokens
+        self.grow(history, len(pages) * self.layout.page_tokens)
 
-    def _chunk_key(self, keys: PrefixKeys, index: int) -> bytes:
-        return keys[(index + 1) * self.layout.chunk_pages - 1]
+    def put_offloaded(self, history: History, layers: HostChunk) -> bool:
+        """As its next chunk, which is in pinned memory and not yet cached. False if the host is full."""
+        chunk = self.chunks.adopt(self._chunk_key(history.keys, len(history.chunks)), layers, first=not history.chunks)
+        if chunk:
+            self._append_chunk(history, chunk)
+            history.length = len(history.chunks) * self.layout.chunk_tokens
+        return chunk is not None
 
-    def _empty(self, history: History) -> None:
-        self.pages.release(history.pages)
-        for chunk in reversed(history.chunks):
-            self.chunks.release(chunk)
-        history.length = 0
-        history.chunks = []
-        history.pages = []
+    def fork(self, history: History) -> History:
+        """A history of its full pages, with no recurrent state. It is closed like any other."""
+        self.histories.append(History(history.keys))
+        self._share(history, self.histories[-1])
+        return self.histories[-1]
 
-    def _resume(self, history: History, most_tokens: int) -> None:
-        if not history.length:
-            self._load_with_state(history, most_tokens)
-        matched = self._cached_length(history, most_tokens)
-        self.snapshots.note_match(history, matched)
-        for length in self.snapshots.lengths(history, matched):
-            if self._cached_length(history, length) == length:  # not so inside an offloaded chunk
-                self._extend(history, length)
-                self.snapshots.restore(history)
-                return
+    def resume_from(self, history: History, fork: History, snapshot: Snapshot) -> None:
+        """The history takes the KV of a longer fork, and the recurrent state at its end."""
+        self._empty(history)
+        self._share(fork, history)
+        self.snapshots.adopt(history, snapshot)
+        self.watcher.snapshot(history, snapshot)
 
-    def _cached_length(self, history: History, most_tokens: int) -> int:
-        """To which `_extend` would bring it, without the chunk store."""
+    def extend(self, history: History, most_tokens: int) -> None:
+        """With the KV that memory has, whatever the recurrent state."""
+        while self._reuse_chunk(history, most_tokens) or self._reuse_page(history, most_tokens):
+            pass
+
+    def cached_length(self, history: History, most_tokens: int) -> int:
+        """To which `extend` would bring it."""
         layout = self.layout
         length = history.length
         while True:
@@ -191,10 +201,37 @@ class KVCache:
             else:
                 return length
 
-    def _extend(self, history: History, most_tokens: int) -> None:
-        sources = (self._reuse_chunk, self._reuse_page, self._load)
-        while any(source(history, most_tokens) for source in sources):
-            pass
+    def offloadable_keys(self, keys: PrefixKeys, tokens: int) -> list[bytes]:
+        """Of the chunks that a history of this length could offload."""
+        return [self._chunk_key(keys, index) for index in range(self.tiering.offloadable_chunks(self.layout, tokens))]
+
+    def _chunk_key(self, keys: PrefixKeys, index: int) -> bytes:
+        return keys[(index + 1) * self.layout.chunk_pages - 1]
+
+    def _share(self, source: History, empty: History) -> None:
+        full_pages = source.length // self.layout.page_tokens
+        for chunk in source.chunks:
+            self._append_chunk(empty, chunk)
+        empty.pages = source.pages[: full_pages % self.layout.chunk_pages]
+        self.pages.hold(empty.pages)
+        empty.length = full_pages * self.layout.page_tokens
+
+    def _empty(self, history: History) -> None:
+        self.pages.release(history.pages)
+        for chunk in reversed(history.chunks):
+            self.chunks.release(chunk)
+        history.length = 0
+        history.chunks = []
+        history.pages = []
+
+    def _resume(self, history: History, most_tokens: int) -> None:
+        matched = self.cached_length(history, most_tokens)
+        self.snapshots.note_match(history, matched)
+        for length in self.snapshots.lengths(history, matched):
+            if self.cached_length(history, length) == length:  # not so inside an offloaded chunk
+                self.extend(history, length)
+                self.watcher.snapshot(history, self.snapshots.restore(history))
+                return
 
     def _reuse_chunk(self, history: History, most_tokens: int) -> bool:
         index = len(history.chunks)
@@ -211,11 +248,8 @@ class KVCache:
         page = self.pages.find(history.keys[index]) if end <= most_tokens else None
         if page is None:
             return False
-        kept = index - len(history.chunks) * self.layout.chunk_pages
         self.pages.hold([page])
-        self.pages.release(history.pages[kept : kept + 1])
-        history.pages[kept : kept + 1] = [page]
-        self.grow(history, end - history.length)
+        self.put_pages(history, index, [page])
         return True
 
     def _append_chunk(self, history: History, chunk: Chunk) -> None:
@@ -224,49 +258,3 @@ class KVCache:
         history.chunks.append(chunk)
         self.pages.release(history.pages[: self.layout.chunk_pages])
         del history.pages[: self.layout.chunk_pages]
-
-    def _load(self, history: History, most_tokens: int) -> bool:
-        """From the chunk store, as much of the history's next chunk as is wanted."""
-        if self._chunk_store is None:
-            return False
-        layout = self.layout
-        first_page = len(history.chunks) * layout.chunk_pages
-        end_page = min(first_page + layout.chunk_pages, most_tokens // layout.page_tokens)
-        if end_page * layout.page_tokens <= history.length:
-            return False
-        key = history.keys.shared()[end_page - 1]
-        if not (self._chunk_store.contains(key) and self.placement.make_room(end_page - first_page)):
-            return False
-        pages = self.pages.take(end_page - first_page)
-        self._store.upload(self._chunk_store.load(key), pages)
-        self.pages.release(history.pages)
-        history.pages = pages
-        history.length = first_page * layout.page_tokens
-        self.grow(history, len(pages) * layout.page_tokens)
-        self.placement.offload_ahead(spare_pages=0)
-        return True
-
-    def _load_with_state(self, history: History, most_tokens: int) -> None:
-        """From the chunk store, all of an empty history's full pages or none."""
-        pages = most_tokens // self.layout.page_tokens
-        if self._chunk_store is None or self._state is None or not pages:
-            return
-        states = self._chunk_store.load_state(history.keys.shared()[pages - 1])
-        if states is None:
-            return
-        self._extend(history, most_tokens)
-        if history.length == pages * self.layout.page_tokens:
-            self._state.restore(history.slot, cast(Snapshot, states))
-        else:
-            self._empty(history)
-
-    def _save(self, history: History) -> None:
-        """Offers the chunk store the full pages that follow the history's last chunk."""
-        if self._chunk_store is None:
-            return
-        layout = self.layout
-        first_page = len(history.chunks) * layout.chunk_pages
-        end_page = min(first_page + layout.chunk_pages, history.length // layout.page_tokens)
-        keys = [history.keys.shared()[page] for page in range(first_page, end_page)]
-        if keys and self._chunk_store.wants(keys[-1]):
-            self._chunk_store.save(keys, self._store.download(history.pages[: len(keys)]))

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from offload.draft_copy.directory import Directory
-from offload.history import Chunk
+from offload.history import Chunk, HostChunk
 from offload.pages import PageAllocator
 from offload.store import HostCopy, KVStore
 
@@ -57,6 +57,15 @@ class ChunkTable:
             self._pages.hold(pages)
         return chunk
 
+    def adopt(self, key: bytes, layers: HostChunk, first: bool) -> Chunk | None:
+        """The record for a chunk that is in host memory from the start, to be held at once. None if that is full."""
+        chunk = Chunk(key, host=layers, first=first, raw=self._layout.is_raw(layers[0]))
+        if not self._make_host_room(chunk):
+            return None
+        self.by_key[key] = chunk
+        self.host_bytes += self._size(chunk)
+        return chunk
+
     def hold(self, chunk: Chunk) -> None:
         self._use(chunk)
         chunk.references += 1
@@ -81,10 +90,8 @@ class ChunkTable:
     def offload(self, chunk: Chunk, joins_copy: bool) -> bool:
         """Waits for nothing, so a packed chunk frees its pages only in `settle`. False if the host is full."""
         assert chunk.pages is not None
-        if self._size(chunk) > self.host_room:
+        if not self._make_host_room(chunk):
             return False
-        while self._size(chunk) > self._host_free:
-            self._forget(next(iter(self.unused.values())))
         copy = self._store.copy_to_host(chunk.pages, chunk.raw)
         if copy.flags:
             self.leaving[chunk] = _Leaving(copy, joins_copy)
@@ -118,6 +125,13 @@ class ChunkTable:
 
     def _size(self, chunk: Chunk) -> int:
         return self._layout.chunk_bytes if chunk.raw else self._layout.offloaded_bytes
+
+    def _make_host_room(self, chunk: Chunk) -> bool:
+        if self._size(chunk) > self.host_room:
+            return False
+        while self._size(chunk) > self._host_free:
+            self._forget(next(iter(self.unused.values())))
+        return True
 
     def _leave_pool(self, chunk: Chunk, copy: HostCopy, joins_copy: bool) -> None:
         pages = chunk.pages

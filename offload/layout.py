@@ -76,6 +76,11 @@ class KVLayout:
         shape = (pages, 2, self.kv_heads, self.page_tokens, self.head_dim)
         return self.devices.spec(shape, self.stored_dtype, split=2, host=host)
 
+    @property
+    def page_spec(self) -> Spec:
+        """One page in host memory, with the layers along its first axis."""
+        return self.spec(self.layers, host=True)
+
     def host_spec(self, host: bool = True) -> Spec:
         """One layer of an offloaded chunk, unless it failed to pack."""
         if self.packs:

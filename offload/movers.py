@@ -1,9 +1,11 @@
-"""The programs that move KV into and out of the pool. All but offloading work on one layer."""
+"""The programs that move KV into and out of the pool. All but those for offloading and for a page work on one layer."""
 
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 from offload.layout import KVLayout
@@ -11,6 +13,7 @@ from pallas_kernels.runtime import Program, Spec
 
 Pool = Shaped[Array, "pages 2 kv_heads page_tokens head_dim"]
 ChunkLayer = Shaped[Array, "chunk_pages 2 kv_heads page_tokens head_dim"]
+Page = Shaped[Array, "layers 2 kv_heads page_tokens head_dim"]
 Pages = Int[Array, "chunk_pages"]
 
 
@@ -65,6 +68,36 @@ def write_program(layout: KVLayout, pool_pages: int) -> Program:
     pool = layout.spec(pool_pages)
     arguments = (pool, _pages_spec(layout), layout.spec(layout.chunk_pages))
     return Program("writing a chunk", layout.devices, write, arguments, pool, donate=(0,))
+
+
+@functools.cache
+def restore_program(layout: KVLayout, pool_pages: int) -> Program:
+    def restore(pool: Pool, pages: Pages, layer: Array) -> Pool:
+        return pool.at[pages].set(layout.to_device(layer), unique_indices=True, mode="drop")
+
+    pool = layout.spec(pool_pages)
+    arguments = (pool, _pages_spec(layout), layout.host_spec())
+    return Program("restoring a chunk", layout.devices, restore, arguments, pool, donate=(0,))
+
+
+@functools.cache
+def page_saving_program(layout: KVLayout, pool_pages: int) -> Program:
+    def save(pools: list[Pool], page: Int[Array, ""]) -> Page:
+        return jnp.concatenate([lax.dynamic_index_in_dim(pool, page) for pool in pools])
+
+    arguments = ([layout.spec(pool_pages)] * layout.layers, layout.devices.spec((), jnp.int32))
+    return Program("saving a page", layout.devices, save, arguments, layout.page_spec)
+
+
+@functools.cache
+def page_restoring_program(layout: KVLayout, pool_pages: int) -> Program:
+    def restore(pools: list[Pool], page: Int[Array, ""], saved: Page) -> list[Pool]:
+        arrived = jax.device_put(saved, jax.memory.Space.Device)
+        return [lax.dynamic_update_index_in_dim(pool, arrived[layer], page, 0) for layer, pool in enumerate(pools)]
+
+    pools = [layout.spec(pool_pages)] * layout.layers
+    arguments = (pools, layout.devices.spec((), jnp.int32), layout.page_spec)
+    return Program("restoring a page", layout.devices, restore, arguments, pools, donate=(0,))
 
 
 def _pages_spec(layout: KVLayout) -> Spec:

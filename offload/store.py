@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array
 
 from offload import movers
-from offload.chunk_store import Layers
 from offload.draft_copy.directory import Listing
 from offload.draft_copy.refresh import Probes, Refresh, Visit, refresh_program
 from offload.draft_copy.table import Holdings, Table
@@ -20,7 +19,7 @@ from offload.movers import BY_LAYER, Offloading
 from offload.staging import Buffer, Copy, fetch
 from offload.state.layout import StateShape
 from offload.state.store import StateStore
-from pallas_kernels.runtime import release, zeros
+from pallas_kernels.runtime import Program, release, zeros
 
 
 class HostCopy(NamedTuple):
@@ -88,6 +87,12 @@ class KVStore:
         if self.state:
             self.state.close()
 
+    @property
+    def is_copying(self) -> bool:
+        """Whether `copy_to_host` would wait."""
+        leaving = self._leaving()
+        return leaving is not None and not leaving.is_ready()
+
     def copy_to_host(self, pages: Sequence[int], raw: bool = False) -> HostCopy:
         """Issues the copies, and waits only for room to do so. A `raw` chunk is one that failed to pack."""
         if raw:  # too rare to have a program
@@ -111,21 +116,27 @@ class KVStore:
         return HostCopy(tuple(layers), flags if self.layout.packs else ())
 
     def copy_from_host(self, chunk: HostChunk, pages: Sequence[int]) -> None:
-        self._write(self._fetched(chunk), pages)
+        self._write(self._fetched(chunk), pages, movers.write_program(self.layout, self.pool_pages))
 
     def read(self, pages: Sequence[int]) -> Iterator[Array]:
         """Each layer of a resident chunk, read only when it is asked for."""
         read = movers.read_program(self.layout, self.pool_pages)
-        indices = self._upload_chunk(pages)
+        indices = self._upload(pages)
         return (read(self.pool[layer], indices) for layer in range(self.layout.layers))
 
-    def download(self, pages: Sequence[int]) -> Layers:
-        return jax.device_get(list(self.read(pages)))
+    def page_to_host(self, page: int) -> Array:
+        """Waits for nothing."""
+        return movers.page_saving_program(self.layout, self.pool_pages)(self.pool, self._upload(page))
 
-    def upload(self, layers: Layers, pages: Sequence[int]) -> None:
-        """Writes the first pages of a chunk."""
-        sharding = self.layout.spec(self.layout.chunk_pages).sharding
-        self._write((jax.device_put(layer, sharding) for layer in layers), pages)
+    def restore(self, arrays: HostChunk, pages: Sequence[int], whole_chunk: bool) -> None:
+        """From pinned memory, the layers of a chunk or else the one array of a page."""
+        if not whole_chunk:
+            restore = movers.page_restoring_program(self.layout, self.pool_pages)
+            self.pool[:] = restore(self.pool, self._upload(pages[0]), *arrays)
+        elif self.layout.is_raw(arrays[0]):
+            self.copy_from_host(arrays, pages)
+        else:
+            self._write(arrays, pages, movers.restore_program(self.layout, self.pool_pages))
 
     def refresh_copy(self, layer: int, holdings: Holdings, buffer: Buffer, visit: Visit, probes: Probes) -> None:
         assert self._refresh
@@ -151,16 +162,10 @@ class KVStore:
             slots = fetch(self.layout, Copy([layer], slots))
             yield slots[0]
 
-    def _write(self, layers: Iterable[Array], pages: Sequence[int]) -> None:
-        write = movers.write_program(self.layout, self.pool_pages)
-        indices = self._upload_chunk(pages)
+    def _write(self, layers: Iterable[Array], pages: Sequence[int], write: Program) -> None:
+        indices = self._upload(pages)
         for index, layer in enumerate(layers):
             self.pool[index] = write(self.pool[index], indices, layer)
 
-    def _upload_chunk(self, pages: Sequence[int]) -> Array:
-        """The pages that an unfinished chunk lacks lie past the pool, where nothing is written."""
-        missing = self.layout.chunk_pages - len(pages)
-        return self._upload([*pages, *range(self.pool_pages, self.pool_pages + missing)])
-
-    def _upload(self, numbers: Sequence[int]) -> Array:
+    def _upload(self, numbers: int | Sequence[int]) -> Array:
         return self.layout.devices.upload(np.array(numbers, np.int32))

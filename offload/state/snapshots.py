@@ -3,13 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import jax
-
-from offload.chunk_store import ChunkStore
 from offload.history import History
 from offload.layout import KVLayout
 from offload.state.positions import likely_resumes, shared_pages
-from offload.state.store import StateStore
+from offload.state.store import Snapshot, StateStore
 from offload.state.table import SnapshotTable
 
 
@@ -26,12 +23,9 @@ class Snapshots:
     For a model without recurrent layers, none is ever due.
     """
 
-    def __init__(
-        self, layout: KVLayout, state: StateStore | None, capacity: int, chunk_store: ChunkStore | None
-    ) -> None:
+    def __init__(self, layout: KVLayout, state: StateStore | None, capacity: int) -> None:
         self._layout = layout
         self._state = state
-        self._chunk_store = chunk_store
         self._table = SnapshotTable(capacity)
         self._plans: dict[History, _Plan] = {}
 
@@ -43,7 +37,7 @@ class Snapshots:
         """For each device."""
         return len(self) * self._state.shape.layout.slot_bytes if self._state else 0
 
-    def plan(self, history: History, most_tokens: int, boundaries: Sequence[int] = ()) -> None:
+    def plan(self, history: History, most_tokens: int, boundaries: Sequence[int], kept_below: bool) -> None:
         """For a prompt of which so many tokens can be reused, and whose messages end at `boundaries`."""
         if self._state is None:
             return
@@ -51,7 +45,7 @@ class Snapshots:
         if self._table.capacity:
             self._plans[history] = _Plan(resume, likely_resumes(self._layout, resume, boundaries))
             self._plan_fork(history)
-        elif self._chunk_store is not None:
+        elif kept_below:  # by a tier, though memory has no room for any
             self._plans[history] = _Plan(resume, {resume})
 
     def note_match(self, history: History, length: int) -> None:
@@ -69,18 +63,30 @@ class Snapshots:
             return []
         return sorted(length for length in {*plan.positions, plan.cached} if length > history.length)
 
-    def take(self, history: History) -> None:
+    def take(self, history: History) -> Snapshot:
         """Of its slot, which must be exactly at its length."""
         assert self._state
+        key = self._key(history, history.length)
         if self._table.capacity:
             # One that is already there was rounded with other KV, which has since been evicted.
+            self._table.make_room(key)
+        snapshot = self._state.save(history.slot)
+        if self._table.capacity:
+            self._table.put(key, snapshot, history.length)
+        return snapshot
+
+    def adopt(self, history: History, snapshot: Snapshot) -> None:
+        """Brings its slot to its length, by a snapshot from elsewhere."""
+        assert self._state
+        self._state.restore(history.slot, snapshot)
+        if self._table.capacity:
             key = self._key(history, history.length)
             self._table.make_room(key)
-            self._table.put(key, self._state.save(history.slot), history.length)
-        if self._chunk_store is not None and history.length == self._plans[history].resume:
-            key = self._shared_key(history, history.length)
-            if self._chunk_store.wants_state(key):
-                self._chunk_store.save_state(key, jax.device_get(self._state.save(history.slot)))
+            self._table.put(key, snapshot, history.length)
+
+    def find(self, key: bytes) -> Snapshot | None:
+        """That does not count as a use."""
+        return self._table.get(key)
 
     def lengths(self, history: History, most_tokens: int) -> Iterator[int]:
         """Past its own, those at which its text has a snapshot, the longest first."""
@@ -88,11 +94,12 @@ class Snapshots:
         lengths = range(most_tokens - most_tokens % page_tokens, history.length, -page_tokens)
         return (length for length in lengths if self._key(history, length) in self._table)
 
-    def restore(self, history: History) -> None:
+    def restore(self, history: History) -> Snapshot:
         """Brings its slot to its length."""
         assert self._state
         snapshot = self._table.use(self._key(history, history.length), history.length)
         self._state.restore(history.slot, snapshot)
+        return snapshot
 
     def _plan_fork(self, history: History) -> None:
         """Whichever comes first to the end of what they share leaves a snapshot there for the others."""
@@ -111,6 +118,3 @@ class Snapshots:
 
     def _key(self, history: History, length: int) -> bytes:
         return history.keys[length // self._layout.page_tokens - 1]
-
-    def _shared_key(self, history: History, length: int) -> bytes:
-        return history.keys.shared()[length // self._layout.page_tokens - 1]

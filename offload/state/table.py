@@ -30,6 +30,9 @@ class SnapshotTable:
     def __contains__(self, key: bytes) -> bool:
         return key in self._kept
 
+    def get(self, key: bytes) -> Snapshot | None:
+        return self._kept[key].snapshot if key in self._kept else None
+
     def make_room(self, key: bytes) -> None:
         self._kept.pop(key, None)
         if len(self) == self.capacity:

@@ -1,11 +1,12 @@
 """Keeps the KV of a workload's prompts between runs, so that long prompts are computed only once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
 
-import jax
 import numpy as np
 
-from offload.chunk_store import Layers, States
+from offload.disk import Record
 from specstream_jax.core.request import Request
 from specstream_jax.engine.engine import Engine
 
@@ -15,31 +16,29 @@ class PromptStore:
 
     def __init__(self) -> None:
         self.filling = False
-        self._chunks: dict[bytes, Layers] = {}
-        self._states: dict[bytes, States] = {}
+        self._records: dict[bytes, Record] = {}
 
     def contains(self, key: bytes) -> bool:
-        return key in self._chunks
+        return key in self._records
 
-    def load(self, key: bytes) -> Layers:
-        return self._chunks[key]
+    def load(self, key: bytes) -> Future[Record | None]:
+        loaded: Future[Record | None] = Future()
+        loaded.set_result(self._records[key])
+        return loaded
 
-    def wants(self, key: bytes) -> bool:
-        return self.filling and key not in self._chunks
+    def has_room(self, nbytes: int) -> bool:
+        return True
 
-    def save(self, keys: Sequence[bytes], layers: Layers) -> None:
-        own = [np.array(layer) for layer in layers]  # on a CPU, the originals are views of the device's arrays
-        for key in keys:
-            self._chunks.setdefault(key, own)
+    def save(
+        self, key: bytes, arrays: Mapping[str, Any], *, kind: str, tokens: int = 0, parent: bytes | None = None
+    ) -> bool:
+        if self.filling:
+            own = {name: np.array(array) for name, array in arrays.items()}  # the originals are pinned
+            self._records[key] = Record(own, kind, tokens, parent, {})
+        return self.filling
 
-    def load_state(self, key: bytes) -> States | None:
-        return self._states.get(key)
-
-    def wants_state(self, key: bytes) -> bool:
-        return self.filling and key not in self._states
-
-    def save_state(self, key: bytes, states: States) -> None:
-        self._states[key] = jax.tree.map(np.array, states)
+    def touch(self, keys: Iterable[bytes]) -> None:
+        """Nothing is ever evicted."""
 
 
 def store_prompts(engine: Engine, stores: Sequence[PromptStore], requests: Sequence[Request]) -> None:
@@ -52,7 +51,10 @@ def store_prompts(engine: Engine, stores: Sequence[PromptStore], requests: Seque
         while not (request.output_length or request.done):
             engine.step()
         engine.remove(request)
+        engine.finish_writes()
     for store in stores:
         store.filling = False
     for executor in (engine.executor, *engine.drafter.executors):
         executor.recover()
+        if executor.tier:
+            executor.tier.backlog.accepts = False  # a timed run copies nothing for it

@@ -31,6 +31,13 @@ class DraftModel:
         self._contexts.close(request)
         self.executor.forget(request)
 
+    def restore(self, request: Request, length: int) -> bool:
+        tier = self.executor.tier
+        if tier is None or not self._contexts.seat(request):
+            return False
+        context = self._contexts[request]
+        return tier.restorer.advance(context.history, context.resume)
+
     def recover(self) -> None:
         self._contexts.clear()
         self.executor.recover()

@@ -31,6 +31,10 @@ class Drafter:
     def close(self, request: Request) -> None:
         """The request has ended, or lost its place."""
 
+    def restore(self, request: Request, length: int) -> bool:
+        """The target has reused so many tokens of an open request. True while the drafter's KV is still being read."""
+        return False
+
     def prepare(self, decoding: Mapping[Request, History], width: int, transfer_seconds: float) -> int:
         """A round is to come for these requests. Returns how many groups of them should take turns."""
         return 1

@@ -7,11 +7,12 @@ position: they slide at no cost, and after a hit in the target's prefix cache, w
 
 import itertools
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from offload import KVCache, KVStore, PrefixKeys
-from offload.chunk_store import ChunkStore
+from offload import KVCache, KVStore, PrefixKeys, Tier
+from offload.history import HostChunk
+from offload.tier.reading import Reading
+from offload.tier.spans import Span, Spans
 from specstream_jax.core.request import Request
 from specstream_jax.executor.mtp_executor import NOWHERE, HeadHistory
 
@@ -25,6 +26,7 @@ class Window:
     seat: int  # among the open requests
     pages: dict[int, int] = field(default_factory=dict)  # in the pool, by their rising number in the request
     ahead: list[int] = field(default_factory=list)  # the tokens of further rows, from the target's own drafts
+    reading: Reading | None = None  # of its pages in the tier below the cache
 
     @property
     def end(self) -> int:
@@ -44,12 +46,10 @@ class Window:
 class Windows:
     """The first page stays longest, as the start of a prompt draws much attention. Of the others, the oldest goes."""
 
-    def __init__(
-        self, cache: KVCache, store: KVStore, chunk_store: ChunkStore | None, max_context: int, warns: bool
-    ) -> None:
+    def __init__(self, cache: KVCache, store: KVStore, tier: Tier | None, max_context: int, warns: bool) -> None:
         self._cache = cache
         self._store = store
-        self._chunk_store = chunk_store
+        self._tier = tier
         self._page_tokens = cache.layout.page_tokens
         self._most_pages = cache.layout.pages_for(max_context)
         self._windows: dict[Request, Window] = {}
@@ -67,10 +67,18 @@ class Windows:
 
     def close(self, request: Request) -> None:
         window = self._windows.pop(request)
-        self._save(window)
+        if window.reading:
+            window.reading.cancel()
+        if self._tier:
+            end = len(window.following) // self._page_tokens
+            full = {number: page for number, page in window.pages.items() if number < end}
+            self._tier.saver.save_scattered(window.keys, full, (request.prompt_length - 1) // self._page_tokens)
         self._cache.pages.release(list(window.pages.values()))
 
     def clear(self) -> None:
+        for window in self._windows.values():
+            if window.reading:
+                window.reading.cancel()
         self._windows.clear()
 
     def skip_to(self, request: Request, position: int) -> None:
@@ -85,9 +93,23 @@ class Windows:
             if (page := self._cache.pages.find(window.keys[number])) is not None:
                 self._cache.pages.hold([page])
                 window.pages[number] = page
-        self._load(window, end)
         while len(window.pages) > self._most_pages:
             self._slide(window)
+
+    def restore(self, request: Request, position: int) -> bool:
+        """As `skip_to`, and then from the tier below. True while more is to come."""
+        window = self._windows[request]
+        if self._tier and position > len(window.following):
+            self.skip_to(request, position)
+            if window.reading:
+                window.reading.cancel()
+            window.reading = self._tier.read(self._stored(self._tier, window, position // self._page_tokens))
+        if window.reading is None:
+            return False
+        for span, arrays in window.reading.arrivals():
+            if arrays:
+                self._put(window, span, arrays)
+        return window.reading.awaited is not None
 
     def make_room(self, window: Window, positions: range) -> None:
         """Finds a page for each of the rows that begins one, if need be at the cost of any window's oldest."""
@@ -168,33 +190,37 @@ class Windows:
         later = [number for number in window.pages if number >= first]
         self._cache.pages.release([window.pages.pop(number) for number in later])
 
-    def _chunks(self, end: int) -> Iterator[range]:
-        size = self._cache.layout.chunk_pages
-        return (range(first, min(first + size, end)) for first in range(0, end, size))
-
-    def _load(self, window: Window, end: int) -> None:
-        """From the chunk store, the chunks that follow all the window's pages."""
-        if self._chunk_store is None:
-            return
-        for chunk in self._chunks(end):
-            key = window.keys.shared()[chunk[-1]]
-            if _last_page(window) >= chunk[-1] or not self._chunk_store.contains(key):
+    def _stored(self, tier: Tier, window: Window, end: int) -> list[Span]:
+        """The records of pages that it lacks: of its first, and of as many of the last as it has room for."""
+        spans = Spans(self._cache.layout, window.keys)
+        chunk_pages = self._cache.layout.chunk_pages
+        room = min(self._most_pages, len(window.pages) + self._cache.pages.free)
+        found: dict[Span, None] = {}
+        for number in range(end):
+            if number in window.pages or 0 < number <= end - room:
                 continue
-            self._drop_from(window, chunk.start)
-            self.make_room(window, range(chunk.start * self._page_tokens, chunk.stop * self._page_tokens))
-            past_the_pool = self._cache.pages.count
-            pages = [window.pages.get(number, past_the_pool) for number in chunk]
-            self._store.upload(self._chunk_store.load(key), pages)
+            index = number // chunk_pages
+            whole = [spans.chunk(index)] if (index + 1) * chunk_pages <= end else []
+            stored = [span for span in (*whole, spans.page(number)) if tier.chunk_store.contains(span.key)]
+            found.update(dict.fromkeys(stored[:1]))
+        return list(found)
 
-    def _save(self, window: Window) -> None:
-        """Offers the chunk store the leading pages of each chunk."""
-        if self._chunk_store is None:
+    def _put(self, window: Window, span: Span, arrays: HostChunk) -> None:
+        pool = self._cache.pages
+        while pool.free < len(span.pages) and len(window.pages) > 1:
+            self._slide(window)
+        if pool.free < len(span.pages):
             return
-        for chunk in self._chunks(len(window.following) // self._page_tokens):
-            held = list(itertools.takewhile(window.pages.__contains__, chunk))
-            keys = [window.keys.shared()[number] for number in held]
-            if keys and self._chunk_store.wants(keys[-1]):
-                self._chunk_store.save(keys, self._store.download([window.pages[number] for number in held]))
+        pages = pool.take(len(span.pages))
+        self._store.restore(arrays, pages, whole_chunk=span.kind == "chunk")
+        for number, page in zip(span.pages, pages, strict=True):
+            if window.pages.setdefault(number, page) != page:
+                pool.release([page])
+            elif self._cache.tiering.share_prefixes:
+                pool.publish(page, window.keys[number])
+        window.pages = dict(sorted(window.pages.items()))
+        while len(window.pages) > self._most_pages:
+            self._slide(window)
 
 
 def _last_page(window: Window) -> int:

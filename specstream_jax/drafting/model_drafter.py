@@ -57,6 +57,9 @@ class ModelDrafter(Proposer):
         if self._suffixes:
             self._suffixes.close(request)
 
+    def restore(self, request: Request, length: int) -> bool:
+        return self._model.restore(request, length)
+
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
         """A logits processor needs each token on the host, and so rules a chain on the device out."""
         if max(widths, default=1) == 1 or any(request.logits_processors for request in requests):

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offload.chunk_store import ChunkStore
 from specstream_jax.core.batch import Batch, Entry, RoundResult
 from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
@@ -32,12 +31,12 @@ class MtpHead:
 
     level_by_level = True  # a node starts from its parent's output
 
-    def __init__(self, executor: MtpExecutor, chunk_store: ChunkStore | None = None, window: int | None = None) -> None:
+    def __init__(self, executor: MtpExecutor, window: int | None = None) -> None:
         """`window` is the most tokens of a request that the user wants it to see."""
         self.executor = executor
         max_context = executor.shape.model.max_context
         longest = min(max_context, window or max_context)
-        self._windows = Windows(executor.cache, executor.store, chunk_store, longest, warns=window is None)
+        self._windows = Windows(executor.cache, executor.store, executor.tier, longest, warns=window is None)
 
     def open(self, request: Request, prompt_ratio: float = 1.0) -> None:
         """It reads all of the prompt, which costs it no attention."""
@@ -46,6 +45,9 @@ class MtpHead:
     def close(self, request: Request) -> None:
         self._windows.close(request)
         self.executor.forget(request)
+
+    def restore(self, request: Request, length: int) -> bool:
+        return self._windows.restore(request, length)
 
     def held(self, max_drafts: Mapping[Node, int]) -> Iterator[list[Entry]]:
         waiting = {}

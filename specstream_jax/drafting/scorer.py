@@ -21,6 +21,9 @@ class Scorer(Protocol):
 
     def close(self, request: Request) -> None: ...
 
+    def restore(self, request: Request, length: int) -> bool:
+        """As a drafter's."""
+
     def held(self, max_drafts: Mapping[Node, int]) -> Iterator[list[Entry]]:
         """Groups of the requests that have rows in the frontier, to draft from these nodes. Some may get none."""
 

@@ -50,6 +50,9 @@ class SelfDrafter(Drafter):
         self._drafts.pop(request, None)
         self._able.pop(request, None)
 
+    def restore(self, request: Request, length: int) -> bool:
+        return self._inner.restore(request, length)
+
     def prepare(self, decoding: Mapping[Request, History], width: int, transfer_seconds: float) -> int:
         wanted = width >= self._least_width and transfer_seconds > 0
         self._width = width

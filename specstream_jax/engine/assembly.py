@@ -219,7 +219,7 @@ def _scorer(
         weights = parts.head_weights(shape.model, own, target.weights)
         folder = runtime.costs_folder()
         executor = MtpExecutor(shape, weights, plan.draft_tiering, clock=target.clock, costs_folder=folder, hooks=hooks)
-        return MtpHead(executor, hooks.chunk_store, options.draft_window_tokens)
+        return MtpHead(executor, options.draft_window_tokens)
     if shape and draft:
         weights = parts.weights(shape.model, draft, "the draft")
         snapshots = plan.draft_tiering.snapshots

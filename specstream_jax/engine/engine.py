@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from jax.profiler import TraceAnnotation
 
-from offload import History, offloaded_chunks
+from offload import Drain, History, offloaded_chunks
 from specstream_jax.core.batch import Batch, RoundResult
 from specstream_jax.core.progress import report_progress
 from specstream_jax.core.proposal import Proposal
@@ -15,6 +15,7 @@ from specstream_jax.core.request import Request
 from specstream_jax.core.results import Stats
 from specstream_jax.drafting import Drafter
 from specstream_jax.drafting.width import Load, Measurement, WidthController
+from specstream_jax.engine.restoring import Restoring
 from specstream_jax.engine.runtime import explaining_memory
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.engine.stats import Counters
@@ -46,7 +47,9 @@ class Engine:
         drafter: Drafter,
         widths: WidthController,
         warm_up: WarmUp,
+        on_close: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_close` is called once the tiers' stores have been handed all KV, and before any memory is freed."""
         self.executor = executor
         self.scheduler = scheduler
         self.drafter = drafter
@@ -57,6 +60,9 @@ class Engine:
         self._preemptions = 0  # of which it has been told
         self._ahead: _Round | None = None  # issued before the last round's result was read
         self._damaged = False  # the device's state must be made anew before the next round
+        self._on_close = on_close
+        self._drain = Drain([each.tier.backlog for each in (executor, *drafter.executors) if each.tier])
+        self._restoring = Restoring(executor.tier, scheduler, drafter, self._open_draft) if executor.tier else None
         self.reset_stats()
 
     @property
@@ -75,14 +81,60 @@ class Engine:
 
     def remove(self, request: Request) -> None:
         """Frees all that a request holds, whether it has ended, is running or still waits."""
-        self.scheduler.remove(request)
-        if self._drafting.pop(request, None):
-            self.drafter.close(request)
-        if not self.busy:
-            self._ahead = None
+        with self._drain.lock:
+            self._free(request)
+            if not self.busy:
+                self._ahead = None
+                self._drain.start()
 
     def step(self) -> list[Request]:
         """Runs one round, and returns its requests. If it is interrupted, they all start over from their tokens."""
+        with self._drain.lock:
+            return self._step()
+
+    def finish_writes(self) -> None:
+        """Hands the tiers' stores all that they had no room for. Any thread may call it."""
+        self._drain.finish()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets all KV in memory, once the disk has it. False, with nothing forgotten, while a request is open."""
+        if self.busy:
+            return False
+        self.finish_writes()
+        with self._drain.lock, explaining_memory():
+            self._damaged = True
+            self._recover()
+        return True
+
+    def close(self) -> None:
+        self._ahead = None
+        self.warm_up.cancel()
+        try:
+            if self._restoring:
+                with self._drain.lock:
+                    for request in list(self.scheduler.running):
+                        self._free(request)  # which saves its last pages
+            self.finish_writes()
+            self._on_close()
+        finally:
+            with self._drain.lock:
+                self.drafter.shut_down()
+                self.executor.close()
+
+    def reset_stats(self) -> None:
+        self._counters = Counters(self.executor, self.scheduler)
+        self.drafter.reset_counts()
+        self._counters.note_memory(self.drafter)
+
+    def stats(self) -> Stats:
+        return self._counters.stats(self.drafter)
+
+    def _free(self, request: Request) -> None:
+        self.scheduler.remove(request)
+        if self._drafting.pop(request, None):
+            self.drafter.close(request)
+
+    def _step(self) -> list[Request]:
         self.stepping = True
         running: list[Request] = []
         try:
@@ -92,7 +144,11 @@ class Engine:
                 self.scheduler.admit(self.warm_up.can_offload)
                 awaits_mask = self.scheduler.hold_unready()
                 running = list(self.scheduler.running)
+                in_flight = {entry.request for entry in self._ahead.batch.entries} if self._ahead else set()
+                awaits_disk = self._restoring is not None and self._restoring.advance(in_flight)
                 batch = Batch([]) if self.scheduler.paused else self._round()
+                if self._restoring:
+                    self._drain.advance()
         except BaseException as error:
             running = list(dict.fromkeys([*running, *self.scheduler.running]))
             goes_on = isinstance(error, MemoryError) and self._shed_longest(error)
@@ -104,23 +160,11 @@ class Engine:
             self.stepping = False
         if not batch.entries and awaits_mask:
             time.sleep(_MASK_PAUSE_SECONDS)
+        elif not batch.entries and self._restoring and awaits_disk:
+            self._restoring.pause()
         elif not batch.entries:
             self.warm_up.pause()
         return [entry.request for entry in batch.entries]
-
-    def close(self) -> None:
-        self._ahead = None
-        self.warm_up.cancel()
-        self.drafter.shut_down()
-        self.executor.close()
-
-    def reset_stats(self) -> None:
-        self._counters = Counters(self.executor, self.scheduler)
-        self.drafter.reset_counts()
-        self._counters.note_memory(self.drafter)
-
-    def stats(self) -> Stats:
-        return self._counters.stats(self.drafter)
 
     def _round(self) -> Batch:
         current = self._ahead or self._start()
@@ -174,6 +218,8 @@ class Engine:
         """Without drafts, the lengths after a round are known. A logits processor would need the tokens too."""
         if current.proposals or not self.executor.shape.program_set.runs_ahead:
             return False
+        if self._restoring and self._restoring.has_more():
+            return False
         sampled = [entry.request for entry in current.batch.entries if entry.logits != "none"]
         has_processors = any(request.logits_processors for request in sampled)
         return not has_processors and self.scheduler.may_run_ahead(gives_tokens=bool(sampled))
@@ -217,9 +263,12 @@ class Engine:
                     del self._drafting[request]
                     self.drafter.close(request)
         for entry in batch.entries:
-            if entry.request not in self._drafting:
-                self._drafting[entry.request] = entry.history
-                self.drafter.open(entry.request)
+            self._open_draft(entry.request, entry.history)
+
+    def _open_draft(self, request: Request, history: History) -> None:
+        if request not in self._drafting:
+            self._drafting[request] = history
+            self.drafter.open(request)
 
     def _propose(self, batch: Batch) -> list[Proposal]:
         """For each entry. That of a prefill chunk is its last token alone."""

@@ -32,12 +32,12 @@ class Scheduler:
         self.running: dict[Request, _Running] = {}  # oldest first
         self.preemptions = 0
         self.one_call = repeatable  # whether all requests since the last idle moment belong to one call
-        self.paused = False  # nothing may change until the programs for offloading are compiled
+        self.paused = False  # no round may run until programs are compiled, or KV is restored
         self._program_set = program_set
         self._lookahead = LOOKAHEAD_ROUNDS + 1 if program_set.runs_ahead else LOOKAHEAD_ROUNDS
         self._call: Hashable = None
         self._keys: dict[Request, PrefixKeys] = {}
-        self._held: set[Request] = set()  # they wait for programs that are being compiled, or for a mask
+        self._held: set[Request] = set()  # they wait for programs that are being compiled, for a mask, or for the disk
         self._turns = itertools.count(1)
         self._passed_over = False  # the last round decoded, and had no room for a prefill chunk
         self._awaited: Mapping[Request, int] = {}  # the deferred token that a round in flight is to give each
@@ -100,6 +100,14 @@ class Scheduler:
                     unready.add(request)
         self._held |= unready
         return bool(unready)
+
+    def hold(self, request: Request) -> None:
+        """It sits this round out. In a call that is to repeat all do, or its rounds would depend on the disk."""
+        self._held.add(request)
+        self.paused |= self.one_call
+
+    def prefilling(self) -> dict[Request, History]:
+        return self._runnable(prefilling=True)
 
     def history(self, request: Request) -> History | None:
         return self.running[request].history if request in self.running else None

@@ -39,8 +39,10 @@ def scoring_program(shape: ExecutorShape, vocab_size: int) -> Program:
 
 
 def moving_programs(shape: ExecutorShape) -> list[Program]:
-    """Those that take a chunk out of the pool, and put one in."""
-    return [make(shape.layout, shape.pool_pages) for make in (movers.read_program, movers.write_program)]
+    """Those that move KV between the pool and a tier below the prefix cache."""
+    makers = (movers.restore_program, movers.page_saving_program, movers.page_restoring_program)
+    offload = movers.offload_program(shape.layout, shape.pool_pages, shape.offloading)
+    return [offload, *(make(shape.layout, shape.pool_pages) for make in makers)]
 
 
 def streaming_programs(shape: ExecutorShape) -> list[Program]:
@@ -50,7 +52,8 @@ def streaming_programs(shape: ExecutorShape) -> list[Program]:
         movers.offload_program(shape.layout, shape.pool_pages, shape.offloading),
         fetch_program(shape.layout, 1),
         embedding_program(shape),
-        *moving_programs(shape),
+        movers.read_program(shape.layout, shape.pool_pages),
+        movers.write_program(shape.layout, shape.pool_pages),
     ]
 
 

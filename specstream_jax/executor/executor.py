@@ -12,7 +12,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 from jaxtyping import Array
 
-from offload import Chunk, ChunkStore, History, KVCache, Staging, Tiering, offloaded_chunks
+from offload import Chunk, ChunkStore, History, KVCache, Staging, Tier, Tiering, offloaded_chunks
 from specstream_jax.core.batch import Batch, Entry, RoundResult
 from specstream_jax.core.proposal import Node, Proposal
 from specstream_jax.core.request import Request
@@ -95,7 +95,8 @@ class Executor:
         self.streaming = hooks.streaming or Streaming()
         self._store = shape.new_store()
         self._staging = Staging(shape.layout, shape.staging_slots, self.streaming.link)
-        self.cache = KVCache(self._store, tiering, hooks.chunk_store)
+        self.cache = KVCache(self._store, tiering)
+        self.tier = Tier(self.cache, self._store, hooks.chunk_store) if hooks.chunk_store else None
         parts = (shape, weights, self._store, self._staging, self.streaming)
         self._forward = StreamForward(*parts, streams) if streams else Forward(*parts)
         self._forward.feed = feed or Feed()

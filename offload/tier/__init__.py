@@ -1,0 +1,1 @@
+"""The tier below the prefix cache: what is handed to a `ChunkStore`, and how it comes back."""
