@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from jax.profiler import TraceAnnotation
 
 from offload import Drain, History, offloaded_chunks
+from offload.disk import DiskFolder
 from specstream_jax.core.batch import Batch, RoundResult
 from specstream_jax.core.progress import report_progress
 from specstream_jax.core.proposal import Proposal
@@ -47,9 +48,9 @@ class Engine:
         drafter: Drafter,
         widths: WidthController,
         warm_up: WarmUp,
-        on_close: Callable[[], None] = lambda: None,
+        disk: DiskFolder | None = None,
     ) -> None:
-        """`on_close` is called once the tiers' stores have been handed all KV, and before any memory is freed."""
+        """It closes the `disk`, in which its executors' tiers keep their records."""
         self.executor = executor
         self.scheduler = scheduler
         self.drafter = drafter
@@ -60,7 +61,7 @@ class Engine:
         self._preemptions = 0  # of which it has been told
         self._ahead: _Round | None = None  # issued before the last round's result was read
         self._damaged = False  # the device's state must be made anew before the next round
-        self._on_close = on_close
+        self.disk = disk
         self._drain = Drain([each.tier.backlog for each in (executor, *drafter.executors) if each.tier])
         self._restoring = Restoring(executor.tier, scheduler, drafter, self._open_draft) if executor.tier else None
         self.reset_stats()
@@ -115,7 +116,8 @@ class Engine:
                     for request in list(self.scheduler.running):
                         self._free(request)  # which saves its last pages
             self.finish_writes()
-            self._on_close()
+            if self.disk:
+                self.disk.close()
         finally:
             with self._drain.lock:
                 self.drafter.shut_down()

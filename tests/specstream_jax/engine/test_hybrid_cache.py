@@ -148,7 +148,7 @@ def test_a_hybrid_draft_resumes_too_and_a_repeat_gives_the_same_bits(model):
     with tiny.load(model, tiny.few_buckets(), draft_model=model, **options) as llm:
         [draft] = engine_of(llm).drafter.executors
         restore, restored = draft.cache.snapshots.restore, []
-        draft.cache.snapshots.restore = lambda history: (restored.append(history.length), restore(history))
+        draft.cache.snapshots.restore = lambda history: restored.append(history.length) or restore(history)
         prompts = [document + random_prompt(length, 14) for length in (90, 20)]
         first, again = ([llm.generate(prompt, sampling)[0] for prompt in prompts] for _ in range(2))
         assert [result.cached_tokens for result in first + again] == [0, 288, 416, 336]
