@@ -6,7 +6,7 @@ from absl import flags
 
 from launch import flag_sets
 from specstream_jax.core.options import Options
-from specstream_jax.planning.hardware import GPUS, LINKS, choose_gpu
+from specstream_jax.planning.hardware import DISK_BANDWIDTH, GPUS, LINKS, choose_gpu
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -18,6 +18,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(
         values, "link", None, f"From the host to each GPU: {', '.join(LINKS)}, or GB/s. By default the card's."
     )
+    flag_sets.define(values, "disk_bandwidth", DISK_BANDWIDTH, "At which the disk tier reads, in GB/s.", float)
     flag_sets.define(values, "request_tokens", None, "Length of each request. By default 32768, or what fits.", int)
     flag_sets.define(
         values,
@@ -37,5 +38,5 @@ def run(values: flags.FlagValues) -> None:
     from specstream_jax.planning.planner import predict
     from specstream_jax.planning.report import describe
 
-    predicted = figures(predict(options, gpu, values.request_tokens, values.accept_length))
+    predicted = figures(predict(options, gpu, values.request_tokens, values.accept_length, values.disk_bandwidth))
     print(json.dumps(predicted, indent=1) if values.json else describe(predicted))

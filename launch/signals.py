@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 # `timeout` and job schedulers signal a process and also its group. A second Ctrl-C would not wait for the save.
 _SAME_REQUEST_SECONDS = 10
@@ -16,13 +16,10 @@ class Terminated(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def sigterm_as_interrupt() -> Iterator[Callable[[], bool]]:
-    """It goes through SIGINT's handler, so that whatever defers Ctrl-C defers this too.
-
-    Gives a function that tells whether it has come.
-    """
+def sigterm_as_interrupt() -> Iterator[None]:
+    """It goes through SIGINT's handler, so that whatever defers Ctrl-C defers this too."""
     if threading.current_thread() is not threading.main_thread():
-        yield lambda: False
+        yield
         return
     terminated_at = -math.inf
 
@@ -41,7 +38,7 @@ def sigterm_as_interrupt() -> Iterator[Callable[[], bool]]:
         signal.signal(signal.SIGINT, interrupt_if_terminated)
     signal.signal(signal.SIGTERM, terminate)
     try:
-        yield lambda: terminated_at > -math.inf
+        yield
     except KeyboardInterrupt:
         if terminated_at > -math.inf:
             raise Terminated from None

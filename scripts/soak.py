@@ -1,6 +1,7 @@
 """Serves a tiny model to mixed traffic that often hangs up, and keeps killing its draft's process.
 
 Exits with 1 if a request fails, an answer changes, the draft stays away, or anything leaks.
+With --disk, the disk tier is on, and must be used and keep to its cap.
 """
 
 import argparse
@@ -10,8 +11,10 @@ import json
 import random
 import statistics
 import sys
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -24,6 +27,7 @@ HELD = (*POOLS, *QUEUES, "specstream:state_used_bytes")
 # It is its own draft model, as the plain one is. Its states leave about as little room for KV.
 HYBRID = dict.fromkeys(("model", "draft_model"), TINY.with_name("qwen3_5"))
 HYBRID_ROOM = {"max_num_seqs": 4, "device_kv_bytes": 1_900_000, "host_kv_bytes": "4MiB"}
+DISK_BYTES = 2 << 20  # less than the documents take, so files are evicted all the time
 KILLS, SAMPLES = 8, 40
 SAMPLING: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -85,17 +89,33 @@ def kill_draft() -> bool:
     return False
 
 
-async def soak(port: int, clients: int, seconds: float) -> dict[str, Any]:
+def folder_bytes(folder: Path) -> int:
+    """By the files themselves, and not by the server's count."""
+    total = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+async def soak(port: int, clients: int, seconds: float, folder: Path) -> dict[str, Any]:
     traffic, end, memory, drafted_at_kills = Traffic(port), time.monotonic() + seconds, [], []
+    most_disk_bytes = 0
     running = asyncio.gather(*(traffic.client(seed, end) for seed in range(clients)))
     for sample in range(SAMPLES):
         await asyncio.sleep(seconds / SAMPLES)
         now = await asyncio.to_thread(loopback.metrics, port)
         memory.append(int(now["process_resident_memory_bytes"]) >> 20)
+        most_disk_bytes = max(most_disk_bytes, await asyncio.to_thread(folder_bytes, folder))
         if sample % (SAMPLES // KILLS) == 0 and kill_draft():
             drafted_at_kills.append(now[DRAFTED])
     await running
-    return {"outcomes": traffic.outcomes, "memory_mib": memory, "drafted_at_kills": drafted_at_kills}
+    return {
+        "outcomes": traffic.outcomes,
+        "memory_mib": memory,
+        "drafted_at_kills": drafted_at_kills,
+        "most_disk_bytes": most_disk_bytes,
+    }
 
 
 def main() -> int:
@@ -103,11 +123,18 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=4)
     parser.add_argument("--hybrid", action="store_true", help="serve a model with recurrent layers")
+    parser.add_argument("--disk", action="store_true", help="keep KV in a temporary folder too")
     arguments = parser.parse_args()
     options = OPTIONS | {"draft_placement": "process", "widths": 4, "draft_timeout": 1}
-    with loopback.serving(options | HYBRID | HYBRID_ROOM if arguments.hybrid else options) as port:
+    if arguments.hybrid:
+        options |= HYBRID | HYBRID_ROOM
+    with contextlib.ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
+        if arguments.disk:
+            options |= {"disk_kv_dir": folder, "disk_kv_bytes": DISK_BYTES}
+        port = held.enter_context(loopback.serving(options))
         before = loopback.metrics(port)
-        found = asyncio.run(soak(port, arguments.clients, 60 * arguments.minutes))
+        found = asyncio.run(soak(port, arguments.clients, 60 * arguments.minutes, folder))
         time.sleep(10)  # for the last cancellations
         after = loopback.metrics(port)
     memory, quarter, drafted = found["memory_mib"], SAMPLES // 4, [*found["drafted_at_kills"], after[DRAFTED]]
@@ -119,6 +146,13 @@ def main() -> int:
         "pools_at_baseline": all(after[name] == before[name] for name in HELD),
         "flat_memory": max(memory[-quarter:]) - statistics.median(memory[quarter : 2 * quarter]) <= MOST_GROWTH_MIB,
     }
+    if arguments.disk:
+        verdicts |= {
+            "the_disk_was_read": after["specstream:disk_read_bytes_total"] > 0,
+            "files_were_evicted": after["specstream:disk_evictions_total"] > 0,
+            "the_cap_held": 0 < found["most_disk_bytes"] <= DISK_BYTES,
+            "writes_finished": after["specstream:disk_queued_bytes"] == 0,
+        }
     left = {name: after[name] - before[name] for name in HELD}
     print(json.dumps(found | {"left_over": left} | verdicts))
     return int(not all(verdicts.values()))

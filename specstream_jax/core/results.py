@@ -84,10 +84,20 @@ class Stats:
     draft_copy_bytes: int = 0  # of device_kv_used_bytes: the 4-bit copies from which the target drafts for itself
     state_bytes: int = 0  # of device_kv_used_bytes: the recurrent state of a hybrid model's running requests
     snapshot_bytes: int = 0  # of host_kv_cached_bytes: states from which later requests can resume
+    disk_kv_used_bytes: int = 0  # in disk_kv_dir, by all models and processes
+    disk_kv_capacity_bytes: int = 0
+    disk_restored_tokens: int = 0  # of the target's prompts
+    disk_read_bytes: int = 0
+    disk_written_bytes: int = 0
+    disk_failed_reads: int = 0  # files that were damaged, missing or slow, and whose tokens were computed again
+    disk_dropped_writes: int = 0  # files that were not stored, as on a full disk
 
     def __str__(self) -> str:
         lines = []
+        uses_disk = any(value for name, value in vars(self).items() if name.startswith("disk_"))
         for name, value in vars(self).items():
+            if name.startswith("disk_") and not uses_disk:
+                continue
             shown = format_bytes(value) if name.endswith("_bytes") else f"{round(value, 2):,}"
             lines.append(f"{name:<24}{shown:>12}")
         return "\n".join(lines)

@@ -2,8 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
 
 from checkpoints_convert import Checkpoint, ModelConfig, context_remedy
 from offload import Tiering
@@ -26,8 +24,10 @@ from specstream_jax.drafting.width import WidthController, width_choices
 from specstream_jax.engine import runtime
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.kernels import first_use, tuned
+from specstream_jax.engine.loading import USUAL_PARTS, Loader, Parts, loader_for
 from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, place_embeddings, plan_memory, without_pool
 from specstream_jax.engine.scheduler import Scheduler
+from specstream_jax.engine.termination import finish_on_sigterm
 from specstream_jax.engine.warm_up import Programs, WarmUp, planned_programs
 from specstream_jax.executor import (
     Clock,
@@ -44,28 +44,12 @@ from specstream_jax.models import (
     ShardedConfig,
     Weights,
     host_weight_bytes,
-    load_mtp_weights,
     load_stream_weights,
-    load_weights,
     mtp_model,
     weight_bytes,
 )
 
 _log = logging.getLogger("specstream")
-
-
-class Parts(NamedTuple):
-    """The replaceable parts of an engine."""
-
-    weights: Callable[[ShardedConfig, Checkpoint, str], Weights] = load_weights
-    head_weights: Callable[[ShardedConfig, Checkpoint, Weights], Weights] = load_mtp_weights
-    outside_drafter: Callable[[], Drafter] | None = None
-    target_hooks: Hooks = Hooks()
-    draft_hooks: Hooks = Hooks()
-    repeatable: bool = True  # if not, widths follow measured times even for one request, as the paper's do
-
-
-USUAL_PARTS = Parts()
 
 
 def sharded_configs(
@@ -156,30 +140,47 @@ def build_engine(
 ) -> Engine:
     for shape in plan.shapes:
         check_kernels(shape, bool(plan.widths.self_drafts))
+    loader = loader_for(options, parts)
+    try:
+        engine = _assemble(options, plan, target, draft, parts, loader)
+    except BaseException:
+        if loader.disk:
+            loader.disk.close()
+        raise
+    if loader.disk:
+        finish_on_sigterm(engine)
+    _announce(options, plan)
+    return engine
+
+
+def _assemble(
+    options: Options, plan: MemoryPlan, target: Checkpoint, draft: Checkpoint | None, parts: Parts, loader: Loader
+) -> Engine:
+    weights = loader.target(plan.target, target)
     model = plan.target.model
     executor = Executor(
         plan.target,
-        parts.weights(model, target, "the model"),
+        weights,
         plan.tiering,
         costs_folder=runtime.costs_folder(),
         streams=load_stream_weights(model, target.stream_tensors) if model.config.streams else None,
-        hooks=parts.target_hooks,
+        hooks=loader.target_hooks,
     )
-    drafter = _drafter(options, plan, target, draft, parts, executor)
+    outside = parts.outside_drafter
+    drafter = outside() if outside else _drafter(options, plan, target, draft, loader, executor)
     # A draft in another process answers when it can, so nothing that follows from it would repeat.
-    repeatable = parts.repeatable and not parts.outside_drafter
+    repeatable = parts.repeatable and not outside
     scheduler = Scheduler(executor.cache, plan.limits, plan.target.program_set, repeatable)
     chooses_widths = len(plan.widths.all) > 1 or isinstance(drafter, SelfDrafter)
     timed = [executor, *drafter.executors] if repeatable and chooses_widths else []
-    warm_up = WarmUp(_programs(plan, parts), timed)
-    _announce(options, plan)
-    return Engine(executor, scheduler, drafter, WidthController(plan.widths), warm_up)
+    warm_up = WarmUp(_programs(plan, loader), timed)
+    return Engine(executor, scheduler, drafter, WidthController(plan.widths), warm_up, loader.disk)
 
 
-def _programs(plan: MemoryPlan, parts: Parts) -> Programs:
+def _programs(plan: MemoryPlan, loader: Loader) -> Programs:
     """The plan's, and those that the hooks add."""
     resident, offloading = planned_programs(plan)
-    for shape, hooks in ((plan.target, parts.target_hooks), (plan.draft, parts.draft_hooks)):
+    for shape, hooks in ((plan.target, loader.target_hooks), (plan.draft, loader.draft_hooks)):
         if shape and hooks.chunk_store:
             resident += catalogue.moving_programs(shape)
         if shape and hooks.streaming:
@@ -188,10 +189,8 @@ def _programs(plan: MemoryPlan, parts: Parts) -> Programs:
 
 
 def _drafter(
-    options: Options, plan: MemoryPlan, own: Checkpoint, draft: Checkpoint | None, parts: Parts, target: Executor
+    options: Options, plan: MemoryPlan, own: Checkpoint, draft: Checkpoint | None, loader: Loader, target: Executor
 ) -> Drafter:
-    if parts.outside_drafter:
-        return parts.outside_drafter()
     if options.drafter == "none":
         return Drafter()
     if callable(options.drafter):
@@ -199,7 +198,7 @@ def _drafter(
     if options.uses_streams:
         return StreamDrafter(target, options.prune_ratio)
     proposer: Proposer = SuffixDrafter()
-    if scorer := _scorer(options, plan, own, draft, parts, target):
+    if scorer := _scorer(options, plan, own, draft, loader, target):
         suffixes = None if options.drafter in ("model", "mtp") else SuffixDrafter()
         proposer = ModelDrafter(scorer, options.draft_prompt_ratio, options.proposal_shape, suffixes)
     if not plan.target.copy:
@@ -210,20 +209,20 @@ def _drafter(
 
 
 def _scorer(
-    options: Options, plan: MemoryPlan, own: Checkpoint, draft: Checkpoint | None, parts: Parts, target: Executor
+    options: Options, plan: MemoryPlan, own: Checkpoint, draft: Checkpoint | None, loader: Loader, target: Executor
 ) -> Scorer | None:
     """The MTP head of the target's `own` checkpoint, or the draft model."""
     shape = plan.draft
-    hooks = parts.draft_hooks
     if shape and shape.model.is_mtp_head:
-        weights = parts.head_weights(shape.model, own, target.weights)
+        weights = loader.head(shape, own, target.weights)
+        hooks = loader.draft_hooks
         folder = runtime.costs_folder()
         executor = MtpExecutor(shape, weights, plan.draft_tiering, clock=target.clock, costs_folder=folder, hooks=hooks)
         return MtpHead(executor, options.draft_window_tokens)
     if shape and draft:
-        weights = parts.weights(shape.model, draft, "the draft")
+        weights = loader.draft(shape, draft)
         snapshots = plan.draft_tiering.snapshots
-        return draft_model(options, shape, weights, target.vocab_size, target.clock, hooks, snapshots)
+        return draft_model(options, shape, weights, target.vocab_size, target.clock, loader.draft_hooks, snapshots)
     return None
 
 

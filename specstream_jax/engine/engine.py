@@ -124,7 +124,7 @@ class Engine:
                 self.executor.close()
 
     def reset_stats(self) -> None:
-        self._counters = Counters(self.executor, self.scheduler)
+        self._counters = Counters(self.executor, self.scheduler, self.disk)
         self.drafter.reset_counts()
         self._counters.note_memory(self.drafter)
 

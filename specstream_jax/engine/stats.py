@@ -1,6 +1,7 @@
 """What the engine counts, and the `Stats` that it reports."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from specstream_jax.core.batch import Batch
 from specstream_jax.core.proposal import Proposal
@@ -9,13 +10,18 @@ from specstream_jax.drafting import Drafter
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.executor import Executor
 
+if TYPE_CHECKING:
+    from offload.disk import DiskFolder
+
 
 class Counters:
     """Since it was made."""
 
-    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+    def __init__(self, executor: Executor, scheduler: Scheduler, disk: "DiskFolder | None" = None) -> None:
         self._executor = executor
         self._scheduler = scheduler
+        self._disk = disk
+        self._earlier_disk = self._disk_totals()
         self._earlier_preemptions = scheduler.preemptions
         self._bytes_counted = executor.streamed_bytes
         self._rounds = 0
@@ -75,7 +81,29 @@ class Counters:
             draft_copy_bytes=draft_copy.tokens * layout.token_bytes if draft_copy else 0,
             state_bytes=cache.slots.used * self._executor.shape.state_bytes,
             snapshot_bytes=snapshots * layout.devices.count,
+            **self._disk_stats(),
         )
+
+    def _disk_stats(self) -> dict[str, int]:
+        if self._disk is None:
+            return {}
+        now = self._disk.counters()
+        totals = {name: total - self._earlier_disk[name] for name, total in self._disk_totals().items()}
+        return totals | {"disk_kv_used_bytes": now.used_bytes, "disk_kv_capacity_bytes": now.max_bytes}
+
+    def _disk_totals(self) -> dict[str, int]:
+        """Since the engine started."""
+        tier = self._executor.tier
+        if self._disk is None or tier is None:
+            return {}
+        counters = self._disk.counters()
+        return {
+            "disk_restored_tokens": tier.restored_tokens,
+            "disk_read_bytes": counters.read_bytes,
+            "disk_written_bytes": counters.written_bytes,
+            "disk_failed_reads": counters.failed_reads,
+            "disk_dropped_writes": counters.dropped_writes + tier.lost_records,
+        }
 
     def _device_bytes(self, drafter: Drafter) -> int:
         return self._executor.used_bytes + drafter.device_kv_bytes

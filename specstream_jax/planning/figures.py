@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from specstream_jax.engine.warm_up import planned_programs
+from specstream_jax.engine.warm_up import Programs, planned_programs
+from specstream_jax.executor import catalogue
 from specstream_jax.models import weight_bytes
 from specstream_jax.planning.planner import Prediction, context_limit
 
@@ -14,7 +15,7 @@ Figures = dict[str, Any]
 def figures(prediction: Prediction) -> Figures:
     gpu = prediction.gpu
     lengths = prediction.accept_lengths
-    programs = planned_programs(prediction.memory)
+    programs = _programs(prediction)
     return {
         "specstream_plan": VERSION,
         "gpu": {
@@ -29,9 +30,17 @@ def figures(prediction: Prediction) -> Figures:
         "state": _state(prediction),
         "programs": {"to_start": len(programs.resident), "in_all": len(programs.all)},
         "requests": _requests(prediction),
+        "disk": _disk(prediction),
         "accept_lengths": {"usual": lengths.usual, "self_drafted": lengths.self_drafted},
         "decoding": [prediction.decoding(requests)._asdict() for requests in _request_counts(prediction)],
     }
+
+
+def _programs(prediction: Prediction) -> Programs:
+    resident, offloading = planned_programs(prediction.memory)
+    for shape in prediction.memory.shapes if prediction.options.disk_kv_dir else ():
+        resident += catalogue.moving_programs(shape)
+    return Programs.of(resident, offloading)
 
 
 def _memory(prediction: Prediction) -> Figures:
@@ -77,6 +86,15 @@ def _requests(prediction: Prediction) -> Figures:
         "first_offloading": prediction.first_offloading,
         "first_token_seconds": prediction.first_token_seconds,
         "whole_drafts": prediction.whole_drafts,
+    }
+
+
+def _disk(prediction: Prediction) -> Figures:
+    return {
+        "request_bytes": prediction.disk_bytes,
+        "bandwidth": prediction.disk_bandwidth,
+        "restore_seconds": prediction.restore_seconds,
+        "max_bytes": prediction.options.disk_kv_bytes,
     }
 
 

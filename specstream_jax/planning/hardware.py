@@ -7,6 +7,7 @@ from specstream_jax.core import checks
 from specstream_jax.core.sizes import parse_bytes
 
 LINKS = {"pcie3": 15.75, "pcie4": 31.5, "pcie5": 63.0}  # GB/s one way: 16 lanes, less the 128b/130b coding
+DISK_BANDWIDTH = 3.0  # GB/s that a disk is assumed to read: an NVMe SSD on four lanes of PCIe 3
 
 
 @dataclass(frozen=True)

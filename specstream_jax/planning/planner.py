@@ -15,7 +15,7 @@ from specstream_jax.core.options import Options
 from specstream_jax.engine.assembly import sharded_configs
 from specstream_jax.engine.memory import MemoryPlan, plan_memory
 from specstream_jax.engine.opening import read_configs
-from specstream_jax.planning.hardware import Gpu
+from specstream_jax.planning.hardware import DISK_BANDWIDTH, Gpu
 from specstream_jax.planning.occupancy import Occupancy
 from specstream_jax.planning.roofline import Roofline
 
@@ -59,6 +59,7 @@ class Prediction:
     gpu: Gpu
     request_tokens: int
     accept_lengths: AcceptLengths
+    disk_bandwidth: float = DISK_BANDWIDTH  # in GB/s, for all GPUs together
 
     @property
     def longest_context(self) -> int:
@@ -122,6 +123,22 @@ class Prediction:
             streamed = Occupancy(self.memory, 1, start).offloaded_chunks * self.memory.target.layout.offloaded_bytes
             seconds += max(computing, streamed / (self.gpu.link * 1e9))
         return seconds
+
+    @property
+    def disk_bytes(self) -> int:
+        """Of one request, for all GPUs: its KV, a draft's or a head's, and one snapshot of each hybrid."""
+        size = 0
+        for shape in self.memory.shapes:
+            layout = shape.layout
+            tokens = min(self.request_tokens, shape.model.max_context)
+            size += tokens * layout.offloaded_bytes // layout.chunk_tokens + shape.state_bytes
+        return size * self.options.tensor_parallel
+
+    @property
+    def restore_seconds(self) -> float:
+        """At least. The disk and the links work at the same time."""
+        bandwidth = min(self.disk_bandwidth, self.gpu.link * self.options.tensor_parallel)
+        return self.disk_bytes / (bandwidth * 1e9)
 
     def host_bytes(self, requests: int) -> int:
         """The history that is in host memory while there is no draft copy."""
@@ -193,16 +210,21 @@ class Prediction:
 
 
 def predict(
-    options: Options, gpu: Gpu, request_tokens: int | None = None, accept_length: float | None = None
+    options: Options,
+    gpu: Gpu,
+    request_tokens: int | None = None,
+    accept_length: float | None = None,
+    disk_bandwidth: float = DISK_BANDWIDTH,
 ) -> Prediction:
     """Reads configs alone, and starts no device."""
+    disk_bandwidth = checks.number("disk_bandwidth", disk_bandwidth, 0, above=True)
     target, draft = read_configs(options)
     devices = Devices(AbstractMesh((options.tensor_parallel,), (AXIS,)), "gpu", gpu.capability)
     host = HOST_KV_BYTES if options.host_kv_bytes is None else options.host_kv_bytes
     free = int(gpu.memory * options.gpu_memory_utilization)
     memory = plan_memory(options, *sharded_configs(options, target, draft, devices), free, host)
     tokens = _request_tokens(memory, request_tokens)
-    return Prediction(options, memory, gpu, tokens, _accept_lengths(options, memory, accept_length))
+    return Prediction(options, memory, gpu, tokens, _accept_lengths(options, memory, accept_length), disk_bandwidth)
 
 
 def _at_width(measured: float, width: int) -> float:

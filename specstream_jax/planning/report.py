@@ -21,6 +21,7 @@ def describe(figures: Figures) -> str:
         _memory(figures["memory"], figures["state"]),
         _programs(figures["programs"]),
         _capacity(figures["requests"], _drafter(figures["memory"])),
+        _disk(figures["disk"], figures["requests"]),
         _throughput(figures["decoding"], figures["accept_lengths"]),
     ]
     return "\n\n".join(sections)
@@ -108,6 +109,18 @@ def _capacity(requests: Figures, drafter: str) -> str:
         beyond = "beyond that it sees windows, and fewer drafts are accepted"
         rows[f"The {drafter} sees whole"] = f"{drafts} of them; {beyond}"
     return _section(f"Requests of {requests['tokens']:,} tokens (--request_tokens)", rows)
+
+
+def _disk(disk: Figures, requests: Figures) -> str:
+    size = format_bytes(disk["request_bytes"])
+    if disk["max_bytes"]:
+        size += f"; disk_kv_bytes holds {disk['max_bytes'] // disk['request_bytes']:,} whole"
+    restore = f"at least {disk['restore_seconds']:.3g} s at {disk['bandwidth']:g} GB/s (--disk_bandwidth)"
+    rows = {
+        "Size": size,
+        "Time to restore": f"{restore}, against {requests['first_token_seconds']:.3g} s to compute it",
+    }
+    return _section("Such a request on disk (--disk_kv_dir)", rows)
 
 
 def _throughput(decoding: list[Figures], accept_lengths: Figures) -> str:

@@ -42,6 +42,18 @@ _TOTALS = {  # each with its field of Stats
     "specstream:streamed_bytes": ("streamed_bytes", "KV moved from host to devices while decoding."),
     "specstream:prefill_streamed_bytes": ("prefill_streamed_bytes", "KV moved from host to devices in prefill."),
 }
+_DISK_GAUGES = {  # each with its field of DiskCounters
+    "specstream:disk_kv_used_bytes": ("used_bytes", "KV in disk_kv_dir, of all models and processes."),
+    "specstream:disk_kv_capacity_bytes": ("max_bytes", "Room for KV there."),
+    "specstream:disk_queued_bytes": ("queued_bytes", "KV that waits to be written."),
+}
+_DISK_TOTALS = {
+    "specstream:disk_read_bytes": ("read_bytes", "KV read from disk."),
+    "specstream:disk_written_bytes": ("written_bytes", "KV written to disk."),
+    "specstream:disk_failed_reads": ("failed_reads", "Files that were damaged, missing or slow."),
+    "specstream:disk_dropped_writes": ("dropped_writes", "Files that were not stored, as on a full disk."),
+    "specstream:disk_evictions": ("evictions", "Files deleted to stay under the cap."),
+}
 
 
 @dataclass
@@ -131,6 +143,12 @@ class Metrics:
             "specstream:width": (self._engine.widths.width, "Tokens verified for each request and round."),
         }
         totals = {name: (getattr(stats, field), text) for name, (field, text) in _TOTALS.items()}
+        if self._engine.disk and (tier := self._engine.executor.tier):
+            disk = self._engine.disk.counters()  # now, since writes go on after the last round
+            disk = disk._replace(dropped_writes=disk.dropped_writes + tier.lost_records)
+            totals["specstream:disk_restored_tokens"] = (tier.restored_tokens, "Prompt tokens whose KV came from disk.")
+            gauges |= {name: (getattr(disk, field), text) for name, (field, text) in _DISK_GAUGES.items()}
+            totals |= {name: (getattr(disk, field), text) for name, (field, text) in _DISK_TOTALS.items()}
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, totals)):
             for name, (value, text) in values.items():
                 family: Any = kind(name, text, labels=["model_name"])

@@ -17,9 +17,17 @@ class Replica:
     def __init__(self, options: Options, server_options: ServerOptions) -> None:
         from specstream_jax.api.llm_engine import LLMEngine  # after Ray has chosen this process's GPUs
 
-        self._service = Service(LLMEngine(options), server_options)
+        self._llm_engine = LLMEngine(options)
+        self._service = Service(self._llm_engine, server_options)
         spare_the_collector()
         self._name = serve.get_replica_context().replica_id.unique_id
+
+    def __del__(self) -> None:
+        """Ray calls this once the replica has drained, and then kills its process, with any unfinished writes."""
+        if hasattr(self, "_service"):  # it is also called for one that failed to start
+            self._service.stop()
+            self._service.worker.join()
+            self._llm_engine.close()
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         messages: asyncio.Queue[Message] = asyncio.Queue(1)

@@ -275,3 +275,14 @@ def test_the_command_starts_no_device():
 )
 def test_bad_input(flags, message, capsys):
     assert run(["plan", str(TINY), *flags.split()]) == 2 and message in capsys.readouterr().err
+
+
+def test_a_request_on_disk(test_data, capsys):
+    model = test_data / "models/configs/Qwen3-32B"
+    flags = ["--gpu=h100", "--tensor_parallel=2", "--nopack_history", "--disk_kv_dir=kv", "--disk_kv_bytes=20GiB"]
+    assert run(["plan", str(model), *flags, "--disk_bandwidth=2"]) == 0
+    text = capsys.readouterr().out
+    size = 32768 * 64 * 2 * 8 * 128 * 2  # tokens, layers, K and V, heads, their size, bytes
+    assert f"{size / GIB} GiB; disk_kv_bytes holds 2 whole" in text
+    assert f"at least {size / 2e9:.3g} s at 2 GB/s" in text
+    assert run(["plan", str(model), "--gpu=h100", "--disk_bandwidth=0"]) == 2
