@@ -124,6 +124,10 @@ class LLM:
 
         return self._run(_as_batch(prompts, numbers.Number | Mapping), sampling_params, make, Prefilled.of)
 
+    def reset_prefix_cache(self) -> None:
+        """Forgets the prefixes that memory holds. What is on disk stays, until `specstream cache` clears it."""
+        self._llm_engine.reset_prefix_cache()
+
     def warm_up(self) -> None:
         """Compiles every program now, rather than in the first call that may need it."""
         self._llm_engine.warm_up()

@@ -127,6 +127,12 @@ class LLMEngine:
             if not self.engine.busy:
                 self._step()  # which reads or measures the cost table
 
+    def reset_prefix_cache(self) -> None:
+        with self.lock:
+            unloaded = self._engine is None and not self._closed  # so it holds nothing
+            if not unloaded and not self.engine.reset_prefix_cache():
+                raise ValueError("The prefix cache cannot be reset while a request is open. Finish or close streams.")
+
     def idle_room(self) -> Room | None:
         engine = self._engine
         return Room(held_bytes(self.plan), engine.stats().host_kv_cached_bytes) if engine and not engine.busy else None

@@ -52,6 +52,21 @@ def test_the_salt_is_kept(llm):
     assert [result.cached_tokens for result in llm.generate([text + QUESTION] * 2, salted)] == [96, 0]
 
 
+def test_a_reset_forgets_and_changes_no_token(llm):
+    text = document(6)
+    llm.prefill(text)
+    [hit] = llm.generate(text + QUESTION, PARAMS)
+    stream = llm.stream(text, SamplingParams(max_tokens=50, ignore_eos=True))
+    next(stream)
+    with pytest.raises(ValueError, match="a request is open"):
+        llm.reset_prefix_cache()
+    stream.close()
+    llm.reset_prefix_cache()
+    [cold] = llm.generate(text + QUESTION, PARAMS)
+    assert (hit.cached_tokens, cold.cached_tokens) == (96, 0)
+    assert hit.token_ids == cold.token_ids
+
+
 @pytest.mark.parametrize(
     ("arguments", "keywords", "message"),
     [
