@@ -158,6 +158,7 @@ py_library(
         "@pypi//openai",
         "@pypi//packaging",
         "@pypi//prometheus_client",
+        "@pypi//prompt_toolkit",
         "@pypi//psutil",
         "@pypi//pyarrow",
         "@pypi//pydantic",
