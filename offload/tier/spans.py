@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
 
 class Spans:
-    """Of one text."""
+    """Of one text. A key is that of the record's last page, and then a letter for its kind."""
 
     def __init__(self, layout: KVLayout, keys: PrefixKeys) -> None:
         self._chunk_pages = layout.chunk_pages
@@ -31,13 +31,13 @@ class Spans:
 
     def chunk(self, index: int) -> Span:
         pages = range(index * self._chunk_pages, (index + 1) * self._chunk_pages)
-        return Span("chunk", pages, self._chunk_tag + self._keys[pages[-1]], self._ending_at(pages.start))
+        return Span("chunk", pages, self._keys[pages[-1]] + self._chunk_tag, self._ending_at(pages.start))
 
     def page(self, number: int) -> Span:
-        return Span("page", range(number, number + 1), b"p" + self._keys[number], self._ending_at(number))
+        return Span("page", range(number, number + 1), self._keys[number] + b"p", self._ending_at(number))
 
     def state(self, pages: int) -> Span:
-        return Span("state", range(pages, pages), b"s" + self._keys[pages - 1], self._ending_at(pages))
+        return Span("state", range(pages, pages), self._keys[pages - 1] + b"s", self._ending_at(pages))
 
     def loose(self, end: int, margin: int = 0) -> range:
         """The pages before `end` that a prompt needs singly, if it parts from this text up to `margin` earlier."""
@@ -49,4 +49,4 @@ class Spans:
     def _ending_at(self, pages: int) -> bytes | None:
         if not pages:
             return None
-        return (b"p" if pages % self._chunk_pages else self._chunk_tag) + self._keys[pages - 1]
+        return self._keys[pages - 1] + (b"p" if pages % self._chunk_pages else self._chunk_tag)
