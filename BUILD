@@ -89,6 +89,7 @@ py_library(
     data = ["launch/py.typed"] + glob(["launch/*.flags"]),
     deps = [
         ":checkpoints_convert",
+        ":offload",
         ":specstream_jax",
         "@pypi//absl_py",
         "@pypi//jax",
@@ -170,6 +171,7 @@ py_library(
         "@pypi//tokenizers",
         "@pypi//transformers",
         "@pypi//uvicorn",
+        "@pypi//xxhash",
     ],
 )
 

@@ -16,6 +16,7 @@ from specstream_jax.core.cuda_notices import import_jax_quietly
 COMMANDS = {
     "generate": "Continue a prompt, or answer a file of requests.",
     "chat": "Talk with a model in the terminal.",
+    "cache": "List or clear the KV that is kept on disk.",
     "convert": "Convert a Hugging Face model to an Orbax checkpoint.",
     "serve": "Serve the OpenAI API.",
     "train_streams": "Train speculative streams, which draft with no draft model.",

@@ -24,6 +24,7 @@ from offload.disk.workers import Workers
 _log = logging.getLogger("specstream")
 _READERS = 4
 _WATCH_SECONDS = 0.5
+_TOO_LONG_SECONDS = 60
 
 
 class DiskCounters(NamedTuple):
@@ -58,7 +59,7 @@ class DiskFolder:
         self._lock = threading.RLock()  # never held while the disk is asked
         self._queued: dict[Name, Record] = {}
         self._touched: dict[Name, int] = {}
-        self._too_long: set[Name] = set()
+        self._too_long: dict[Name, float] = {}  # when to try again, since each try lists the folder
         self._counts: collections.Counter[str] = collections.Counter()
         self._warned: set[object] = set()
         self._next_write = 0.0
@@ -123,7 +124,9 @@ class DiskFolder:
         with self._lock:
             if self._holds(name):
                 return True
-            if name in self._too_long or not self.has_room(size) or (parent and not self._holds(parent)):
+            if parent and not self._holds(parent):
+                return False
+            if not self.has_room(size) or time.monotonic() < self._too_long.get(name, 0):
                 return False
             self._queued[name] = record
             self._counts["queued_bytes"] += size
@@ -201,7 +204,7 @@ class DiskFolder:
                 progress(0)
                 written = self._space.write(name, parent, pieces, progress)
         except TooLong:
-            self._too_long.add(name)
+            self._too_long[name] = time.monotonic() + _TOO_LONG_SECONDS
             self._warn(
                 "too long",
                 f"A prompt's KV exceeds the {self._space.cap:,} bytes that {self._tree.root} may hold, so its end is "

@@ -9,7 +9,7 @@ import numpy as np
 
 from offload.disk.format import Name, Progress, read_header
 from offload.disk.ledger import Ledger
-from offload.disk.tree import FILE_WORK, Entry, Tree
+from offload.disk.tree import FILE_WORK, Entry, Tree, unwatched
 
 _MAX_MARGIN_BYTES = 16 << 30
 _EVICT_TO = 0.9  # of the cap, so that the folder is listed once for each tenth that is written
@@ -22,7 +22,7 @@ class TooLong(Exception):
 def default_max_bytes(path: str | os.PathLike[str]) -> int:
     """The cap that this folder would have now. Nothing is created."""
     tree = Tree(path)
-    return _cap(tree, None, sum(entry.size for entry in tree.scan(lambda _: None)))
+    return _cap(tree, None, sum(entry.size for entry in tree.scan(unwatched)))
 
 
 class Space:
@@ -49,6 +49,8 @@ class Space:
                 return 0
             self.cap = _cap(self._tree, self._max_bytes, self._ledger.used_bytes)
             if size > self.cap:
+                if self._ledger.used_bytes > self.cap:
+                    self._make_room(0, None, progress)
                 raise TooLong
             if self._ledger.needs_count or self._ledger.used_bytes + size > self.cap:
                 self._make_room(size - self._tree.size(name), parent, progress)

@@ -98,6 +98,10 @@ class Tree:
             path.parent.parent.rmdir()
 
 
+def unwatched(count: int) -> None:
+    """The `Progress` of work that has no deadline."""
+
+
 def open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
