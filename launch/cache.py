@@ -80,14 +80,14 @@ def _table(models: Sequence["Stored"]) -> str:
 
 
 def _row(model: "Stored") -> tuple[str, ...]:
-    settings = [f"{name}={value}" for name, value in model.description.items() if name != "model" and value]
+    settings = [str(value) for name, value in model.description.items() if name != "model" and value]
     return (
         model.fingerprint.hex()[:_ID_DIGITS],
         _name(model),
         f"{model.tokens:,}",
         format_bytes(model.size),
         f"{_last_use(model):%Y-%m-%d %H:%M}",
-        " ".join(settings),
+        ", ".join(settings),
     )
 
 

@@ -113,8 +113,12 @@ class DiskFolder:
             return missed
         return self._readers.submit(partial(self._read, name), partial(self._missed, name))
 
+    @property
+    def failing(self) -> bool:
+        return not self._writer.available or time.monotonic() < self._next_write
+
     def has_room(self, nbytes: int) -> bool:
-        if not self._writer.available or time.monotonic() < self._next_write:
+        if self.failing:
             return False
         return not self._queued or self._counts["queued_bytes"] + nbytes <= self._queue_bytes
 
@@ -275,6 +279,11 @@ class Records:
     def load(self, key: bytes) -> Future[Record | None]:
         """None for a miss. A hit counts as a use."""
         return self.folder.load(self._name(key))
+
+    @property
+    def failing(self) -> bool:
+        """Whether saves are refused for a reason that waiting for the queue would not cure."""
+        return self.folder.failing
 
     def has_room(self, nbytes: int) -> bool:
         """Whether the queue of writes takes this much now. An empty one takes any size."""

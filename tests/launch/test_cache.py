@@ -42,7 +42,7 @@ def test_the_list_has_tokens_size_and_last_use(cache, tmp_path):
     status, text = cache()
     *_, oldest, total = (" ".join(line.split()) for line in text.splitlines())
     assert status == 0
-    assert oldest == "aaaaaaaa org/big 2,112 2.0 MiB 2025-03-02 09:30 dtype=bfloat16"
+    assert oldest == "aaaaaaaa org/big 2,112 2.0 MiB 2025-03-02 09:30 bfloat16"
     assert total == "6.0 MiB in 6 files."
 
 

@@ -141,6 +141,7 @@ def test_no_flipped_bit_or_cut_goes_unnoticed(tmp_path):
     flipped = [data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :] for at in range(len(data))]
     path = tmp_path / "record"
     for damaged in [*flipped, *(data[:at] for at in range(len(data))), data + b"\0"]:
+        path.unlink(missing_ok=True)
         path.write_bytes(damaged)
         format.read_header(str(path))  # eviction and listings must survive it
         with open(path, "rb", buffering=0) as file, pytest.raises(format.Unusable):
@@ -196,11 +197,11 @@ def test_a_stalled_disk_blocks_nothing(opened, monkeypatch):
         assert hits(records, b"y")  # from the queue
         loads = [records.load(key) for key in keys]
         assert [load.result(20) for load in loads] == [None] * 9
-        assert not records.folder.flush() and not records.has_room(1)
+        assert not records.folder.flush() and records.failing
         assert records.folder.counters().queued_bytes == 0
         records.folder.close()
     with stalling(monkeypatch, Tree, "make"):
-        assert not opened(timeout=0.3).contains(keys[0])
+        assert not opened(timeout=0.3).folder.flush()
 
 
 def test_waiting_for_the_device_is_no_stall(opened):
