@@ -80,6 +80,7 @@ py_library(
         "@pypi//tokenizers",
         "@pypi//tqdm",
         "@pypi//uvicorn",
+        "@pypi//xxhash",
     ],
 )
 
