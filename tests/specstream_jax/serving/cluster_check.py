@@ -63,7 +63,7 @@ def cluster(talking_model, tmp_path_factory):
             serve.start(http_options={"host": "127.0.0.1", "port": port})
             arguments = SMALL | {"model": talking_model, "served_model_name": "m", "host_kv_bytes": "64MiB"}
             arguments |= {"replicas": 2, "gpus_per_replica": 0, "max_num_seqs": 2, "max_queued_requests": 1}
-            arguments |= {"residency": "offload"}
+            arguments |= {"residency": "offload", "disk_kv_dir": tmp_path_factory.mktemp("kv")}
             serve.run(build({name: str(value) for name, value in arguments.items()}))
             yield Endpoint(f"http://127.0.0.1:{port}")
         finally:
@@ -143,11 +143,13 @@ def test_requests_succeed_after_a_replica_is_killed(cluster):
     import ray
 
     victim, _ = ask(cluster, 0)
+    eventually(lambda: not cluster.metric("specstream:disk_queued_bytes"))
     stream = cluster.client.completions.create(**LONG, prompt=tiny.random_prompt(200, 0))
     (actor,) = [actor for actor in ray.util.list_named_actors(all_namespaces=True) if victim in actor["name"]]
     ray.kill(ray.get_actor(**actor))
     with pytest.raises(openai.APIError, match="has died"):
         list(stream)
+    assert ask(cluster, 0, question=5)[1] >= 192  # from the folder that the replicas share
     for document, question in itertools.product(range(4), range(2)):
         assert ask(cluster, document, question)[0] != victim
     assert cluster.call("/health")[0] == 200
