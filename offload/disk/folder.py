@@ -24,7 +24,6 @@ from offload.disk.workers import Workers
 _log = logging.getLogger("specstream")
 _READERS = 4
 _WATCH_SECONDS = 0.5
-_TOO_LONG_SECONDS = 60
 
 
 class DiskCounters(NamedTuple):
@@ -63,6 +62,7 @@ class DiskFolder:
         self._counts: collections.Counter[str] = collections.Counter()
         self._warned: set[object] = set()
         self._next_write = 0.0
+        self._pid = os.getpid()
         self._closed = threading.Event()
         self._readers = Workers(_READERS, timeout)
         self._writer = Workers(1, timeout)
@@ -87,6 +87,8 @@ class DiskFolder:
         return bool(self._writer.submit(lambda _: True).result())
 
     def close(self) -> None:
+        if os.getpid() != self._pid:  # a forked child has none of the threads
+            return
         try:
             self.flush()
         finally:
@@ -208,7 +210,9 @@ class DiskFolder:
                 progress(0)
                 written = self._space.write(name, parent, pieces, progress)
         except TooLong:
-            self._too_long[name] = time.monotonic() + _TOO_LONG_SECONDS
+            now = time.monotonic()
+            recent = {other: retry for other, retry in self._too_long.items() if retry > now}
+            self._too_long = recent | {name: now + self._timeout}
             self._warn(
                 "too long",
                 f"A prompt's KV exceeds the {self._space.cap:,} bytes that {self._tree.root} may hold, so its end is "

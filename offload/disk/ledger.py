@@ -55,6 +55,8 @@ class Ledger:
             self._descriptor = descriptor
             yield
         finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # or a child that was forked meanwhile would keep it
             os.close(descriptor)
 
     def catch_up(self, progress: Progress) -> None:

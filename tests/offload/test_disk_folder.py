@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ import xxhash
 
 from offload.disk import DiskFolder, default_max_bytes, format, space
 from offload.disk.inventory import clear, list_models
+from offload.disk.ledger import Ledger
 from offload.disk.tree import Tree
 
 ROOT = Path(__file__).parents[2]
@@ -324,6 +326,34 @@ def test_the_default_cap_leaves_a_margin_and_gives_way(opened, tmp_path, monkeyp
     disk.free = 0
     put(records, b"c")
     assert stored(tmp_path) == set()
+
+
+def test_a_record_that_found_no_room_is_saved_once_there_is_some(opened, monkeypatch):
+    records = opened(timeout=0.3)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=100 * SIZE, free=0))
+        put(records, b"a")
+    assert not records.contains(b"a")
+    threading.Event().wait(0.3)
+    put(records, b"a")
+    assert hits(records, b"a")
+
+
+def test_a_child_that_inherits_the_lock_does_not_keep_it(tmp_path):
+    ledger = Ledger(Tree(tmp_path))
+    with ledger.locked():
+        inherited = os.dup(ledger._descriptor)  # as a fork does
+    with open(inherited), open(tmp_path / "specstream-kv/ledger") as file:
+        assert fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_writer(opened, monkeypatch):
+    folder = opened().folder
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 0)
+        patch.setattr(folder, "flush", pytest.fail)
+        folder.close()
+    assert folder.flush()
 
 
 def test_eviction_skips_what_it_cannot_delete(opened, tmp_path, monkeypatch, caplog):
