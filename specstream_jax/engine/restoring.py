@@ -24,6 +24,7 @@ class Restoring:
         self._drafter = drafter
         self._open_draft = open_draft
         self._settled: dict[History, bool] = {}  # whether the drafter has been offered all that the target has
+        self._waited: set[Request] = set()  # before the last round
 
     def advance(self, in_flight: Container[Request]) -> bool:
         """Before each round, so that a prompt also goes on past a gap that it has computed. True if any waits."""
@@ -33,14 +34,16 @@ class Restoring:
             for state in scheduler.running.values()
             if state.prefilling
         }
-        any_waits = False
-        for request, history in scheduler.prefilling().items():
+        # Reads under way come first. An older request may wait for them, and its pause would leave them untaken.
+        prefilling = sorted(scheduler.prefilling().items(), key=lambda item: item[0] not in self._waited)
+        self._waited = set()
+        for request, history in prefilling:
             if request not in in_flight and self._waits(request, history):
-                any_waits = True
+                self._waited.add(request)
                 scheduler.hold(request)
                 if scheduler.paused:
                     break
-        return any_waits
+        return bool(self._waited)
 
     def has_more(self) -> bool:
         """Whether a prompt could go on from the store, which it cannot with a chunk in flight."""
