@@ -10,6 +10,10 @@ from offload.disk import Record
 class ChunkStore(Protocol):
     """One model's records, such as `offload.disk.Records`. No method waits."""
 
+    @property
+    def failing(self) -> bool:
+        """Whether saves are refused for a reason that waiting would not cure."""
+
     def contains(self, key: bytes) -> bool:
         """False once a load of it has missed."""
 

@@ -44,7 +44,6 @@ class Backlog:
         self._chunk_store = chunk_store
         self._waiting: OrderedDict[bytes, Wanted] = OrderedDict()  # parents first
         self._copied: OrderedDict[bytes, _Copied] = OrderedDict()
-        self.accepts = True
         self.lost = 0
 
     def __len__(self) -> int:
@@ -58,7 +57,7 @@ class Backlog:
         key = wanted.span.key
         if self._chunk_store.contains(key):
             self._chunk_store.touch([key])
-        elif self.accepts and not self.covers(key):
+        elif not self.covers(key):
             if len(self._waiting) == _MOST_WAITING:
                 self._lose()
                 return
@@ -75,6 +74,8 @@ class Backlog:
 
     def _advance(self, at_hand: Mapping[bytes, int | Snapshot], waits: bool) -> None:
         """It `waits` for the device where the cache would not find the KV again."""
+        if self._chunk_store.failing:  # which the store has reported
+            self.clear()
         while self._hand_over(waits) or self._copy_next(at_hand):
             pass
 

@@ -14,7 +14,7 @@ from offload.store import KVStore
 from offload.tier.spans import Span
 
 _AHEAD_BYTES = 256 << 20  # for each history, on each device
-_LEAST_AHEAD = 3  # records: one is uploaded while two are read
+_LEAST_AHEAD = 2  # records: one is uploaded while two are read
 
 
 class _Read(NamedTuple):

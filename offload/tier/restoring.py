@@ -11,6 +11,8 @@ from offload.store import KVStore
 from offload.tier.reading import Reading
 from offload.tier.spans import Span, Spans
 
+_MOST_RESTORES = 4  # at once, which bounds the pinned memory that is read ahead
+
 
 class _Plan(NamedTuple):
     spans: list[Span]  # to read
@@ -53,6 +55,8 @@ class Restorer:
                     return False
                 if any(plan.spans[0].key in other.reading.keys for other in self._restores.values()):
                     return True  # it will find that in memory
+                if len(self._restores) == _MOST_RESTORES:
+                    return True
                 self._start(history, plan, most_tokens)
             if self._take_arrivals(history):
                 return True

@@ -5,6 +5,7 @@ import itertools
 import time
 from concurrent.futures import Future
 
+import jax
 import numpy as np
 import pytest
 
@@ -204,6 +205,15 @@ def test_what_memory_evicts_before_a_slow_disk_takes_it_is_reported(llm, caplog)
     assert engine_of(llm).executor.tier.lost_records and caplog.text.count("too slow") == 1
 
 
+def test_nothing_waits_for_a_disk_that_fails(llm):
+    store = store_of(llm)
+    store.roomy = False
+    ask(llm, text(3 * CHUNK))
+    store.filling = False
+    engine_of(llm).finish_writes()
+    assert not (store.records or len(engine_of(llm).executor.tier.backlog))
+
+
 def test_requests_wait_for_their_own_reads_while_another_decodes(llm):
     prompt = text(3 * CHUNK + 9)
     first = ask(llm, prompt)
@@ -300,4 +310,14 @@ def test_packed_chunks_and_a_draft_come_back_and_the_first_round_is_self_drafted
 
         store.damaged.add(store.keys("chunk")[1])
         assert after_restart(llm, prompt, params).cached_tokens == 3 * CHUNK + PAGE
+
+        pack = engine.executor._store.copy_to_host
+        overflowed = [jax.numpy.zeros(1, bool)]
+        engine.executor._store.copy_to_host = lambda pages, raw: pack(pages, raw)._replace(
+            flags=() if raw else overflowed
+        )
+        store.reset()
+        first = after_restart(llm, prompt, params)
+        assert bits(after_restart(llm, prompt, params)) == bits(first)
+        assert [store.records[key].arrays["0"].ndim for key in store.keys("chunk")] == [5] * 4
         assert_nothing_held(llm)
