@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
