@@ -84,6 +84,8 @@ class DiskFolder:
 
     def flush(self) -> bool:
         """Waits for the queued writes. False if the disk stalled."""
+        if threading.current_thread() in self._writer.threads:  # the garbage collector may close an engine anywhere
+            return False
         return bool(self._writer.submit(lambda _: True).result())
 
     def close(self) -> None:

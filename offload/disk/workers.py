@@ -51,8 +51,9 @@ class Workers:
         self._running: set[_Job] = set()
         self._changed = threading.Condition()
         self._stopped = False
-        for _ in range(count):
-            threading.Thread(target=self._serve, name="specstream-disk", daemon=True).start()
+        self.threads = [threading.Thread(target=self._serve, name="specstream-disk", daemon=True) for _ in range(count)]
+        for thread in self.threads:
+            thread.start()
 
     @property
     def available(self) -> bool:

@@ -448,3 +448,8 @@ def test_a_killed_writer_leaves_whole_files_and_no_lock(opened, tmp_path):
 def test_a_stalled_write_does_not_block_the_exit(tmp_path):
     with writer_in_mid_file(tmp_path, 1) as process:
         assert process.wait(30) == 0
+
+
+def test_a_flush_on_the_writers_own_thread_does_not_wait_for_itself(opened):
+    folder = opened().folder
+    assert folder._writer.submit(lambda _: folder.flush()).result(timeout=30) is False
