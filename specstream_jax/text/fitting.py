@@ -10,6 +10,7 @@ from specstream_jax.text.escapes import Marks
 from specstream_jax.text.messages import Message, as_object, as_text
 
 _SYSTEM = ("system", "developer")
+_TOLD = ("user", "tool")  # the other roles that speak to the model
 _CALLS, _TOOLS = "tool_calls", "tools"
 
 
@@ -32,11 +33,10 @@ def fit(chat: Chat, dialect: Dialect, variables: Variables) -> Chat:
 
     def missing(chat: Chat) -> list[_Item] | None:
         try:
-            return marks.missing_from(
-                dialect.render(dialect.translate(chat.messages), {**variables, "tools": chat.tools})
-            )
+            text = dialect.render(dialect.translate(chat.messages), {**variables, "tools": chat.tools})
         except ValueError:
             return None
+        return marks.missing_from(text) + _hoisted(chat, text)
 
     lost = missing(marked)
     for repair in _REPAIRS:
@@ -56,6 +56,16 @@ def fit(chat: Chat, dialect: Dialect, variables: Variables) -> Chat:
     if lost:
         raise _refusal(lost[0])
     return chat
+
+
+def _hoisted(marked: Chat, text: str) -> list[_Item]:
+    """A later system message that the template moves to the top is as bad as lost: no turn would find the cache."""
+    _, rest = _split_system(marked)
+    said = [message for message in rest if message["content"]]
+    later = [message for message in said if message["role"] in _SYSTEM]
+    if later and 0 <= text.find(later[-1]["content"]) < text.find(said[0]["content"]):
+        return [_Item("system", "A system message after the first turn")]
+    return []
 
 
 def _refusal(item: _Item) -> ValueError:
@@ -92,8 +102,13 @@ def _renamed(holder: Mapping[str, Any], item: _Item, marks: Marks) -> Mapping[st
 
 
 def _split_system(chat: Chat) -> tuple[list[Message], list[Message]]:
-    system = [message for message in chat.messages if message["role"] in _SYSTEM]
-    return system, [message for message in chat.messages if message["role"] not in _SYSTEM]
+    """The system messages that open the chat, and all the rest."""
+    system = list(itertools.takewhile(_is_system, chat.messages))
+    return system, chat.messages[len(system) :]
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] in _SYSTEM
 
 
 def _joined(messages: list[Message]) -> str:
@@ -101,15 +116,38 @@ def _joined(messages: list[Message]) -> str:
 
 
 def _one_system_message(chat: Chat) -> Chat:
-    system, others = _split_system(chat)
-    if not system:
-        return chat
-    return chat._replace(messages=[system[0] | {"role": "system", "content": _joined(system)}, *others])
+    system, rest = _split_system(chat)
+    opening = [system[0] | {"role": "system", "content": _joined(system)}] if system else []
+    return chat._replace(messages=opening + _system_in_place(rest))
 
 
 def _system_as_user(chat: Chat) -> Chat:
-    system, others = _split_system(chat)
-    return chat._replace(messages=_opened_with(_joined(system), others))
+    system, rest = _split_system(chat)
+    return chat._replace(messages=_opened_with(_joined(system), _system_in_place(rest)))
+
+
+def _system_in_place(messages: list[Message]) -> list[Message]:
+    """Each system message joins the user's message or the result next to it, so that earlier turns stay as they were.
+
+    A user's turn of its own is the last resort: some templates refuse two in a row, and Qwen's drop the thoughts
+    before one.
+    """
+    placed: list[Message] = []
+    waiting: list[Message] = []  # those after an assistant's message
+    for are_system, group in itertools.groupby(messages, _is_system):
+        run = list(group)
+        if not are_system:
+            if waiting and run[0]["role"] in _TOLD:
+                run[0] = run[0] | {"content": _joined([*waiting, run[0]])}
+            elif waiting:
+                placed.append({"role": "user", "content": _joined(waiting)})
+            waiting = []
+            placed += run
+        elif placed and placed[-1]["role"] in _TOLD:
+            placed[-1] = placed[-1] | {"content": _joined([placed[-1], *run])}
+        else:
+            waiting = run
+    return [*placed, {"role": "user", "content": _joined(waiting)}] if waiting else placed
 
 
 def _opened_with(text: str, messages: list[Message]) -> list[Message]:
@@ -184,6 +222,7 @@ _REPAIRS: list[Callable[[Chat], Chat]] = [
     _one_system_message,
     _one_call_each,
     lambda chat: _results_as_user(_calls_as_text(chat)),
+    lambda chat: _results_as_user(_calls_as_text(_one_system_message(chat))),
 ]
 
 # What each may bring back. The least change comes first.
