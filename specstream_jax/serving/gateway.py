@@ -17,7 +17,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specstream_jax.serving import clients
-from specstream_jax.serving.affinity import Documents, fingerprints
+from specstream_jax.serving.affinity import Documents, Fingerprints, fingerprints
 from specstream_jax.serving.errors import ApiError, queue_is_full
 from specstream_jax.serving.guard import Guard
 from specstream_jax.serving.json_text import encode, parse_body, spare_the_collector
@@ -74,12 +74,12 @@ class Gateway:
                 raise
         await error.response()(scope, receive, send)
 
-    def _fingerprints(self, data: bytes, key_id: str | None) -> list[str]:
+    def _fingerprints(self, data: bytes, key_id: str | None) -> Fingerprints:
         with contextlib.suppress(ValueError, RecursionError):  # the replica says what is wrong
             body = parse_body(data)
             salt = clients.cache_salt(key_id, body, self._options.cache_by_user)
             return fingerprints(body, salt, self._block_bytes)
-        return []
+        return Fingerprints()
 
     async def _health(self, request: Request) -> Response:
         return Response() if await self._ask_all("check_health") else ApiError(503, "No replica is ready.").response()

@@ -35,7 +35,7 @@ class Guard:
         # Or those with no key could take up the room for bodies.
         limit = min(self._max_body_bytes, _SMALL_BYTES) if public else self._max_body_bytes
         try:
-            scope[clients.KEY_ID] = None if public else self._key_id(headers.get("authorization", ""))
+            scope[clients.KEY_ID] = None if public else self._key_id(headers)
             _check_size(int(headers.get("content-length", 0)), limit)
             body = await self._read(receive, limit)
         except ApiError as error:
@@ -48,16 +48,18 @@ class Guard:
         finally:
             self._free_bytes += len(body)
 
-    def _key_id(self, authorization: str) -> str | None:
+    def _key_id(self, headers: Headers) -> str | None:
         """None if the server asks for no key."""
         if not self._key_ids:
             return None
-        scheme, _, key = authorization.partition(" ")
-        key_id = clients.key_id(key.encode("latin-1"))  # comparing hashes tells nothing of a key by its timing
-        if scheme.lower() != "bearer" or key_id not in self._key_ids:
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise ApiError(401, message, code="invalid_api_key")
-        return key_id
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients send both if both are set, and one may be meant for another service.
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            key_id = clients.key_id(key.encode("latin-1"))  # comparing hashes tells nothing of a key by its timing
+            if key_id in self._key_ids:
+                return key_id
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        raise ApiError(401, message, code="invalid_api_key")
 
     async def _read(self, receive: Receive, limit: int) -> bytes | None:
         """None if the client goes away."""

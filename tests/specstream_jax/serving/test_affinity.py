@@ -34,3 +34,20 @@ def test_old_documents_are_forgotten():
     first = key(documents, FIRST)
     key(documents, SECOND)
     assert key(documents, FIRST, "more " * 60) != first
+
+
+def test_a_turn_follows_its_conversation_however_much_it_adds():
+    documents = Documents()
+    assert key(documents, SYSTEM, "Read it.") == key(documents, SYSTEM, "Read it.", "Reading.", FIRST * 9)
+    assert key(documents, SYSTEM, "Read it.") != key(documents, SYSTEM, "Read another.", "Reading.", FIRST * 9)
+
+
+def test_a_response_follows_its_instructions_and_input():
+    documents = Documents()
+
+    def of(instructions, items):
+        return documents.key(fingerprints({"instructions": instructions, "input": items}, "", 64))
+
+    result = {"type": "function_call_output", "call_id": "1", "output": SECOND * 9}
+    assert of(SYSTEM, FIRST) == of(SYSTEM, [{"role": "user", "content": FIRST}, result])
+    assert len({of(SYSTEM, FIRST), of(SYSTEM, SECOND), of(SECOND, FIRST)}) == 3
