@@ -9,9 +9,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from specstream_jax.core.results import Delta
-from specstream_jax.serving.errors import ApiError
-from specstream_jax.serving.handler import Handler, Json
-from specstream_jax.serving.json_text import encode
+from specstream_jax.protocols.adapter import Adapter
+from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.json_text import Json
 from specstream_jax.serving.lanes import Lanes
 from specstream_jax.serving.worker import Mailbox, Worker
 
@@ -39,48 +39,63 @@ class Pieces(Response):
 
 
 class Answer(Response):
-    """Runs a handler's requests while it is being sent, so that the end of the one is the end of the other."""
+    """Runs an adapter's requests while it is being sent, so that the end of the one is the end of the other."""
 
     def __init__(
-        self, handler: Handler, worker: Worker, writing: Lanes, arrival: float, held: contextlib.ExitStack
+        self, adapter: Adapter, worker: Worker, writing: Lanes, arrival: float, held: contextlib.ExitStack
     ) -> None:
         super().__init__()
-        self._handler = handler
+        self._adapter = adapter
         self._worker = worker
         self._writing = writing
         self._arrival = arrival
         self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handler = self._handler
-        with self._held, self._worker.running(handler.requests, handler.stream, self._arrival) as mailbox:
-            if handler.stream:
+        adapter = self._adapter
+        with self._held, self._worker.running(adapter.generation.requests, adapter.stream, self._arrival) as mailbox:
+            if adapter.stream:
                 return await self._stream(mailbox, send)
             deltas: dict[int, Delta] = {}
             while mailbox.unfinished:
                 deltas |= dict(await mailbox.take())
-            pieces = await self._writing.run(handler.whole_size(), lambda: handler.whole(deltas))
+            pieces = await self._writing.run(adapter.answer_size(), lambda: adapter.answer(deltas))
             await Pieces(pieces)(scope, receive, send)
 
     async def _stream(self, mailbox: Mailbox, send: Send) -> None:
+        adapter = self._adapter
+        dialect = adapter.DIALECT
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if data := await _send_full_writes(map(dialect.frame, adapter.opening_events()), send):
+            await _write(data, send)
         try:
             due = time.monotonic() + KEEP_ALIVE_SECONDS
             while mailbox.unfinished:
                 deltas = await mailbox.take(due - time.monotonic())
-                data = await _send_full_writes(_events(self._handler.chunks(deltas)), send)
+                data = await _send_full_writes(map(dialect.frame, self._events(deltas)), send)
                 # Tokens may come and show nothing, as in a call's long array.
                 if data or time.monotonic() >= due:
-                    await send({"type": "http.response.body", "body": data or b": keep-alive\n\n", "more_body": True})
+                    await _write(data or adapter.keep_alive(), send)
                     due = time.monotonic() + KEEP_ALIVE_SECONDS
-            closing = self._handler.closing_chunks()
+            closing = adapter.closing_events()
         except ApiError as error:
-            closing = [error.body]
-        await send({"type": "http.response.body", "body": b"".join(_events(closing)) + b"data: [DONE]\n\n"})
+            closing = adapter.failure_events(error)
+        data = await _send_full_writes(map(dialect.frame, closing), send)
+        await send({"type": "http.response.body", "body": data + dialect.end})
+
+    def _events(self, deltas: Iterable[tuple[int, Delta]]) -> Iterator[Json]:
+        for choice, delta in deltas:
+            yield from self._adapter.events(self._adapter.generation.read(choice, delta))
 
 
-def _events(chunks: Iterable[Json]) -> Iterator[bytes]:
-    return (b"data: %b\n\n" % encode(chunk) for chunk in chunks)
+def failed_stream(adapter: Adapter, error: ApiError) -> Response:
+    events = [*adapter.opening_events(), *adapter.failure_events(error)]
+    data = b"".join(map(adapter.DIALECT.frame, events)) + adapter.DIALECT.end
+    return Response(data, media_type="text/event-stream")
+
+
+async def _write(data: bytes, send: Send) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": True})
 
 
 async def _send_full_writes(pieces: Iterable[bytes], send: Send) -> bytes:
@@ -89,7 +104,7 @@ async def _send_full_writes(pieces: Iterable[bytes], send: Send) -> bytes:
     for piece in pieces:
         pending += piece
         while len(pending) > WRITE_BYTES:
-            await send({"type": "http.response.body", "body": bytes(pending[:WRITE_BYTES]), "more_body": True})
+            await _write(bytes(pending[:WRITE_BYTES]), send)
             del pending[:WRITE_BYTES]
             await asyncio.sleep(0)  # sending to a fast reader never waits
     return bytes(pending)

@@ -3,20 +3,20 @@
 import contextlib
 import reprlib
 import time
-from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from specstream_jax.api.prompts import RequestMaker
-from specstream_jax.serving import clients, fields, tokens
-from specstream_jax.serving.answer import Answer, Pieces
-from specstream_jax.serving.chat import Chat
-from specstream_jax.serving.completions import Completion
-from specstream_jax.serving.errors import ApiError, json_response
-from specstream_jax.serving.handler import Handler, Json
-from specstream_jax.serving.json_text import encode_in_pieces, parse_body
+from specstream_jax.protocols.adapter import Adapter
+from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.fields import blaming_the_client
+from specstream_jax.protocols.generation import GENERATION
+from specstream_jax.protocols.json_text import Json, encode_in_pieces, parse_body
+from specstream_jax.protocols.routes import ADAPTERS, QUERIES, AdapterClass, Query
+from specstream_jax.serving import clients
+from specstream_jax.serving.answer import Answer, Pieces, failed_stream
+from specstream_jax.serving.errors import error_response, json_response
 from specstream_jax.serving.lanes import Lanes
 from specstream_jax.serving.metrics import CONTENT_TYPE, Metrics
 from specstream_jax.serving.options import ServerOptions
@@ -47,17 +47,17 @@ class Service:
         self.app = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
             self.app.add_exception_handler(kind, _error_response)
-        for method, path, endpoint in (
-            ("POST", "/v1/chat/completions", self._generating(Chat)),
-            ("POST", "/v1/completions", self._generating(Completion)),
-            ("POST", "/tokenize", self._translating(tokens.tokenize)),
-            ("POST", "/detokenize", self._translating(tokens.detokenize)),
-            ("GET", "/v1/models", self._models),
-            ("GET", "/v1/models/{name:path}", self._model),
-            ("GET", "/health", self._health),
-            ("GET", "/metrics", self._scrape),
+        for path, adapter in ADAPTERS.items():
+            self.app.add_route(path, self._generating(adapter), ["POST"])
+        for path, query in QUERIES.items():
+            self.app.add_route(path, self._translating(query), ["POST"])
+        for path, endpoint in (
+            ("/v1/models", self._models),
+            ("/v1/models/{name:path}", self._model),
+            ("/health", self._health),
+            ("/metrics", self._scrape),
         ):
-            self.app.add_route(path, endpoint, [method])
+            self.app.add_route(path, endpoint, ["GET"])
 
     def stop(self) -> None:
         """Open requests get an error, be they running or in preparation."""
@@ -65,30 +65,37 @@ class Service:
         self._reading.abandon()
         self._compiling.abandon()
 
-    def _generating(self, kind: Callable[[Json, RequestMaker, str], Handler]) -> Any:
-        def read(data: bytes, key_id: str | None) -> tuple[Handler, list[str]]:
+    def _generating(self, kind: AdapterClass) -> Any:
+        def read(data: bytes, key_id: str | None) -> tuple[Adapter, list[str]]:
             body = self._parse(data)
-            with _blaming_the_client(body):
+            with blaming_the_client(body):
                 body["cache_salt"] = clients.cache_salt(key_id, body, self._cache_by_user)
                 return kind(body, self._maker, body.get("model") or self.names[0]), list(body)
 
         async def endpoint(request: Request) -> Response:
             arrival = time.perf_counter()
             data = await request.body()
-            handler, names = await self._reading.run(len(data), lambda: read(data, request.scope.get(clients.KEY_ID)))
-            lanes = self._compiling if handler.constrained else self._reading
-            with contextlib.ExitStack() as held, _blaming_the_client(names):
-                held.callback(handler.cancelled.set)
-                held.enter_context(self.worker.reserving(handler.choices))
-                await lanes.run(len(data), handler.prepare)
-                return Answer(handler, self.worker, self._writing, arrival, held.pop_all())
+            adapter, names = await self._reading.run(len(data), lambda: read(data, request.scope.get(clients.KEY_ID)))
+            request.scope[GENERATION] = adapter.generation
+            lanes = self._compiling if adapter.constrained else self._reading
+            with contextlib.ExitStack() as held:
+                held.callback(adapter.generation.cancelled.set)
+                held.enter_context(self.worker.reserving(adapter.generation.choices))
+                try:
+                    with blaming_the_client(names):
+                        await lanes.run(len(data), adapter.prepare)
+                except ApiError as error:
+                    if adapter.stream and adapter.refuses_in_stream(error):
+                        return failed_stream(adapter, error)
+                    raise
+                return Answer(adapter, self.worker, self._writing, arrival, held.pop_all())
 
         return endpoint
 
-    def _translating(self, translate: Callable[[Json, RequestMaker], Json]) -> Any:
+    def _translating(self, translate: Query) -> Any:
         def answer(data: bytes) -> Response:
             body = self._parse(data)
-            with _blaming_the_client(body):
+            with blaming_the_client(body):
                 return Pieces(list(encode_in_pieces(translate(body, self._maker))))
 
         async def endpoint(request: Request) -> Response:
@@ -98,7 +105,7 @@ class Service:
         return endpoint
 
     def _parse(self, data: bytes) -> Json:
-        with _blaming_the_client(()):
+        with blaming_the_client(()):
             body = parse_body(data)
         if body.get("model"):
             self._check_model(body["model"])
@@ -129,15 +136,9 @@ class Service:
         return Response(self.metrics.exposition(), media_type=CONTENT_TYPE)
 
 
-@contextlib.contextmanager
-def _blaming_the_client(field_names: Collection[str]) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise fields.refusal(error, field_names) from None
-
-
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    return (error if isinstance(error, ApiError) else ApiError(500, "The server failed; its log says why.")).response()
+    if not isinstance(error, ApiError):
+        error = ApiError(500, "The server failed; its log says why.")
+    return error_response(error, request.scope)

@@ -16,11 +16,13 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from specstream_jax.protocols.errors import ApiError, queue_is_full
+from specstream_jax.protocols.json_text import parse_body, spare_the_collector
+from specstream_jax.protocols.routes import dialect_at
 from specstream_jax.serving import clients
 from specstream_jax.serving.affinity import Documents, Fingerprints, fingerprints
-from specstream_jax.serving.errors import ApiError, queue_is_full
+from specstream_jax.serving.errors import error_response
 from specstream_jax.serving.guard import Guard
-from specstream_jax.serving.json_text import encode, parse_body, spare_the_collector
 from specstream_jax.serving.lanes import Lanes
 from specstream_jax.serving.metrics import CONTENT_TYPE
 from specstream_jax.serving.options import ServerOptions
@@ -68,11 +70,12 @@ class Gateway:
                 break
             except RayActorError:
                 if started:  # only a stream is left open for long
-                    return await send({"type": "http.response.body", "body": b"data: %b\n\n" % encode(error.body)})
+                    dialect = dialect_at(path)
+                    return await send({"type": "http.response.body", "body": dialect.frame(dialect.error_event(error))})
             except asyncio.CancelledError:
                 messages.cancel()
                 raise
-        await error.response()(scope, receive, send)
+        await error_response(error, scope)(scope, receive, send)
 
     def _fingerprints(self, data: bytes, key_id: str | None) -> Fingerprints:
         with contextlib.suppress(ValueError, RecursionError):  # the replica says what is wrong
@@ -82,7 +85,9 @@ class Gateway:
         return Fingerprints()
 
     async def _health(self, request: Request) -> Response:
-        return Response() if await self._ask_all("check_health") else ApiError(503, "No replica is ready.").response()
+        if await self._ask_all("check_health"):
+            return Response()
+        return error_response(ApiError(503, "No replica is ready."), request.scope)
 
     async def _scrape(self, request: Request) -> Response:
         merged: Any = _Merged(await self._ask_all("scrape"))

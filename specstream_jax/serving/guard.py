@@ -7,8 +7,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specstream_jax.core.sizes import format_bytes
+from specstream_jax.protocols.errors import ApiError
 from specstream_jax.serving import clients
-from specstream_jax.serving.errors import ApiError
+from specstream_jax.serving.errors import error_response
 
 BODY_SECONDS = 60.0  # how far a body may fall behind the slowest rate, and so its longest pause
 SLOWEST_BYTES_PER_SECOND = 8 << 10
@@ -39,7 +40,7 @@ class Guard:
             _check_size(int(headers.get("content-length", 0)), limit)
             body = await self._read(receive, limit)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         if body is None:
             return
         self._free_bytes -= len(body)

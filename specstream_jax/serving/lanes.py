@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from specstream_jax.serving.errors import ApiError
+from specstream_jax.protocols.errors import ApiError
 
 # By the most bytes that a job reads or writes. Few for the large, since tokenising takes a hundred times a text's size.
 THREADS = {64 << 10: 8, 2 << 20: 4, math.inf: 2}

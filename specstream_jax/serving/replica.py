@@ -7,9 +7,9 @@ from ray import serve
 from starlette.types import Message, Scope
 
 from specstream_jax.core.options import Options
+from specstream_jax.protocols.json_text import spare_the_collector
 from specstream_jax.serving.app import Service
 from specstream_jax.serving.guard import replay
-from specstream_jax.serving.json_text import spare_the_collector
 from specstream_jax.serving.options import ServerOptions
 
 

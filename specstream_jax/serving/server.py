@@ -11,11 +11,11 @@ from collections.abc import Collection
 import uvicorn
 
 from specstream_jax.core.options import Options
+from specstream_jax.protocols.json_text import spare_the_collector
 from specstream_jax.serving.app import Service
 from specstream_jax.serving.clients import accepted_key_ids
 from specstream_jax.serving.connection import IDLE_SECONDS, Connection
 from specstream_jax.serving.guard import Guard
-from specstream_jax.serving.json_text import spare_the_collector
 from specstream_jax.serving.options import ServerOptions
 
 _LAST_WORDS_SECONDS = 3  # for the errors to reach the clients whose time ran out

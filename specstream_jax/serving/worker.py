@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from specstream_jax.core.logits_processors import ConstraintError
 from specstream_jax.core.request import Request
 from specstream_jax.core.results import Delta
-from specstream_jax.serving.errors import ApiError, queue_is_full
+from specstream_jax.protocols.errors import ApiError, queue_is_full, request_failed
 from specstream_jax.serving.metrics import Metrics, Timeline
 
 if TYPE_CHECKING:
@@ -178,8 +177,7 @@ class Worker:
             if request.done:
                 self._release_next(entry.mailbox)
             if request.error:
-                status = 400 if isinstance(request.error, ConstraintError) else 500
-                mail.append((entry, ApiError(status, str(request.error))))
+                mail.append((entry, request_failed(request.error)))
             elif (request.done or entry.mailbox.stream) and (delta := request.take_delta()):
                 mail.append((entry, delta))
         _post(mail)

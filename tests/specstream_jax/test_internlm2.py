@@ -11,8 +11,8 @@ import pytest
 from launch.main import run
 from specstream_jax import SamplingParams
 from specstream_jax.engine.engine import Engine
-from specstream_jax.serving.chat import Chat
-from specstream_jax.serving.tokens import tokenize
+from specstream_jax.protocols.chat import Chat
+from specstream_jax.protocols.tokens import tokenize
 from tests import tiny
 
 VOCAB, END_OF_TURN = 92_544, 92_542
@@ -42,7 +42,10 @@ def test_every_interface_gives_one_bos_and_hides_the_end_of_turn(folder, tmp_pat
             assert (answer.token_ids, answer.text, answer.finish_reason) == ([END_OF_TURN], "", "stop")
         served = Chat({"messages": HI}, llm._llm_engine.requests, "m")
         served.prepare()
-        prompts += [served.requests[0].tokens, tokenize({"messages": HI}, llm._llm_engine.requests)["tokens"]]
+        prompts += [
+            served.generation.requests[0].tokens,
+            tokenize({"messages": HI}, llm._llm_engine.requests)["tokens"],
+        ]
 
     flags = [str(folder), *(f"--{name}={value}" for name, value in tiny.ALONE.items()), "--dtype=float32"]
     flags += ["--drafter=none", f'--logit_bias={{"{END_OF_TURN}": 100}}', "--max_tokens=5"]

@@ -12,8 +12,8 @@ from specstream_jax.core.options import Options
 from specstream_jax.core.request import SampledToken
 from specstream_jax.engine.opening import open_models
 from specstream_jax.files.requests import RequestFile, RequestLine
-from specstream_jax.serving.chat import Chat
-from specstream_jax.serving.tokens import tokenize
+from specstream_jax.protocols.chat import Chat
+from specstream_jax.protocols.tokens import tokenize
 from specstream_jax.text.tools import tool_rule
 from tests.specstream_jax.text.replies import xml_call
 
@@ -68,15 +68,15 @@ def answer(maker, text, stream, messages=HI, **fields):
     body = {"messages": messages, "tools": TOOLS, "stream": stream, "max_tokens": len(ids)}
     handler = Chat(body | fields, maker, "m")
     handler.prepare()
-    (request,) = handler.requests
+    (request,) = handler.generation.requests
     if not stream:
         request.extend(list(map(SampledToken, ids)))
-        return json.loads(b"".join(handler.whole({0: request.take_delta()})))["choices"][0], []
+        return json.loads(b"".join(handler.answer({0: request.take_delta()})))["choices"][0], []
     client = ChatCompletionStreamState()
     deltas = []
     for token in ids:
         request.extend([SampledToken(token)])
-        for chunk in handler.chunks([(0, request.take_delta())]):
+        for chunk in handler.events(handler.generation.read(0, request.take_delta())):
             client.handle_chunk(ChatCompletionChunk.model_validate(chunk))
             deltas.append(chunk["choices"][0]["delta"])
     return client.current_completion_snapshot.choices[0].model_dump(), deltas
@@ -133,7 +133,7 @@ def test_a_call_that_is_cut_off_is_text_and_its_streamed_part_is_no_json(maker_f
     maker = maker_for(template(AS_XML))
     text = XML.partition("</function>")[0].strip()
     whole, _ = answer(maker, text, stream=False)
-    assert whole["message"] == {"role": "assistant", "content": text}
+    assert whole["message"] == {"role": "assistant", "content": text, "refusal": None}
     streamed, _ = answer(maker, text + END, stream=True)
     (call,) = streamed["message"]["tool_calls"]
     assert (streamed["message"]["content"], streamed["finish_reason"]) == (text, "stop")
@@ -150,7 +150,7 @@ def test_a_format_that_cannot_be_read_is_refused_unless_the_call_is_forced(maker
     assert "10115" in prompt(maker, messages=[*HI, choice["message"]], tools=TOOLS)
     handler = Chat({"messages": HI, "tools": TOOLS, "tool_choice": "none"}, maker, "m")
     handler.prepare()
-    assert "weather" not in maker.tokenizer.decode(handler.requests[0].tokens)
+    assert "weather" not in maker.tokenizer.decode(handler.generation.requests[0].tokens)
 
 
 def test_reasoning_effort_becomes_the_nearest_that_the_template_takes(maker_for):
@@ -160,7 +160,7 @@ def test_reasoning_effort_becomes_the_nearest_that_the_template_takes(maker_for)
         assert prompt(maker, reasoning_effort=effort).startswith(word)
     handler = Chat({"messages": HI, "reasoning_effort": "low"}, maker, "m")
     handler.prepare()
-    assert maker.tokenizer.decode(handler.requests[0].tokens).startswith("low")
+    assert maker.tokenizer.decode(handler.generation.requests[0].tokens).startswith("low")
     file = RequestFile("in", template_kwargs={"enable_thinking": False})
     line = RequestLine(file, 1, {"messages": HI, "reasoning_effort": "low"})
     assert maker.tokenizer.decode(line.prompt(maker)).startswith("low")

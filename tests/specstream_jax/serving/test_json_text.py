@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specstream_jax.serving import json_text
-from specstream_jax.serving.json_text import Encoded, encode, encode_in_pieces, parse_body
+from specstream_jax.protocols import json_text
+from specstream_jax.protocols.json_text import Encoded, encode, encode_in_pieces, parse_body
 
 TEXTS = st.text('\\",:[{é\n')
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXTS

@@ -12,8 +12,8 @@ from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.options import Options
 from specstream_jax.core.request import SampledToken
 from specstream_jax.engine.opening import open_models
-from specstream_jax.serving.chat import Chat
-from specstream_jax.serving.completions import Completion
+from specstream_jax.protocols.chat import Chat
+from specstream_jax.protocols.completions import Completion
 from specstream_jax.text.reply import TAGS
 from tests import tiny
 
@@ -63,14 +63,15 @@ class Model:
         for stream in (False, True):
             handler = kind({"max_tokens": len(ids), "stream": stream} | body, self.maker, "m")
             handler.prepare()
-            (request,) = handler.requests
+            (request,) = handler.generation.requests
             deltas = []
             while not request.done:
                 token = ids[request.output_length]
                 request.extend([SampledToken(token, -request.output_length, [(token, -request.output_length)])])
                 if stream or request.done:
                     deltas.append((0, request.take_delta()))
-            answers.append([chunk["choices"][0] for chunk in handler.chunks(deltas)])
+            steps = (handler.generation.read(*each) for each in deltas)
+            answers.append([chunk["choices"][0] for step in steps for chunk in handler.events(step)])
         (whole,), events = answers
         return whole, events
 

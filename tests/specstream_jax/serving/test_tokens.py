@@ -9,11 +9,11 @@ from specstream_jax.api.grammar.budget import Budget
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.options import Options
 from specstream_jax.engine.opening import load_text
-from specstream_jax.serving import handler
-from specstream_jax.serving.chat import Chat
-from specstream_jax.serving.completions import Completion
-from specstream_jax.serving.errors import ApiError
-from specstream_jax.serving.tokens import detokenize, tokenize
+from specstream_jax.protocols import generation
+from specstream_jax.protocols.chat import Chat
+from specstream_jax.protocols.completions import Completion
+from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.tokens import detokenize, tokenize
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -48,17 +48,17 @@ def test_the_token_routes_have_a_limit(maker):
 
 
 def test_a_calls_size_is_bounded_before_its_requests_are_made(maker, monkeypatch):
-    monkeypatch.setattr(handler, "MAX_PROMPT_TOKENS", 600)
-    monkeypatch.setattr(handler, "MAX_LISTED_IDS", 20)
+    monkeypatch.setattr(generation, "MAX_PROMPT_TOKENS", 600)
+    monkeypatch.setattr(generation, "MAX_LISTED_IDS", 20)
     fits = {"prompt": [[5] * 100] * 2, "n": 3, "logit_bias": dict.fromkeys(map(str, range(10)), 1)}
     call = Completion(fits, maker, "m")
     call.prepare()
-    assert len(call.requests) == 6
+    assert len(call.generation.requests) == 6
     for more, message, made in [({"n": 4}, "n times", 4), ({"stop_token_ids": [1]}, "prompts times", 0)]:
         call = Completion(fits | more, maker, "m")
         with pytest.raises(ValueError, match=message):
             call.prepare()
-        assert len(call.requests) == made
+        assert len(call.generation.requests) == made
 
 
 def test_a_hang_up_stops_the_preparation_between_prompts(maker, monkeypatch):
@@ -67,7 +67,7 @@ def test_a_hang_up_stops_the_preparation_between_prompts(maker, monkeypatch):
 
     def make_choices(prompt, *more):
         made.append(prompt)
-        call.cancelled.set()
+        call.generation.cancelled.set()
         return []
 
     monkeypatch.setattr(maker, "make_choices", make_choices)
@@ -78,7 +78,7 @@ def test_a_hang_up_stops_the_preparation_between_prompts(maker, monkeypatch):
 
 def test_fields_of_openais_that_ask_for_nothing_are_taken(maker):
     idle = {"best_of": 2, "verbosity": "medium", "prompt_cache_options": {"ttl": "30m"}}
-    assert Completion({"prompt": "a", "n": 2} | idle, maker, "m").choices == 2
+    assert Completion({"prompt": "a", "n": 2} | idle, maker, "m").generation.choices == 2
     with pytest.raises(ApiError, match="best_of is not supported"):
         Completion({"prompt": "a"} | idle, maker, "m")
 
@@ -104,4 +104,4 @@ def test_a_calls_schema_is_read_once_for_all_its_prompts(maker, monkeypatch):
     monkeypatch.setattr(Budget, "measure", lambda *arguments: measured.append(1) or measure(*arguments))
     call = Completion({"prompt": ["a", "b", "c"], "response_format": {"type": "json_object"}}, maker, "m")
     call.prepare()
-    assert len(measured) == 1 and all(request.logits_processors for request in call.requests)
+    assert len(measured) == 1 and all(request.logits_processors for request in call.generation.requests)

@@ -2,9 +2,9 @@
 
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
-from specstream_jax.serving import fields
-from specstream_jax.serving.chat import without_special_tokens
-from specstream_jax.serving.handler import Json
+from specstream_jax.protocols import fields
+from specstream_jax.protocols.chat import without_special_tokens
+from specstream_jax.protocols.json_text import Json
 from specstream_jax.text.effort import EFFORT, with_effort
 
 _OF_TEXT = ("prompt", "add_special_tokens")

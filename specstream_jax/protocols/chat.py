@@ -7,15 +7,16 @@ from typing import Any
 
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
-from specstream_jax.core.results import Delta
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
-from specstream_jax.serving import fields
-from specstream_jax.serving.handler import COMMON_FIELDS, Handler, Json, finite
-from specstream_jax.serving.logprobs import Aligner, Entry
-from specstream_jax.text import ChatPrompt
+from specstream_jax.protocols import fields
+from specstream_jax.protocols.choices import COMMON_FIELDS, Choices, finite
+from specstream_jax.protocols.conversation import Conversation
+from specstream_jax.protocols.generation import Step
+from specstream_jax.protocols.json_text import Json
+from specstream_jax.protocols.logprobs import Entry
 from specstream_jax.text.calls.interface import MoreArguments, ToolCall
 from specstream_jax.text.effort import EFFORT, with_effort
-from specstream_jax.text.reply import Content, Part, Reasoning, ReplyParser
+from specstream_jax.text.reply import Content, Part, Reasoning
 from specstream_jax.text.tools import tool_rule
 
 _FIELDS = (
@@ -30,7 +31,7 @@ def without_special_tokens(body: Json) -> Json:
     return body | {"add_special_tokens": None} if body.get("add_special_tokens") is False else body
 
 
-class Chat(Handler):
+class Chat(Choices):
     ID_PREFIX = "chatcmpl"
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
@@ -40,29 +41,13 @@ class Chat(Handler):
         parallel = fields.flag(self._given, "parallel_tool_calls", True)
         self._tools = tool_rule(self._given.get("tools"), self._given.get("tool_choice"), parallel)
         self.constrained |= bool(self._tools and self._tools.constrains)
-        self._parsers: list[ReplyParser] = []
-        self._aligners: list[Aligner] = []
         self._calls: Counter[int] = Counter()  # those begun, by choice
 
     def prepare(self) -> None:
-        params = self._params()
-        prompt = self._prompt()
-        tools = self._tools and self._tools.written_in(prompt.call_format)
-        may_call = bool(tools and tools.functions)
-        self._add_requests(prompt, params, tools)
-        thinking = self._maker.thinking(prompt)
-        self._parsers = [ReplyParser(thinking, may_call, tools) for _ in self.requests]
-        if params.logprobs is not None:
-            self._aligners = [Aligner(self._maker.speller(prompt), each.stop_tokens) for each in self.requests]
-
-    def _prompt(self) -> ChatPrompt:
         given = self._given
-        offered = given.get("tools")
-        template = self._maker.template
-        if self._tools and not self._tools.functions and template and template.has_foreign_calls:
-            offered = None  # no grammar can bar a call whose format is unknown
         variables = with_effort(given.get("chat_template_kwargs"), given.get(EFFORT))
-        return self._maker.encode_chat(given["messages"], offered, variables)
+        conversation = Conversation(given["messages"], given.get("tools"), self._tools, variables)
+        self.generation.add_chat(conversation, self._params())
 
     def _params(self) -> SamplingParams:
         given = self._given
@@ -74,24 +59,21 @@ class Chat(Handler):
         max_tokens = checks.integer(limit, given[limit], 1) if limit else None
         return fields.sampling_params(given, logprobs=top if wanted else None, max_tokens=max_tokens)
 
-    def _choice(self, index: int, delta: Delta) -> Json | None:
-        parser = self._parsers[index]
-        parts = parser.push(delta.text, last=delta.finish_reason is not None)
-        contents = [part for part in parts if isinstance(part, Content)]
-        entries = self._aligners[index].push(delta, contents, parser.settled) if self._aligners else None
+    def _choice(self, step: Step) -> Json | None:
+        entries = step.entries
+        contents = [part for part in step.parts if isinstance(part, Content)]
         # Each event has just the text of its log-probabilities.
         content = "".join(each.text for each in (contents if entries is None else entries))
-        message = ({"content": content} if content else {}) | self._beside_content(index, parts)
-        reason = "tool_calls" if delta.finish_reason == "stop" and parser.whole_calls else delta.finish_reason
+        message = ({"content": content} if content else {}) | self._beside_content(step.choice, step.parts)
         if not self.stream:
-            message = {"role": "assistant", "content": None if message else ""} | message
-        elif index not in self._started:
+            message = {"role": "assistant", "content": None if message else "", "refusal": None} | message
+        elif step.first:
             message = {"role": "assistant", "content": ""} | message
-        elif not (message or reason or entries or self._with_ids):
+        elif not (message or step.finish_reason or entries or self._with_ids):
             return None
         key = "delta" if self.stream else "message"
-        logprobs = None if entries is None else {"content": list(map(self._logprob, entries))}
-        return {key: message, "logprobs": logprobs, "finish_reason": reason}
+        logprobs = None if entries is None else {"content": list(map(self._logprob, entries)), "refusal": None}
+        return {key: message, "logprobs": logprobs, "finish_reason": step.finish_reason}
 
     def _beside_content(self, index: int, parts: Sequence[Part]) -> Json:
         message: Json = {}

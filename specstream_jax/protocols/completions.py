@@ -1,19 +1,17 @@
 """/v1/completions."""
 
-from collections import Counter
-
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
-from specstream_jax.core.results import Delta
-from specstream_jax.serving import fields
-from specstream_jax.serving.handler import COMMON_FIELDS, Handler, Json, finite
-from specstream_jax.serving.logprobs import Aligner, Entry, bare_entries
-from specstream_jax.text.reply import Content
+from specstream_jax.protocols import fields
+from specstream_jax.protocols.choices import COMMON_FIELDS, Choices, finite
+from specstream_jax.protocols.generation import Step
+from specstream_jax.protocols.json_text import Json
+from specstream_jax.protocols.logprobs import Entry, bare_entries
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's; an explicit null lifts it
 
 
-class Completion(Handler):
+class Completion(Choices):
     ID_PREFIX = "cmpl"
     WHOLE = "text_completion"
     CHUNK = "text_completion"
@@ -28,19 +26,15 @@ class Completion(Handler):
             prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
         )
         self._asks_for_nothing = checks.integer("max_tokens", given.get("max_tokens", 1), 0) == 0
-        self._aligners: list[Aligner] = []
-        self._characters: Counter[int] = Counter()
         super().__init__(given, maker, model, len(self._prompts))
 
     def prepare(self) -> None:
         params = fields.sampling_params(self._given, **({"max_tokens": 1} if self._asks_for_nothing else {}))
         special = fields.flag(self._given, "add_special_tokens", True)
         for prompt in self._prompts:
-            ids = self._encode(prompt, special)
-            self._add_requests(ids, params)
-            if params.logprobs is not None and self._maker.tokenizer:
-                choices = self.requests[len(self._aligners) :]
-                self._aligners += [Aligner(self._maker.speller(ids), each.stop_tokens) for each in choices]
+            self.generation.add_text(self._encode(prompt, special), params)
+        if self._asks_for_nothing:
+            self.generation.drop_output()
 
     def _encode(self, prompt: object, add_special_tokens: bool) -> list[int]:
         if prompt == "":  # by OpenAI's spec, the start of a new document
@@ -50,16 +44,11 @@ class Completion(Handler):
             return self._maker.encode_text(prompt, add_special_tokens)
         return self._maker.encode(prompt)
 
-    def _numbered(self, index: int, delta: Delta) -> Json | None:
-        if self._asks_for_nothing:  # the engine always samples a token
-            none: list | None = None if delta.logprobs is None else []
-            delta = Delta("", [], "length", none, none)
-        return super()._numbered(index, delta)
-
-    def _choice(self, index: int, delta: Delta) -> Json:
+    def _choice(self, step: Step) -> Json:
+        delta = step.delta
         if delta.logprobs is None:
             return {"text": delta.text, "logprobs": None, "finish_reason": delta.finish_reason}
-        entries = self._entries(index, delta)
+        entries = self._entries(step)
         logprobs = {
             "tokens": [_name(entry.data) for entry in entries],
             "token_logprobs": [finite(entry.logprob) for entry in entries],
@@ -70,12 +59,10 @@ class Completion(Handler):
         text = "".join(entry.text for entry in entries)
         return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def _entries(self, index: int, delta: Delta) -> list[Entry]:
-        if not self._aligners:
-            return [entry._replace(data=self._spelling(entry.token)) for entry in bare_entries(delta)]
-        shown = [Content(delta.text, self._characters[index])]
-        self._characters[index] += len(delta.text)
-        return self._aligners[index].push(delta, shown, self._characters[index])
+    def _entries(self, step: Step) -> list[Entry]:
+        if step.entries is None:
+            return [entry._replace(data=self._spelling(entry.token)) for entry in bare_entries(step.delta)]
+        return step.entries
 
     def _top(self, entry: Entry) -> Json:
         """The sampled token is always among them."""

@@ -1,13 +1,14 @@
 """Reads the body of a request. Every field is used, known to be harmless, or refused by name."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
-from specstream_jax.serving.errors import ApiError
+from specstream_jax.protocols.errors import ApiError
 
 # No answer has a place for the scores of its prompt.
 SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.name != "prompt_logprobs")
@@ -76,6 +77,15 @@ def sampling_params(fields: Mapping[str, Any], **overrides: Any) -> SamplingPara
     if given["stop"] == "":  # how some clients say none
         del given["stop"]
     return SamplingParams(**given)
+
+
+@contextlib.contextmanager
+def blaming_the_client(names: Collection[str]) -> Iterator[None]:
+    """`names` are the body's fields."""
+    try:
+        yield
+    except ValueError as error:
+        raise refusal(error, names) from None
 
 
 def refusal(error: ValueError, names: Collection[str]) -> ApiError:

@@ -9,6 +9,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+Json = dict[str, Any]
+
 MAX_VALUES = 1 << 22  # four prompts of a million token ids
 MAX_STRUCTURE = 1 << 20  # arrays, objects and keys; a logit_bias may name a whole vocabulary
 MAX_DIGITS = 400  # the largest float has 309, and an integer takes quadratic time
@@ -56,7 +58,7 @@ def encode_in_pieces(value: Any) -> Iterator[bytes]:
         yield encode(value)
 
 
-def parse_body(data: bytes) -> dict[str, Any]:
+def parse_body(data: bytes) -> Json:
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         _check_counts(text)
