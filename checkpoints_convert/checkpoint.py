@@ -41,6 +41,7 @@ class Checkpoint:
     stream_tensors: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)  # of `stream_shapes`
     stop_strings: tuple[str, ...] = ()  # for a request that gives none
     suppressed_token_ids: frozenset[int] = frozenset()  # never generated
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()  # of several tokens, whose last never follows the others
 
     def read_shared(self) -> dict[str, Tensor]:
         """The tensors of `shared_shapes`."""
@@ -114,4 +115,5 @@ def _assemble(folder: Path, config: ModelConfig, weights: Weights) -> Checkpoint
         weights,
         stop_strings=generation.stop_strings(generating),
         suppressed_token_ids=generation.suppressed_token_ids(generating, config.vocab_size),
+        bad_words_ids=generation.longer_bad_words(generating, config.vocab_size),
     )

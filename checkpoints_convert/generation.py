@@ -89,12 +89,14 @@ def suppressed_token_ids(settings: Settings, vocab_size: int) -> frozenset[int]:
     return frozenset(int(token) for token in bad_tokens.union(suppressed) if 0 <= token < vocab_size)
 
 
+def longer_bad_words(settings: Settings, vocab_size: int) -> tuple[tuple[int, ...], ...]:
+    words = (tuple(map(int, word)) for word in _bad_words(settings) if len(word) > 1)
+    return tuple(word for word in words if 0 <= min(word) <= max(word) < vocab_size)
+
+
 def ignored_settings(settings: Settings) -> list[str]:
     """The keys that would change the output, and are not obeyed."""
-    ignored = [key for key, neutral in _NOT_IMPLEMENTED.items() if settings.get(key, neutral) != neutral]
-    if any(len(word) > 1 for word in _bad_words(settings)):
-        ignored.append("bad_words_ids of several tokens")
-    return ignored
+    return [key for key, neutral in _NOT_IMPLEMENTED.items() if settings.get(key, neutral) != neutral]
 
 
 def _bad_words(settings: Settings) -> list[list[int]]:

@@ -14,6 +14,7 @@ from specstream_jax.core.options import Options
 from specstream_jax.core.request import Request
 from specstream_jax.core.results import Delta, Result, Stats
 from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.text.continuing import with_turn
 from specstream_jax.text.effort import with_effort
 from specstream_jax.text.tools import ToolRule, tool_rule
 
@@ -42,11 +43,11 @@ class LLM:
         self._wrap(LLMEngine(checked, compiles_ahead=True))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Result]:
-        """Continues each prompt, text or token ids, and returns the results in the same order."""
+        """Continues each prompt, text or token ids, and returns the results in the same order, `n` for each."""
         maker = self._llm_engine.requests
 
-        def make(prompt: Prompt, params: SamplingParams | None) -> Request:
-            return maker.make(maker.encode(prompt), params)
+        def make(prompt: Prompt, params: SamplingParams | None) -> list[Request]:
+            return maker.make_choices(maker.encode(prompt, truncated=_truncates(params)), params)
 
         return self._run(_as_batch(prompts, numbers.Number), sampling_params, make)
 
@@ -59,18 +60,23 @@ class LLM:
         reasoning_effort: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
     ) -> list[Result]:
-        """Answers each conversation, and returns the results in the same order.
+        """Answers each conversation, and returns the results in the same order, `n` for each.
 
         A `tool_choice` of "required", or one that names a function as in OpenAI's API, makes the answer a call.
         `reasoning_effort` takes OpenAI's values, from "none" to "max".
+        With `continue_final_message`, the output goes on with the last message's text.
         """
-        chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
+        variables = with_effort(chat_template_kwargs, reasoning_effort)
+        variables = with_turn(variables, add_generation_prompt, continue_final_message)
         maker = self._llm_engine.requests
         rule = rule_for(tools, tool_choice)
 
-        def make(conversation: Conversation, params: SamplingParams | None) -> Request:
-            return maker.make(maker.encode_chat(conversation, tools, chat_template_kwargs), params, rule)
+        def make(conversation: Conversation, params: SamplingParams | None) -> list[Request]:
+            prompt = maker.encode_chat(conversation, tools, variables, truncated=_truncates(params))
+            return maker.make_choices(prompt, params, rule)
 
         return self._run(_as_batch(conversations, Mapping), sampling_params, make)
 
@@ -83,15 +89,18 @@ class LLM:
         reasoning_effort: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
     ) -> Iterator[Delta]:
         """Yields the output of one prompt or conversation as it comes. Closing the iterator cancels the request."""
-        chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
+        variables = with_effort(chat_template_kwargs, reasoning_effort)
+        variables = with_turn(variables, add_generation_prompt, continue_final_message)
         requests = self._llm_engine.requests
         ids: list[int]
-        if _is_conversation(prompt, chat_template_kwargs, tools):
-            ids = requests.encode_chat(prompt, tools, chat_template_kwargs)
+        if _is_conversation(prompt, variables, tools):
+            ids = requests.encode_chat(prompt, tools, variables, truncated=_truncates(sampling_params))
         else:
-            ids = requests.encode(prompt)
+            ids = requests.encode(prompt, truncated=_truncates(sampling_params))
         return self._stream(requests.make(ids, sampling_params, rule_for(tools, tool_choice)))
 
     def prefill(
@@ -117,10 +126,10 @@ class LLM:
             remedy = "Raise host_kv_bytes" if self._llm_engine.options.prefix_cache else "Leave out prefix_cache=False"
             raise ValueError(f"This LLM caches no prefix, so what prefill reads would be lost. {remedy}.")
 
-        def make(prompt: Any, params: SamplingParams | None) -> Request:
+        def make(prompt: Any, params: SamplingParams | None) -> list[Request]:
             if _is_conversation(prompt, chat_template_kwargs, tools):
-                return reading_request(maker, conversation_prefix(maker, prompt, tools, chat_template_kwargs), params)
-            return reading_request(maker, prompt_prefix(maker, prompt), params)
+                return [reading_request(maker, conversation_prefix(maker, prompt, tools, chat_template_kwargs), params)]
+            return [reading_request(maker, prompt_prefix(maker, prompt), params)]
 
         return self._run(_as_batch(prompts, numbers.Number | Mapping), sampling_params, make, Prefilled.of)
 
@@ -168,16 +177,16 @@ class LLM:
         self,
         prompts: list[Any],
         params: Params,
-        make: Callable[[Any, SamplingParams | None], Request],
+        make: Callable[[Any, SamplingParams | None], list[Request]],
         result_of: Callable[[Request], Any] = Request.result,
     ) -> list[Any]:
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"There are {len(each)} SamplingParams for {len(prompts)} prompts. Give one, or one each.")
-        requests = []
+        requests: dict[Request, int] = {}  # with the index of its prompt
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(make(prompt, own))
+                requests |= dict.fromkeys(make(prompt, own), index)
             except ValueError as error:
                 if len(prompts) == 1:
                     raise
@@ -187,7 +196,7 @@ class LLM:
         results: list[Any] = [None if request.error else result_of(request) for request in requests]
         if failed:
             cause = failed[0].error
-            where = f"Prompt {requests.index(failed[0])}: " * (len(requests) > 1)
+            where = f"Prompt {requests[failed[0]]}: " * (len(prompts) > 1)
             failure: Any = (MemoryError if isinstance(cause, MemoryError) else ValueError)(f"{where}{cause}")
             failure.results = results
             if any(results):
@@ -205,12 +214,17 @@ def rule_for(tools: Any, tool_choice: Any = None) -> ToolRule | None:
     return None if tool_choice is None else tool_rule(tools, tool_choice)
 
 
+def _truncates(params: object) -> bool:
+    return isinstance(params, SamplingParams) and params.truncate_prompt_tokens is not None
+
+
 def _is_conversation(prompt: Any, template_kwargs: Mapping[str, Any] | None, tools: Any) -> bool:
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         return True
     if template_kwargs or tools:
         raise ValueError(
-            "reasoning_effort, chat_template_kwargs and tools need a conversation. Pass a list of messages."
+            "continue_final_message, add_generation_prompt, reasoning_effort, chat_template_kwargs and tools need a "
+            "conversation. Pass a list of messages."
         )
     return False
 

@@ -1,22 +1,27 @@
 """Checks prompts and sampling settings against the model, and makes requests of them."""
 
+import contextlib
 import copy
 import functools
 import reprlib
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from checkpoints_convert import Checkpoint, context_remedy
+from specstream_jax.api.forbidden import Forbidden
 from specstream_jax.api.grammar import Grammar, Grammars, needs_grammar
 from specstream_jax.core import checks
 from specstream_jax.core.logits_processors import logits_processors_for
 from specstream_jax.core.request import Request
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.text import ChatPrompt, ChatTemplate, Speller, Stops, TextStream, Tokenizer
+from specstream_jax.text.continuing import with_turn
 from specstream_jax.text.reply import END_THINK, THINK, Thinking
 from specstream_jax.text.tools import ToolRule
+
+MAX_UNTRUNCATED_TOKENS = 2**20  # a text is tokenised whole before it is cut
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -40,14 +45,20 @@ class RequestMaker:
         self.max_model_len = min(max_context, longest_request)
         self._defaults = _NEUTRAL | dict(checkpoint.sampling_defaults)
         ends = {tokenizer and tokenizer.eos_token_id, template and template.end_of_turn_id} - {None}
-        self._stop_tokens = checkpoint.stop_token_ids | ends
+        self._stop_tokens: frozenset[int] = checkpoint.stop_token_ids | ends  # type: ignore[assignment]
         self._stop_strings = checkpoint.stop_strings
-        self._suppressed = checkpoint.suppressed_token_ids
+        self._forbidden = Forbidden(checkpoint, tokenizer, self._stop_tokens)
 
-    def encode(self, prompt: Any) -> list[int]:
-        """Of text, or of token ids."""
+    def with_defaults(self, sampling: Mapping[str, Any] | None) -> "RequestMaker":
+        """A maker whose requests have these settings in place of the model's, where they give none of their own."""
+        maker = copy.copy(self)
+        maker._defaults = self._defaults | dict(sampling or {})
+        return maker
+
+    def encode(self, prompt: Any, *, truncated: bool = False) -> list[int]:
+        """Of text, or of token ids. One that is to be `truncated` may be longer than the context."""
         if isinstance(prompt, str):
-            return self.encode_text(prompt)
+            return self.encode_text(prompt, truncated=truncated)
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(ids, Mapping) and "role" in ids:
             raise ValueError(f"The prompt {reprlib.repr(prompt)} is a message. Pass a list of messages to chat().")
@@ -57,20 +68,32 @@ class RequestMaker:
             raise ValueError(f"The prompt {reprlib.repr(prompt)} is a conversation. Pass it to chat(), or as messages.")
         return [token if type(token) is int else checks.integer("A token id", token, 0) for token in ids]
 
-    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode_text(self, text: str, add_special_tokens: bool = True, *, truncated: bool = False) -> list[int]:
         tokenizer = self.need_tokenizer("A text prompt")
-        tokenizer.check_length(text, self.max_context)
+        with self._token_limit(truncated) as limit:
+            tokenizer.check_length(text, limit)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
 
     def encode_chat(
-        self, messages: Any, tools: Sequence[Any] | None = None, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Any,
+        tools: Sequence[Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+        truncated: bool = False,
     ) -> ChatPrompt:
         self.need_tokenizer("A conversation")
         if self.template is None:
             raise ValueError("The model has no chat template. Set chat_template, or give a plain prompt.")
-        return self.template.encode(messages, tools=tools, template_kwargs=template_kwargs, limit=self.max_context)
+        variables = with_turn(template_kwargs, add_generation_prompt, continue_final_message)
+        with self._token_limit(truncated) as limit:
+            return self.template.encode(messages, tools=tools, template_kwargs=variables, limit=limit)
 
     def make(self, prompt: Sequence[int], params: SamplingParams | None, tools: ToolRule | None = None) -> Request:
+        if isinstance(params, SamplingParams) and params.n > 1:
+            raise ValueError(f"n is {params.n}, but this gives one output. Leave n out, or use generate or LLM.chat.")
         return self.make_choices(prompt, params, tools)[0]
 
     def make_choices(
@@ -78,11 +101,11 @@ class RequestMaker:
         prompt: Sequence[int],
         params: SamplingParams | None,
         tools: ToolRule | None = None,
-        count: int = 1,
+        count: int | None = None,
         cancelled: threading.Event | None = None,
         grammars: dict[Thinking, Grammar] | None = None,
     ) -> list[Request]:
-        """Requests that differ only in their seeds. What they share is checked and compiled once.
+        """Requests that differ only in their seeds, by default `n`. What they share is checked and compiled once.
 
         The output is a chat's reply if `prompt` is as `encode_chat` gave it.
         Prompts with the same `params` and `tools` may share a dict as `grammars`, to read their schemas once.
@@ -90,35 +113,42 @@ class RequestMaker:
         if not prompt:
             raise ValueError("The prompt is empty. Give at least one token.")
         params = self._resolve(SamplingParams() if params is None else params)
+        prompt = self._truncated(prompt, params)
         for name, ids in (
             ("The prompt", prompt),
             ("stop_token_ids", params.stop_token_ids),
             ("logit_bias", params.logit_bias),
         ):
             self.check_ids(name, ids or ())
-        stops = Stops(self.need_tokenizer("A stop string"), params.stop) if params.stop else None
+        stops = self._stops(params)
         stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._stop_tokens)
         max_length = self._max_length(len(prompt), params.max_tokens)
         grammar = self._grammar(prompt, params, tools, cancelled, {} if grammars is None else grammars)
-        processors = logits_processors_for(params, prompt, self._suppressed)
+        if params.bad_words:
+            self.need_tokenizer("bad_words")
+        suppressed, bans = self._forbidden.of(params, len(prompt))
+        penalties = logits_processors_for(params, prompt, suppressed)
         boundaries = self._boundaries(prompt)
         return [
             Request(
                 prompt,
                 params.for_choice(choice),
                 max_length,
-                stop_tokens,  # type: ignore[arg-type]
-                self._text_stream(prompt, stops),
-                [each.fork() for each in processors] + ([grammar.constraint(len(prompt))] if grammar else []),
+                stop_tokens,
+                self._text_stream(prompt, params, stops),
+                [*(each.fork() for each in penalties), *bans, *([grammar.constraint(len(prompt))] if grammar else [])],
                 boundaries,
+                choice,
             )
-            for choice in range(count)
+            for choice in range(params.n if count is None else count)
         ]
 
     def thinking(self, prompt: Sequence[int]) -> Thinking:
         """Where the reply to a prompt starts: a template may open a thought, close it, or leave that to the model."""
         if not self.tokenizer:
             return Thinking.OVER
+        if isinstance(prompt, ChatPrompt) and prompt.begun:
+            return prompt.begun
         end = b"".join(map(self.tokenizer.token_bytes, prompt[-64:]))
         if end.rstrip().endswith(THINK.encode()):
             return Thinking.OPEN
@@ -127,11 +157,13 @@ class RequestMaker:
         at_turn = self._known_to_think and self._turn_opening and end.endswith(self._turn_opening)
         return Thinking.POSSIBLE if at_turn else Thinking.OVER
 
-    def speller(self, prompt: Sequence[int]) -> Speller:
+    def speller(self, prompt: Sequence[int], params: SamplingParams | None = None) -> Speller:
         """For one output of this prompt."""
         tokenizer = self.need_tokenizer("Text")
-        continues = not isinstance(prompt, ChatPrompt) and not tokenizer.special_ids.issuperset(prompt)
-        return Speller(tokenizer, continues)
+        continues = (
+            bool(prompt.begun) if isinstance(prompt, ChatPrompt) else not tokenizer.special_ids.issuperset(prompt)
+        )
+        return Speller(tokenizer, continues, skip_special=params is None or params.skip_special_tokens)
 
     def prepare_for_grammars(self) -> None:
         """Now, rather than in the first request with one, where it would pause all the others."""
@@ -145,16 +177,43 @@ class RequestMaker:
             )
         return self.tokenizer
 
+    @contextlib.contextmanager
+    def _token_limit(self, truncated: bool) -> Iterator[int]:
+        """Past it, a prompt is refused before it is tokenised."""
+        limit = max(self.max_context, MAX_UNTRUNCATED_TOKENS) if truncated else self.max_context
+        try:
+            yield limit
+        except ValueError as error:
+            if limit == self.max_context or f"maximum context length is {limit}" not in str(error):
+                raise
+            raise ValueError(
+                f"truncate_prompt_tokens cuts prompts of up to {limit} tokens. Shorten this one."
+            ) from None
+
+    def _truncated(self, prompt: Sequence[int], params: SamplingParams) -> Sequence[int]:
+        count = params.truncate_prompt_tokens
+        if count == -1:
+            count = self.max_model_len - (params.max_tokens or params.min_tokens or 1)
+        if count is None or not 0 < count < len(prompt):
+            return prompt
+        return prompt.last(count) if isinstance(prompt, ChatPrompt) else prompt[-count:]
+
+    def _stops(self, params: SamplingParams) -> Stops | None:
+        if not params.stop:
+            return None
+        tokenizer = self.need_tokenizer("A stop string")
+        return Stops(tokenizer, params.stop, params.include_stop_str_in_output, params.min_tokens)
+
     def _boundaries(self, prompt: Sequence[int]) -> list[int]:
         """By the tokens, so that a client which applies the template itself has them too."""
         end_of_turn = self.template.end_of_turn_id if self.template else None
         return [position for position, token in enumerate(prompt, 1) if token == end_of_turn]
 
-    def _text_stream(self, prompt: Sequence[int], stops: Stops | None) -> TextStream | None:
+    def _text_stream(self, prompt: Sequence[int], params: SamplingParams, stops: Stops | None) -> TextStream | None:
         if not self.tokenizer:
             return None
         thinking = self.thinking(prompt) if isinstance(prompt, ChatPrompt) else Thinking.OVER
-        return TextStream(self.speller(prompt), stops, thinking)
+        return TextStream(self.speller(prompt, params), stops, thinking)
 
     def _grammar(
         self,
@@ -166,8 +225,11 @@ class RequestMaker:
     ) -> Grammar | None:
         if not needs_grammar(params, tools):
             return None
-        if params.ignore_eos and (params.response_format or (tools and tools.required)):
-            raise ValueError("ignore_eos cannot go on past the end of a response_format or tool_choice. Leave it out.")
+        if params.ignore_eos and (params.answer_format or (tools and tools.required)):
+            raise ValueError(
+                "ignore_eos cannot go on past the end of a response_format, structured_outputs or tool_choice. "
+                "Leave it out."
+            )
         if tools and isinstance(prompt, ChatPrompt):
             tools = tools.written_in(prompt.call_format)
         thinking = self.thinking(prompt)
@@ -175,7 +237,7 @@ class RequestMaker:
             thinking = Thinking.OVER  # or a first "<" would be made into a thought, which the model may never close
         if thinking not in known:
             known[thinking] = self._grammars.compile(
-                params.response_format, tools, thinking, cancelled, params.cache_salt
+                params.answer_format, tools, thinking, cancelled, params.cache_salt
             )
         return known[thinking]
 
@@ -186,8 +248,8 @@ class RequestMaker:
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
-        tokenizer = self.need_tokenizer("response_format")
-        return Grammars(tokenizer, self._config.vocab_size, self._stop_tokens)  # type: ignore[arg-type]
+        tokenizer = self.need_tokenizer("response_format or structured_outputs")
+        return Grammars(tokenizer, self._config.vocab_size, self._stop_tokens)
 
     @functools.cached_property
     def _turn_opening(self) -> bytes:
@@ -222,9 +284,8 @@ class RequestMaker:
 
     def _max_length(self, prompt_tokens: int, max_tokens: int | None) -> int:
         needed = prompt_tokens + (max_tokens or 1)
-        asked = (
-            f"The request needs {needed} tokens ({prompt_tokens} of prompt and {max_tokens or 'at least 1'} of output)"
-        )
+        output = "1 to spare" if max_tokens == 0 else f"{max_tokens or 'at least 1'} of output"
+        asked = f"The request needs {needed} tokens ({prompt_tokens} of prompt and {output})"
         shorter = "Shorten the prompt" + (" or lower max_tokens" if max_tokens else "")
         if needed > self.max_context:
             raise ValueError(
@@ -236,4 +297,4 @@ class RequestMaker:
                 f"{asked}, but the KV budgets give a maximum context length of {self._longest_request}. "
                 f"{shorter}, or raise host_kv_bytes or device_kv_bytes."
             )
-        return needed if max_tokens else self.max_model_len
+        return self.max_model_len if max_tokens is None else needed

@@ -34,7 +34,9 @@ def _complete(line: RequestLine, settings: Settings, index: int) -> RequestLine:
     defaults = {"max_tokens": settings.max_tokens, "temperature": settings.temperature, "seed": settings.seed + index}
     try:
         fields: dict[str, Any] = defaults | ({"ignore_eos": True} if settings.ignore_eos else {}) | line.fields()
-        SamplingParams(**{name: fields[name] for name in _SAMPLING & fields.keys()})
+        params = SamplingParams(**{name: fields[name] for name in _SAMPLING & fields.keys()})
+        if params.max_tokens == 0 or params.n > 1:
+            raise ValueError("max_tokens must be at least 1, and n be 1: a benchmark times one output for each line.")
     except ValueError as error:
         raise ValueError(f"{line.file.path}, line {line.number}: {error}") from None
     if settings.acceptance_rate is not None:  # a scripted token that happens to be a stop means nothing

@@ -107,12 +107,12 @@ def why_no_token(processors: Sequence[LogitsProcessor], tokens: Sequence[int]) -
         [np.zeros((0, 3), np.int32), *(each.entries for each in edits if each.entries is not None)]
     )
     suppressed = entries[np.isneginf(entries.view(np.float32)[:, 2]), 0]
-    for edit in edits:
-        if edit.allowed is not None and np.isin(np.flatnonzero(edit.allowed), suppressed).all():
-            return (
-                "response_format or tool_choice needs a token that the model's generation_config.json suppresses. "
-                "Change the schema, or that file."
-            )
+    masks = [edit.allowed for edit in edits if edit.allowed is not None]
+    if masks and np.isin(np.flatnonzero(np.all(masks, axis=0)), suppressed).all():
+        return (
+            "response_format, structured_outputs or tool_choice needs a token that bad_words forbids or the model's "
+            "generation_config.json suppresses, or must end before min_tokens. Change one of them."
+        )
     return None
 
 

@@ -91,6 +91,9 @@ class Options:
         None, "A hub name, folder or GGUF model whose tokenizer replaces the model's.", _text
     )
     chat_template: str | None = checks.field(None, "A Jinja file, or its text, to replace the model's template.", _text)
+    default_chat_template_kwargs: Mapping[str, Any] | None = checks.field(
+        None, "JSON: the chat template's variables, where a request does not set them.", checks.json_object
+    )
     dtype: str = _one_of(
         "Of activations, KV and weights that are not quantised; auto is the checkpoint's, or bfloat16 if it is "
         "quantised.",

@@ -20,6 +20,7 @@ class Detokenizer(Protocol):
     """Turns a request's output into text as it comes, and watches for stop strings."""
 
     stopped: bool
+    stop_string: str | None  # the one that it stopped at
 
     def push(self, token: int, /) -> str:
         """The text that this token releases."""
@@ -38,6 +39,7 @@ class Request:
         text: Detokenizer | None = None,
         logits_processors: Sequence[LogitsProcessor] = (),
         boundaries: Sequence[int] = (),
+        index: int = 0,
     ) -> None:
         """`params` has every field resolved, the seed included. `max_length` counts prompt and output."""
         self.tokens = list(prompt)
@@ -47,15 +49,19 @@ class Request:
         self.max_length = max_length
         self.stop_tokens = stop_tokens
         self.logits_processors = logits_processors
+        self.index = index  # among the choices of its prompt
         self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
         self.error: Exception | None = None
         self.cached_tokens = 0
+        self.cached_known = False  # once a chunk of its prompt is computed, it has looked in every tier
         self.rounds = 0
         self._text = text
         self._scores = None if params.prompt_logprobs is None else PromptScores(len(prompt))
         self._sampled: list[SampledToken] = []
         self._pieces: list[str] = []  # the text that each token released
         self._delivered = 0
+        self._end_delivered = False
         self._arrival = self._first_token = self._last_token = time.perf_counter()
 
     @property
@@ -65,6 +71,15 @@ class Request:
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def first_token_seconds(self) -> float:
+        """From its arrival, as is `total_seconds`."""
+        return self._first_token - self._arrival
+
+    @property
+    def total_seconds(self) -> float:
+        return self._last_token - self._arrival
 
     @property
     def unscored(self) -> range:
@@ -97,11 +112,12 @@ class Request:
         """What is new since the last call."""
         start = self._delivered
         self._delivered = len(self._sampled)
-        if start == self._delivered:
+        if self._end_delivered or (start == self._delivered and not self.finish_reason):
             return None
+        self._end_delivered = self.finish_reason is not None
         text, token_ids, logprobs, top_logprobs = self._output(start)
         scores = (None, None) if start else self._prompt_scores()
-        return Delta(text, token_ids, self.finish_reason, logprobs, top_logprobs, *scores)
+        return Delta(text, token_ids, self.finish_reason, logprobs, top_logprobs, *scores, self.stop_reason)
 
     def result(self) -> Result:
         assert self.finish_reason is not None and self.params.seed is not None
@@ -115,27 +131,36 @@ class Request:
             cached_tokens=self.cached_tokens,
             seed=self.params.seed,
             rounds=self.rounds,
-            first_token_seconds=self._first_token - self._arrival,
-            total_seconds=self._last_token - self._arrival,
+            first_token_seconds=self.first_token_seconds,
+            total_seconds=self.total_seconds,
             logprobs=logprobs,
             top_logprobs=top_logprobs,
             prompt_logprobs=prompt_logprobs,
             prompt_top_logprobs=prompt_top_logprobs,
+            stop_reason=self.stop_reason,
+            index=self.index,
         )
 
     def _append(self, sampled: SampledToken) -> None:
+        if self.params.max_tokens == 0:  # a prompt's last chunk always samples
+            self.finish_reason = "length"
+            return
         if sampled.token < 0:
             self.error = self._no_token()
             return
         stopped = sampled.token in self.stop_tokens
         full = len(self.tokens) + 1 >= self.max_length
+        if stopped and sampled.token in self.params.stop_token_ids:
+            self.stop_reason = sampled.token
         piece = ""
         if self._text:
-            if not stopped:
+            if not stopped or self.params.include_stop_str_in_output:
                 piece = self._text.push(sampled.token)
             if (stopped or full) and not self._text.stopped:
                 piece += self._text.flush()
-            stopped = stopped or self._text.stopped
+            if self._text.stopped:
+                stopped = True
+                self.stop_reason = self._text.stop_string
         self.tokens.append(sampled.token)
         self._sampled.append(sampled)
         self._pieces.append(piece)

@@ -10,7 +10,7 @@ _SHOWN = 4  # items of a long list in a repr
 
 @dataclass(frozen=True)
 class Result:
-    text: str  # without the stop token or stop string
+    text: str  # without the stop token or stop string, unless include_stop_str_in_output is set
     token_ids: list[int]  # with the stop token, where one ended the request
     finish_reason: str  # "stop" or "length"
     prompt_tokens: int
@@ -23,9 +23,12 @@ class Result:
     top_logprobs: list[list[tuple[int, float]]] | None = None
     prompt_logprobs: list[float | None] | None = None  # of each prompt token given those before it; None for the first
     prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
+    stop_reason: str | int | None = None  # the stop string, or the one of stop_token_ids, that ended it
+    index: int = 0  # among the `n` results of its prompt
 
     def __repr__(self) -> str:
-        shown = (f"{name}={_short(value)}" for name, value in vars(self).items() if value is not None)
+        values = vars(self) | {"index": self.index or None}
+        shown = (f"{name}={_short(value)}" for name, value in values.items() if value is not None)
         return f"Result({', '.join(shown)})"
 
     def __str__(self) -> str:
@@ -60,6 +63,7 @@ class Delta:
     top_logprobs: list[list[tuple[int, float]]] | None = None
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
+    stop_reason: str | int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class Stats:
     peak_device_kv_bytes: int
     host_kv_used_bytes: int  # by running requests
     host_kv_cached_bytes: int  # kept for later requests, until the room is needed
+    drafts: int = 0  # proposals verified: one for each request and round in which it had draft tokens
     draft_copy_bytes: int = 0  # of device_kv_used_bytes: the 4-bit copies from which the target drafts for itself
     state_bytes: int = 0  # of device_kv_used_bytes: the recurrent state of a hybrid model's running requests
     snapshot_bytes: int = 0  # of host_kv_cached_bytes: states from which later requests can resume

@@ -7,7 +7,13 @@ from functools import partial
 from typing import Any
 
 from specstream_jax.core import checks
+from specstream_jax.core import structured_outputs as structured
+from specstream_jax.core.structured_outputs import GUIDED as GUIDED
+from specstream_jax.core.structured_outputs import with_guided as with_guided
 
+MAX_CHOICES = 128
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 32_768  # in all
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256  # every token of output is searched for each of them
 MAX_STOP_CHARACTERS = 4096
@@ -34,6 +40,23 @@ def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
             name, value, f"at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_CHARACTERS} characters"
         )
     return tuple(filter(None, strings))  # "" is how some clients say none
+
+
+def _bad_words(name: str, value: Any) -> tuple[str, ...]:
+    words = (value,) if isinstance(value, str) else _list(name, value, "a list of strings")
+    if not all(isinstance(word, str) and word for word in words):
+        raise checks.invalid(name, value, "a list of strings, none of them empty")
+    if len(words) > MAX_BAD_WORDS or sum(map(len, words)) > MAX_BAD_WORD_CHARACTERS:
+        raise checks.invalid(
+            name, value, f"at most {MAX_BAD_WORDS} words, of {MAX_BAD_WORD_CHARACTERS} characters in all"
+        )
+    return words
+
+
+def _kept_tokens(name: str, value: Any) -> int:
+    if not (count := checks.integer(name, value, -1)):
+        raise checks.invalid(name, value, "1 or more, or -1 for as many as fit")
+    return count
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -86,7 +109,14 @@ class SamplingParams:
     """The names are vLLM's. What is left unset comes from the model's generation_config.json."""
 
     max_tokens: int | None = _field(
-        "Most tokens to generate. By default, until a stop or max_context.", partial(checks.integer, low=1)
+        "Most tokens to generate; 0 only scores the prompt. By default, until a stop or max_context.",
+        partial(checks.integer, low=0),
+    )
+    min_tokens: int = _field(
+        "No stop token or stop string ends the output this early.", partial(checks.integer, low=0), 0
+    )
+    n: int = _field(
+        "Outputs for each prompt, with consecutive seeds.", partial(checks.integer, low=1, high=MAX_CHOICES), 1
     )
     temperature: float | None = _field("0 always picks the likeliest token.", partial(checks.number, low=0))
     top_k: int | None = _field(
@@ -102,6 +132,12 @@ class SamplingParams:
     stop: str | Sequence[str] = _field("Text that ends the output, and is left out of it.", _stop_strings, ())
     stop_token_ids: Sequence[int] = _field("Tokens that end the output, besides the model's own.", _token_ids, ())
     ignore_eos: bool = _field("Go on past the model's own stop tokens.", checks.boolean, False)
+    include_stop_str_in_output: bool = _field("Keep the stop string or stop token in the text.", checks.boolean, False)
+    skip_special_tokens: bool = _field("Leave special tokens out of the text.", checks.boolean, True)
+    truncate_prompt_tokens: int | None = _field(
+        "Keep only so many tokens from the end of the prompt; -1 for as many as fit.", _kept_tokens
+    )
+    bad_words: Sequence[str] = _field("Words whose last token is never generated after their others.", _bad_words, ())
     presence_penalty: float = _field("Subtracted from the logit of a token that is in the output.", _penalty, 0.0)
     frequency_penalty: float = _field("Subtracted for each time that a token is in the output.", _penalty, 0.0)
     repetition_penalty: float | None = _field(
@@ -120,10 +156,22 @@ class SamplingParams:
     response_format: Mapping[str, Any] | None = _field(
         'Constrain the answer to JSON, in OpenAI\'s shape: {"type": "json_object"}, or a json_schema.', _response_format
     )
+    structured_outputs: Mapping[str, Any] | None = _field(
+        'Constrain the answer by one of choice, regex, json and grammar: {"choice": ["yes", "no"]}.', structured.checked
+    )
     cache_salt: str | None = _field("Only requests with the same salt find each other's prompts cached.", _salt)
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise checks.invalid("min_tokens", self.min_tokens, f"at most max_tokens, which is {self.max_tokens}")
+        if self.structured_outputs and self.response_format:
+            raise ValueError("structured_outputs cannot be used with a response_format. Give one of them.")
+
+    @property
+    def answer_format(self) -> Mapping[str, Any] | None:
+        """What `response_format` or `structured_outputs` asks for."""
+        return structured.as_format(self.structured_outputs) if self.structured_outputs else self.response_format
 
     def for_choice(self, index: int) -> "SamplingParams":
         """The same with the next seeds, and not checked again: a bias may name the whole vocabulary."""

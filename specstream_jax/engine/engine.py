@@ -300,7 +300,8 @@ class Engine:
         for entry in batch.entries:
             request = entry.request
             if entry.prefill:
-                prompt_tokens = len(request.tokens) - (entry.logits != "none" and not request.error)
+                took_one = entry.logits != "none" and not request.error and request.output_length > 0
+                prompt_tokens = len(request.tokens) - took_one
                 if prompt_tokens > self.scheduler.limits.prefill_chunk_tokens:
                     report_progress("Reading the prompt", entry.history.length, prompt_tokens, "token")
             if request.done:

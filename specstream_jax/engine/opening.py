@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -69,7 +70,9 @@ def load_text(options: Options, model_folder: Path) -> tuple[Tokenizer | None, C
     tokenizer = load_tokenizer(folder)
     if tokenizer is None and (options.tokenizer or options.chat_template):
         raise ValueError(f"{folder} holds no tokenizer. Set tokenizer to a hub name or a folder that has one.")
-    return tokenizer, load_chat_template(folder, tokenizer, options.chat_template) if tokenizer else None
+    if tokenizer is None:
+        return None, None
+    return tokenizer, load_chat_template(folder, tokenizer, options.chat_template, options.default_chat_template_kwargs)
 
 
 def model_checksum(options: Options) -> str:
@@ -83,6 +86,8 @@ def model_checksum(options: Options) -> str:
     files += filter(os.path.isfile, [os.path.expanduser(options.chat_template or "")])
     digest = hashlib.sha256(checksum(files).encode())
     digest.update((options.quantization or "").encode())
+    if options.default_chat_template_kwargs:
+        digest.update(json.dumps(options.default_chat_template_kwargs, sort_keys=True, default=repr).encode())
     for file in filter(gguf.is_gguf, folders):  # it holds its own config and tokenizer
         digest.update(gguf.metadata_digest(file))
     for part in (checkpoint.read_shared(), *map(checkpoint.read_layer, (0, checkpoint.config.layers - 1))):

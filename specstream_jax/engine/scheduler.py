@@ -182,7 +182,9 @@ class Scheduler:
             if len(tokens) > 1 and tokens[-1].token < 0:
                 tokens = tokens[:-1]  # that node's mask may only be late; it is the next round's root
             taken = entry.request.extend(tokens) if tokens else 0
-            if not entry.prefill:
+            if entry.prefill:
+                entry.request.cached_known = True
+            else:
                 entry.request.rounds += 1
             if taken > 1:  # the last token that it took has no KV yet
                 self.cache.grow(entry.history, taken - 1)

@@ -10,12 +10,13 @@ from specstream_jax.core import checks
 from specstream_jax.text.calls.hermes import CALL, HERMES
 from specstream_jax.text.calls.interface import CallFormat
 from specstream_jax.text.config import CONFIG_FILE
+from specstream_jax.text.continuing import CONTINUE, OpenMessage, turn_variables
 from specstream_jax.text.dialect import JINJA, Dialect
 from specstream_jax.text.escapes import Escapes
 from specstream_jax.text.files import damaged, read_json, read_text, reading
 from specstream_jax.text.fitting import Chat, fit
 from specstream_jax.text.messages import check_size, check_values, normalize_messages, normalize_tools
-from specstream_jax.text.reply import END_THINK, THINK
+from specstream_jax.text.reply import END_THINK, THINK, Thinking
 from specstream_jax.text.tokenizer import Tokenizer
 
 
@@ -23,13 +24,27 @@ class ChatPrompt(list[int]):
     """Token ids whose output is an assistant's reply, and not more of the same text."""
 
     call_format: CallFormat | None = None  # in which it asks for calls, if it offers tools
+    begun: Thinking | None = None  # where the reply stands, if the prompt holds its first words
+
+    def last(self, count: int) -> "ChatPrompt":
+        kept = ChatPrompt(self[-count:])
+        vars(kept).update(vars(self))
+        return kept
 
 
 class ChatTemplate:
     """Turns conversations into prompts. `end_of_turn_id` is the token that closes an assistant's turn, if any."""
 
-    def __init__(self, tokenizer: Tokenizer, default: Dialect, tool_use: Dialect | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        default: Dialect,
+        tool_use: Dialect | None = None,
+        *,
+        default_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
+        self._default_kwargs = _checked_kwargs(default_kwargs, "default_chat_template_kwargs")
         self._default = default
         self._tool_use = tool_use or default
         self.has_foreign_calls = self._tool_use.has_foreign_calls
@@ -55,16 +70,23 @@ class ChatTemplate:
             checks.shallow(name, value)
         chat = Chat(normalize_messages(messages), normalize_tools(tools))
         dialect = self._tool_use if chat.tools else self._default
-        variables = dialect.translate_variables({"add_generation_prompt": True, **_checked_kwargs(template_kwargs)})
+        given = {**self._default_kwargs, **_checked_kwargs(template_kwargs, "chat_template_kwargs")}
+        variables = dialect.translate_variables(turn_variables(given))
         chat = fit(chat, dialect, variables)
+        left_open = OpenMessage(chat.messages[-1]) if variables.get(CONTINUE) else None
+        if left_open:
+            chat = chat._replace(messages=[*chat.messages[:-1], left_open.message])
         translated = checks.shallow("messages", dialect.translate(chat.messages))
         escapes = Escapes(self._tokenizer.control_tokens.pattern, limit)
         # Hiding comes last, since arguments in JSON may spell a token with escapes.
         hidden = list(map(escapes.hide_message, translated))
         text = dialect.render(hidden, {**variables, "tools": escapes.hide(chat.tools)})
+        if left_open:
+            text = left_open.cut(text)
         if limit is not None:
             self._tokenizer.check_length(escapes.restore(text), limit)
         prompt = ChatPrompt(self._tokenize(text, escapes))
+        prompt.begun = left_open.thinking if left_open else None
         if tools and not dialect.has_foreign_calls:
             # Where the template teaches no format, a message may.
             prompt.call_format = dialect.call_format or (HERMES if CALL in escapes.restore(text) else None)
@@ -79,22 +101,24 @@ class ChatTemplate:
         )
 
 
-def _checked_kwargs(kwargs: Mapping[str, Any] | None) -> Mapping[str, Any]:
+def _checked_kwargs(kwargs: Mapping[str, Any] | None, field: str) -> Mapping[str, Any]:
     if kwargs is None:
         return {}
     if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
-        raise ValueError(f"chat_template_kwargs is {kwargs!r}. It must be a dict such as {{'enable_thinking': False}}.")
+        raise ValueError(f"{field} is {kwargs!r}. It must be a dict such as {{'enable_thinking': False}}.")
     for name in ("messages", "tools"):
         if name in kwargs:
-            raise ValueError(f"chat_template_kwargs cannot set {name!r}. Pass it as an argument of its own.")
+            raise ValueError(f"{field} cannot set {name!r}. Pass it as an argument of its own.")
     return kwargs
 
 
-def load_chat_template(folder: Path, tokenizer: Tokenizer, override: str | None = None) -> ChatTemplate | None:
+def load_chat_template(
+    folder: Path, tokenizer: Tokenizer, override: str | None = None, default_kwargs: Mapping[str, Any] | None = None
+) -> ChatTemplate | None:
     """The model's chat template, or None if it has none. `override` is a template's text, or its file's path."""
     sources = _sources(folder, override)
     dialects = [Dialect(text, origin, tokenizer.named_tokens) for text, origin in sources]
-    return ChatTemplate(tokenizer, *dialects) if dialects else None
+    return ChatTemplate(tokenizer, *dialects, default_kwargs=default_kwargs) if dialects else None
 
 
 def _sources(folder: Path, override: str | None) -> list[tuple[str, object]]:

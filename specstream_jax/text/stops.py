@@ -4,6 +4,15 @@ import itertools
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Match(NamedTuple):
+    """The least of several is the one that begins first."""
+
+    start: int
+    end: int
+    text: str
 
 
 class StopScanner:
@@ -24,28 +33,34 @@ class StopScanner:
         longest = max(self._matched, default=0)
         return self._places[-longest] if longest else None
 
-    def read(self, text: str, place: int) -> int | None:
-        """The place of the earliest stop string that ends in `text`, which starts at `place`."""
-        self._matched, start = self._advance(text)
-        if start is not None:
-            return self._places[start] if start < 0 else place + start
+    def read(self, text: str, place: int, counts: bool = True) -> Match | None:
+        """The earliest stop string that ends in `text`, which starts at `place`. None, unless that text `counts`."""
+        self._matched, match = self._advance(text)
+        if match and counts:
+            start = self._places[match.start] if match.start < 0 else place + match.start
+            return Match(start, place + match.end, match.text)
         self._places.extend(range(place, place + len(text)))
         return None
 
-    def read_hidden(self, spelling: str, place: int) -> int | None:
+    def read_hidden(self, spelling: str, place: int, counts: bool = True) -> Match | None:
         """The same for a token that is not shown. It counts only if a stop string covers its beginning."""
-        matched, start = self._advance(spelling)
-        if start is not None and start <= 0:
-            return self._places[start] if start else place
+        matched, match = self._advance(spelling)
+        if match and counts and match.start <= 0:
+            return Match(self._places[match.start] if match.start else place, place, match.text)
         if max(matched, default=0) >= len(spelling):
             self._matched = matched
             self._places.extend(itertools.repeat(place, len(spelling)))
         return None
 
-    def _advance(self, text: str) -> tuple[list[int], int | None]:
+    def _advance(self, text: str) -> tuple[list[int], Match | None]:
+        """The match is in indices of `text`."""
         steps = [pattern.advance(size, text) for pattern, size in zip(self._patterns, self._matched, strict=True)]
-        starts = [start for _, start in steps if start is not None]
-        return [size for size, _ in steps], min(starts, default=None)
+        matches = [
+            Match(start, start + len(pattern.text), pattern.text)
+            for pattern, (_, start) in zip(self._patterns, steps, strict=True)
+            if start is not None
+        ]
+        return [size for size, _ in steps], min(matches, default=None)
 
 
 class StopString:

@@ -59,7 +59,8 @@ def test_settings_are_obeyed_or_named_once_and_survive_conversion(tmp_path, capl
         checkpoint = open_checkpoint(folder)
         assert (checkpoint.stop_strings, checkpoint.suppressed_token_ids) == (("END",), {3, 4})
         (warning,) = (message for message in caplog.messages if str(folder) in message)
-        assert "generation_config.json: no_repeat_ngram_size, bad_words_ids of several tokens." in warning
+        assert "generation_config.json: no_repeat_ngram_size." in warning
+        assert checkpoint.bad_words_ids == ((5, 6),)
 
 
 def test_config_json_counts_only_where_there_is_no_generation_config(tmp_path):

@@ -99,7 +99,7 @@ def test_bad_input_is_refused_before_anything_runs(llm, call, message):
 @pytest.mark.parametrize(
     "field",
     [
-        {"max_tokens": 0},
+        {"max_tokens": -1},
         {"max_tokens": True},
         {"temperature": -1},
         {"temperature": float("nan")},

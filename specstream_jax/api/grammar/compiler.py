@@ -17,6 +17,7 @@ from specstream_jax.api.grammar.source import Source, allows_text
 from specstream_jax.api.grammar.trial import POLL_SECONDS, start_compiling, trial
 from specstream_jax.api.grammar.vocabulary import Vocabulary
 from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.core.structured_outputs import field_of
 from specstream_jax.text import Tokenizer
 from specstream_jax.text.calls.hermes import HERMES
 from specstream_jax.text.reply import Thinking
@@ -24,7 +25,7 @@ from specstream_jax.text.tools import ToolRule
 
 
 def needs_grammar(params: SamplingParams, tools: ToolRule | None) -> bool:
-    return bool(params.response_format or (tools and tools.constrains))
+    return bool(params.answer_format or (tools and tools.constrains))
 
 
 class Grammar(NamedTuple):
@@ -58,7 +59,7 @@ class Grammars:
         salt: str | None = None,
     ) -> Grammar:
         """Raises `CancelledError` once `cancelled` is set. Only requests with the same `salt` share a grammar."""
-        field = "response_format" if response_format and not (tools and tools.required) else "tools"
+        field = field_of(response_format) if response_format and not (tools and tools.required) else "tools"
         after_thought = thinking is not Thinking.OVER
         budget = Budget(cancelled)
 

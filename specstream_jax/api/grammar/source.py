@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from specstream_jax.api.grammar import texts
 from specstream_jax.api.grammar.budget import Budget
 from specstream_jax.api.grammar.parameters import Layout, Parameters
 from specstream_jax.api.grammar.schemas import DEFINITIONS, UNIQUE, Rewriter, Schema, SchemaError
 from specstream_jax.api.grammar.sets import Opening
+from specstream_jax.core.structured_outputs import FIELD, field_of
 from specstream_jax.text.calls.interface import literal
 from specstream_jax.text.tools import ToolRule
 
@@ -40,16 +42,16 @@ class Source:
         self._fallible: dict[str, tuple[str, str]] = {}  # by definition: whose it is, and its keyword and place
         self._rules: list[str] = []
         self._terminals: dict[str, str] = {}  # their names, by definition
+        self._given: list[dict[str, str]] = []  # the user's own grammar, whose names must not meet these rules'
         free_text = allows_text(response_format, tools)
         answers = []
         if response_format and not (tools and tools.required):
-            given = response_format["type"] == "json_schema"
-            schema = response_format["json_schema"]["schema"] if given else _ANY_OBJECT
-            answers.append(_Rules(self, schema, "response_format", strict=True).as_json(after=""))
+            answers.append(self._answer(response_format))
         if tools and tools.functions:
             answers.append(self._calls(tools, free_text, after_thought))
         gap = r"/\n\n?/? " if after_thought and not free_text else ""
-        self.text = "\n".join([f"start: {gap}({' | '.join(answers)})", *self._rules])
+        lark = "\n".join([f"start: {gap}({' | '.join(answers)})", *self._rules])
+        self.text = json.dumps({"grammars": [{"lark_grammar": lark}, *self._given]}) if self._given else lark
 
     def refusal(self, error: str, field: str) -> ValueError:
         """From llguidance's error, with the place if that shows it."""
@@ -62,6 +64,21 @@ class Source:
             reason = "no value fits it"
         places = [self._fallible[name] for name in _DEFINITION.findall(error) if name in self._fallible]
         return _refusal(places[0][0], f"{places[0][1]}: {reason}") if places else _refusal(field, reason)
+
+    def _answer(self, answer_format: Mapping[str, Any]) -> str:
+        match answer_format:
+            case {"type": "choice", "value": choices}:
+                return self.add_terminal(texts.of_choices(choices))
+            case {"type": "regex", "value": regex}:
+                return self.add_terminal(texts.of_regex(regex))
+            case {"type": "grammar", "value": grammar}:
+                self._given = [{"name": "answer", "lark_grammar": texts.of_grammar(grammar, self.budget)}]
+                return "@answer"
+            case {"type": "json", "value": schema} | {"type": "json_schema", "json_schema": {"schema": schema}}:
+                pass
+            case _:
+                schema = _ANY_OBJECT
+        return _Rules(self, schema, field_of(answer_format), strict=True).as_json(after="")
 
     def _calls(self, tools: ToolRule, free_text: bool, after_thought: bool) -> str:
         call_format = tools.call_format
@@ -132,4 +149,5 @@ class _Rules(NamedTuple):
 
 
 def _refusal(owner: str, reason: str) -> ValueError:
-    return ValueError(f"{owner} cannot be enforced: {reason.rstrip('.')}. Correct or simplify the schema.")
+    what = "it" if owner == FIELD else "the schema"
+    return ValueError(f"{owner} cannot be enforced: {reason.rstrip('.')}. Correct or simplify {what}.")

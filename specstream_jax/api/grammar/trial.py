@@ -31,7 +31,18 @@ _stack_lock = threading.Lock()
 
 def trial(grammar: str, seconds: int, memory: int, check: Callable[[], None]) -> str | None:
     """llguidance's error, which is empty for a sound grammar. None if it went past a limit. `check` may raise."""
-    command = [sys.executable, "-P", "-S", __file__, str(seconds), str(memory)]
+    error: str | None = _in_child("compile", grammar, seconds, memory, check)
+    return error
+
+
+def in_lark(grammar: str, seconds: int, memory: int, check: Callable[[], None]) -> list[str] | None:
+    """A grammar in GBNF or Lark as Lark, and the error if it is neither. That takes more than linear time."""
+    converted: list[str] | None = _in_child("convert", grammar, seconds, memory, check)
+    return converted
+
+
+def _in_child(job: str, grammar: str, seconds: int, memory: int, check: Callable[[], None]) -> Any:
+    command = [sys.executable, "-P", "-S", __file__, job, str(seconds), str(memory)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryFile() as source:
         source.write(grammar.encode())
@@ -80,16 +91,28 @@ def start_compiling(vocabulary: Any, grammar: str, stack_bytes: int = 2 * _STACK
     return future
 
 
-def _main(seconds: int, memory: int) -> None:
+def _compile(grammar: str) -> str:
     import llguidance
 
+    return str(start_compiling(llguidance.LLTokenizer("byte"), grammar, _STACK_BYTES).result().get_error())
+
+
+def _convert(grammar: str) -> tuple[str, str]:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(grammar), ""
+    except Exception as error:  # it raises the base class itself
+        return "", (" ".join(str(error).split()) or type(error).__name__)[:400]
+
+
+def _main(job: str, seconds: int, memory: int) -> None:
     for kind, limit in ((resource.RLIMIT_CPU, seconds), (resource.RLIMIT_AS, memory), (resource.RLIMIT_CORE, 0)):
         with contextlib.suppress(ValueError):  # a lower one is in force
             resource.setrlimit(kind, (limit, limit))
     grammar = sys.stdin.buffer.read().decode()
-    matcher = start_compiling(llguidance.LLTokenizer("byte"), grammar, _STACK_BYTES).result()
-    print(json.dumps(matcher.get_error()))
+    print(json.dumps(_convert(grammar) if job == "convert" else _compile(grammar)))
 
 
 if __name__ == "__main__":
-    _main(*map(int, sys.argv[1:]))
+    _main(sys.argv[1], *map(int, sys.argv[2:]))
