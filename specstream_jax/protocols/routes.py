@@ -10,6 +10,7 @@ from specstream_jax.protocols.chat import Chat
 from specstream_jax.protocols.completions import Completion
 from specstream_jax.protocols.dialect import Dialect
 from specstream_jax.protocols.json_text import Json
+from specstream_jax.protocols.responses.adapter import Responses
 
 AdapterClass = Callable[[Json, RequestMaker, str], Adapter]
 Query = Callable[[Json, RequestMaker], Json]
@@ -17,6 +18,7 @@ Query = Callable[[Json, RequestMaker], Json]
 ADAPTERS: dict[str, AdapterClass] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
+    "/v1/responses": Responses,
 }
 # These generate nothing.
 QUERIES: dict[str, Query] = {
