@@ -4,6 +4,8 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| awk -F. 'NR == 1 && $$1 + 0 > 0 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
 
+EXTRAS := serve$(CUDA:%=,%)
+
 # JAX=0.11.2 installs that version of jax. By default it is the newest that is allowed.
 PINNED := $(if $(JAX),jax==$(JAX))
 
@@ -46,7 +48,7 @@ gpu-check:
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])" $(PINNED)
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" $(PINNED)
 	touch $@
 
 # The tests compile for absent GPUs with the CUDA plugin, which must be of jaxlib's own version.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from specstream_jax.core.progress import Progress
+from specstream_jax.core.progress import TIMED_LINES, Progress
 from specstream_jax.core.results import Result, Stats, summary
 from specstream_jax.core.sizes import format_bytes
 
@@ -27,7 +27,7 @@ class _Console(logging.Handler):
         if progress := getattr(record, "progress", None):
             self._advance(progress)
         elif record.name != "specstream.compile":
-            self._print(record.getMessage())
+            self._print(self.format(record))
         elif not (self._shown and self._shown.label == "Compiling"):
             self._advance(Progress("Compiling", 1, 0, "program"))
         elif not self._shown.total:
@@ -97,6 +97,16 @@ def showing_progress() -> Iterator[None]:
         logger.removeHandler(_console)
         logger.setLevel(level)
         logger.propagate = True
+
+
+@contextlib.contextmanager
+def with_times() -> Iterator[None]:
+    """For a command that runs for days."""
+    _console.setFormatter(TIMED_LINES)
+    try:
+        yield
+    finally:
+        _console.setFormatter(None)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from absl import flags
 from launch import console
 from launch.flag_sets import blaming_lines, parse_flags
 from launch.signals import Terminated, sigterm_as_interrupt
+from specstream_jax import __version__
 from specstream_jax.core import checks
 from specstream_jax.core.cuda_notices import import_jax_quietly
 
@@ -18,7 +19,7 @@ COMMANDS = {
     "chat": "Talk with a model in the terminal.",
     "cache": "List or clear the KV that is kept on disk.",
     "convert": "Convert a Hugging Face model to an Orbax checkpoint.",
-    "serve": "Serve the OpenAI API.",
+    "serve": "Serve OpenAI's and Anthropic's APIs.",
     "train_streams": "Train speculative streams, which draft with no draft model.",
     "bench": "Measure this engine, or any OpenAI-compatible server.",
     "eval": "Score a model on GSM8K, LongBench v2 or MRCR.",
@@ -56,10 +57,12 @@ def run(arguments: list[str]) -> int:
 def _dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         listing = "\n".join(f"  {name:15}{summary}" for name, summary in COMMANDS.items())
-        print(
-            f"Usage: specstream COMMAND [--flag=value ...]\n\n{listing}\n\nspecstream COMMAND --help lists its flags."
-        )
+        print(f"Usage: specstream COMMAND [--flag=value ...]\n\n{listing}\n")
+        print("specstream COMMAND --help lists its flags, and specstream --version prints the version.")
         return 0 if arguments else 2
+    if arguments[0] in ("-v", "--version"):
+        print(f"specstream {__version__}")
+        return 0
     name, *rest = arguments
     checks.known_names("command", [name], COMMANDS)
     command, values = importlib.import_module(f"launch.{name}"), flags.FlagValues()

@@ -1,8 +1,8 @@
-"""Serve the OpenAI API. If SPECSTREAM_API_KEY or SPECSTREAM_API_KEYS is set, clients must send such a key."""
+"""Serve OpenAI's and Anthropic's APIs. It also takes vLLM's common flags, which docs/options.md lists."""
 
 from absl import flags
 
-from launch import flag_sets
+from launch import console, flag_sets
 from specstream_jax.core import checks
 from specstream_jax.core.options import Options
 from specstream_jax.serving.options import ServerOptions
@@ -11,6 +11,13 @@ from specstream_jax.serving.options import ServerOptions
 def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define_fields(values, Options)
     flag_sets.define_fields(values, ServerOptions)
+    flags.DEFINE_multi_string(
+        "api_key",
+        None,
+        "A key that clients must send. Unlike SPECSTREAM_API_KEY, which it replaces, it shows in the process list.",
+        flag_values=values,
+        module_name="flags",
+    )
 
 
 def run(values: flags.FlagValues) -> int:
@@ -18,5 +25,6 @@ def run(values: flags.FlagValues) -> int:
     checks.need_extra("serve", "Serving", "fastapi", "uvicorn", "prometheus_client")
     from specstream_jax.serving.server import serve
 
-    serve(options, server_options)
+    with console.with_times():
+        serve(options, server_options, values.api_key or ())
     return 0

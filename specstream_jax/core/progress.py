@@ -4,6 +4,8 @@ import logging
 import sys
 from typing import Any, NamedTuple
 
+TIMED_LINES = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")  # for a server's log
+
 _DELAY_SECONDS = 1.0  # a step that ends sooner shows nothing
 
 _log = logging.getLogger("specstream.progress")

@@ -29,6 +29,7 @@ class Counters:
         self._output_tokens = 0
         self._decoded_tokens = 0
         self._prefill_tokens = 0
+        self._drafts = 0
         self._draft_tokens = 0
         self._accepted_tokens = 0
         self._streamed_bytes = 0
@@ -50,6 +51,7 @@ class Counters:
         self._prefill_tokens += sum(known for known, _ in prefills)
         self._request_rounds += decoding
         self._decoded_tokens += sum(taken) - sum(own for _, own in prefills)
+        self._drafts += sum([len(proposal.tokens) > 1 for proposal in proposals])
         self._draft_tokens += sum([len(proposal.tokens) for proposal in proposals]) - len(proposals)
         self._accepted_tokens += sum(taken) - (len(taken) - taken.count(0))
 
@@ -66,6 +68,7 @@ class Counters:
             output_tokens=self._output_tokens,
             rounds=self._rounds,
             accept_length=self._decoded_tokens / max(self._request_rounds, 1),
+            drafts=self._drafts,
             draft_tokens=self._draft_tokens,
             accepted_tokens=self._accepted_tokens,
             streamed_bytes=self._streamed_bytes,

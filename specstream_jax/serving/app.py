@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from specstream_jax import __version__
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.fields import blaming_the_client
@@ -20,6 +21,7 @@ from specstream_jax.serving.errors import error_response, json_response
 from specstream_jax.serving.lanes import Lanes
 from specstream_jax.serving.metrics import CONTENT_TYPE, Metrics
 from specstream_jax.serving.options import ServerOptions
+from specstream_jax.serving.request_log import current_work
 from specstream_jax.serving.worker import Worker
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class Service:
     def __init__(self, llm_engine: "LLMEngine", options: ServerOptions, side_job: "SideJob | None" = None) -> None:
         llm_engine.engine.warm_up.in_background()
         self.names = options.served_model_name or (llm_engine.options.model,)
-        self._maker = llm_engine.requests
+        self._maker = llm_engine.requests.with_defaults(options.default_sampling)
         self._maker.prepare_for_grammars()
         self._created = int(time.time())
         self._cache_by_user = options.cache_by_user
@@ -56,6 +58,7 @@ class Service:
             ("/v1/models/{name:path}", self._model),
             ("/health", self._health),
             ("/metrics", self._scrape),
+            ("/version", self._version),
         ):
             self.app.add_route(path, endpoint, ["GET"])
 
@@ -86,6 +89,7 @@ class Service:
                         await lanes.run(len(data), adapter.prepare)
                 except ApiError as error:
                     if adapter.stream and adapter.refuses_in_stream(error):
+                        current_work().failure = error.status
                         return failed_stream(adapter, error)
                     raise
                 return Answer(adapter, self.worker, self._writing, arrival, held.pop_all())
@@ -131,6 +135,9 @@ class Service:
     async def _health(self, request: Request) -> Response:
         self.worker.check_health()
         return Response()
+
+    async def _version(self, request: Request) -> Response:
+        return json_response({"version": __version__})
 
     async def _scrape(self, request: Request) -> Response:
         return Response(self.metrics.exposition(), media_type=CONTENT_TYPE)

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from specstream_jax.core.request import Request
+from specstream_jax.core.results import Stats
 
 if TYPE_CHECKING:
     from specstream_jax.api.llm_engine import LLMEngine
@@ -32,11 +33,12 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens, computed or reused.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found there.",
-    "spec_decode_num_drafts": "Proposals verified: one for each request and round that speculated.",
 }
+_ENDINGS = ("stop", "length", "abort", "error")
 _TOTALS = {  # each with its field of Stats
     "vllm:generation_tokens": ("output_tokens", "Tokens generated."),
     "vllm:num_preemptions": ("preemptions", "Requests sent back to the queue for lack of memory."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Proposals verified: one for each request and round with drafts."),
     "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens proposed."),
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Proposed tokens that were accepted."),
     "specstream:streamed_bytes": ("streamed_bytes", "KV moved from host to devices while decoding."),
@@ -65,12 +67,28 @@ class Timeline:
     tokens: int = 0
 
 
+class Status(NamedTuple):
+    """The server at one moment. Counts of tokens are since its start."""
+
+    time: float
+    stats: Stats
+    running: int
+    waiting: int
+    device_share: float  # of the KV pages
+    host_capacity: int
+    prompt_tokens: int
+    cached_tokens: int
+    long_prompts: dict[int, tuple[int, int]]  # those being read, by the request's id(): tokens done, and in all
+
+
 class Metrics:
     def __init__(self, llm_engine: "LLMEngine", model: str) -> None:
         self._engine = llm_engine.engine
         self._plan = llm_engine.plan
         self._model = model
         self.held_back = 0  # requests that wait outside the engine's queue
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
         self._idle = self._stats = self._engine.stats()
         self._registry = CollectorRegistry()
         self._registry.register(self)  # type: ignore[arg-type]
@@ -85,7 +103,10 @@ class Metrics:
         }
         self._counters = {name: define(Counter, name, text).labels(model) for name, text in _COUNTERS.items()}
         self._ended = define(Counter, "request_success", "Requests that have ended, by reason.", "finished_reason")
-        self._refused = define(Counter, "admission_rejections", "Calls answered with 429.", "reason")
+        for reason in _ENDINGS:  # a series that first appears at 1 shows no increase
+            self._ended.labels(model, reason)
+        refused = define(Counter, "admission_rejections", "Calls answered with 429.", "reason")
+        self._refused = refused.labels(model, "queue_full")
         by_depth = define(Counter, "spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by depth.", "position")
         self._by_depth = [by_depth.labels(model, depth) for depth in range(self._plan.limits.max_width - 1)]
 
@@ -96,17 +117,16 @@ class Metrics:
         self._ended.labels(self._model, reason).inc()
 
     def refused(self) -> None:
-        self._refused.labels(self._model, "queue_full").inc()
+        self._refused.inc()
 
     def record(self, start: float, requests: Sequence[tuple[Request, Timeline]]) -> None:
         """Takes in the round that began at `start`."""
-        before = self._stats
         self._stats = self._engine.stats()
         now = time.perf_counter()
-        speculated = self._stats.draft_tokens > before.draft_tokens
         for request, timeline in requests:
             timeline.first_round = timeline.first_round or start
-            if new := request.output_length - timeline.tokens:
+            new = request.output_length - timeline.tokens
+            if new or request.finish_reason:  # one that only scores its prompt ends with no token
                 if timeline.tokens:
                     self._histograms["inter_token_latency_seconds"].observe(now - timeline.last_token)
                 else:
@@ -114,29 +134,46 @@ class Metrics:
                     self._prefilled(request, timeline)
                 timeline.last_token = now
                 timeline.tokens = request.output_length
-            if speculated:
-                for counter in (self._counters["spec_decode_num_drafts"], *self._by_depth[: max(new - 1, 0)]):
-                    counter.inc()
+            for counter in self._by_depth[: max(new - 1, 0)]:
+                counter.inc()
             if request.done:
                 self._finished(request, timeline)
 
+    def status(self) -> Status:
+        """Any thread may ask."""
+        scheduler = self._engine.scheduler
+        running = scheduler.running.copy()
+        fixed = self._idle.device_kv_used_bytes
+        return Status(
+            time=time.perf_counter(),
+            stats=self._stats,
+            running=len(running),
+            waiting=len(scheduler.waiting) + self.held_back,
+            device_share=(self._stats.device_kv_used_bytes - fixed) / (self._plan.device_kv_bytes - fixed),
+            host_capacity=self._plan.host_kv_bytes + self._plan.host_snapshot_bytes,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            long_prompts={
+                id(request): (state.history.length, len(request.tokens))
+                for request, state in running.items()
+                if state.prefilling and len(request.tokens) > scheduler.limits.prefill_chunk_tokens
+            },
+        )
+
     def collect(self) -> Iterator[Metric]:
         """What is read off the engine at each scrape. Prometheus's registry calls this."""
-        stats = self._stats
-        scheduler = self._engine.scheduler
-        fixed = self._idle.device_kv_used_bytes
-        usage = (stats.device_kv_used_bytes - fixed) / (self._plan.device_kv_bytes - fixed)
-        host_capacity = self._plan.host_kv_bytes + self._plan.host_snapshot_bytes
+        now = self.status()
+        stats = now.stats
         state_capacity = self._plan.limits.max_requests * self._plan.target.state_bytes
         gauges = {
-            "vllm:num_requests_running": (len(scheduler.running), "Requests that hold KV."),
-            "vllm:num_requests_waiting": (len(scheduler.waiting) + self.held_back, "Requests in the queue."),
-            "vllm:kv_cache_usage_perc": (usage, "Share of the device's KV pages in use; 1 is all."),
+            "vllm:num_requests_running": (now.running, "Requests that hold KV."),
+            "vllm:num_requests_waiting": (now.waiting, "Requests in the queue."),
+            "vllm:kv_cache_usage_perc": (now.device_share, "Share of the device's KV pages in use; 1 is all."),
             "specstream:device_kv_used_bytes": (stats.device_kv_used_bytes, "KV on each device, with its buffers."),
             "specstream:device_kv_capacity_bytes": (self._plan.device_kv_bytes, "Room for KV on each device."),
             "specstream:host_kv_used_bytes": (stats.host_kv_used_bytes, "Running requests' KV in host memory."),
             "specstream:host_kv_cached_bytes": (stats.host_kv_cached_bytes, "Host KV kept for later requests."),
-            "specstream:host_kv_capacity_bytes": (host_capacity, "Room for KV and snapshots in host memory."),
+            "specstream:host_kv_capacity_bytes": (now.host_capacity, "Room for KV and snapshots in host memory."),
             "specstream:state_used_bytes": (stats.state_bytes, "Running requests' recurrent state on each device."),
             "specstream:state_capacity_bytes": (state_capacity, "Room for recurrent state on each device."),
             "specstream:snapshot_bytes": (stats.snapshot_bytes, "Of the cached host KV, snapshots of that state."),
@@ -156,6 +193,8 @@ class Metrics:
                 yield family
 
     def _prefilled(self, request: Request, timeline: Timeline) -> None:
+        self._prompt_tokens += request.prompt_length
+        self._cached_tokens += request.cached_tokens
         self._counters["prompt_tokens"].inc(request.prompt_length)
         self._counters["prefix_cache_queries"].inc(request.prompt_length)
         self._counters["prefix_cache_hits"].inc(request.cached_tokens)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
+import os
 import signal
 import socket
 from collections.abc import Collection
@@ -12,24 +13,30 @@ import uvicorn
 
 from specstream_jax.core.options import Options
 from specstream_jax.protocols.json_text import spare_the_collector
+from specstream_jax.serving import clients, front
 from specstream_jax.serving.app import Service
-from specstream_jax.serving.clients import accepted_key_ids
 from specstream_jax.serving.connection import IDLE_SECONDS, Connection
 from specstream_jax.serving.guard import Guard
 from specstream_jax.serving.options import ServerOptions
+from specstream_jax.serving.status_log import StatusLog
 
 _LAST_WORDS_SECONDS = 3  # for the errors to reach the clients whose time ran out
 
 _log = logging.getLogger("specstream")
 
 
-def serve(options: Options, server_options: ServerOptions) -> None:
-    """The port is bound first, so that a taken one fails at once, but accepts nothing until requests can run."""
+def serve(options: Options, server_options: ServerOptions, api_keys: Collection[str] = ()) -> None:
+    """The port is bound first, so that a taken one fails at once, but accepts nothing until requests can run.
+
+    `api_keys` take the place of those in the environment.
+    """
     if server_options.draft_listen and (options.draft_model or options.draft_address):
         raise ValueError(
             "A server that drafts for others has no draft of its own. Leave out draft_model and draft_address."
         )
-    key_ids = accepted_key_ids()
+    if not all(key.strip() for key in api_keys):
+        raise ValueError("api_key is empty, as from a variable that is not set. Give a key, or leave the flag out.")
+    key_ids = frozenset(clients.key_id(os.fsencode(key)) for key in api_keys) or clients.accepted_key_ids()
     if server_options.draft_listen:
         from specstream_jax.draft_worker.hosting import check_listening
 
@@ -47,6 +54,7 @@ def serve(options: Options, server_options: ServerOptions) -> None:
 
                 side_job = held.enter_context(contextlib.closing(SideJob(llm_engine, address)))
             service = Service(llm_engine, server_options, side_job)
+            held.enter_context(contextlib.closing(StatusLog(service.metrics, server_options.log_interval)))
             spare_the_collector()
             try:
                 _Server(service, server_options, key_ids).run_on(listener)
@@ -71,9 +79,10 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, options: ServerOptions, key_ids: Collection[str]) -> None:
         self._service = service
         self._key_ids = key_ids
+        self._any_origin = "*" in options.allowed_origins
         self._timeout = options.shutdown_timeout
         config = uvicorn.Config(
-            Guard(service.app, key_ids, options.max_body_bytes),
+            front.around(Guard(service.app, key_ids, options.max_body_bytes), options),
             http=Connection,
             lifespan="off",
             ws="none",
@@ -88,7 +97,9 @@ class _Server(uvicorn.Server):
         host, port = listener.getsockname()[:2]
         if not (self._key_ids or ipaddress.ip_address(host).is_loopback):
             _log.warning("Anyone who can reach %s may use this server. Set SPECSTREAM_API_KEY to ask for a key.", host)
-        logging.getLogger("specstream.progress").setLevel(logging.WARNING)  # no bar for each long prompt
+        if self._any_origin and not self._key_ids:
+            _log.warning("Any web page may use this server. List allowed_origins, or set SPECSTREAM_API_KEY.")
+        logging.getLogger("specstream.progress").setLevel(logging.WARNING)  # the status log has lines in place of bars
         # uvicorn raises the signal again once it has drained, which would turn a clean exit into a kill.
         signal.signal(signal.SIGTERM, self.handle_exit)
         listener.listen(self.config.backlog)

@@ -15,6 +15,7 @@ from specstream_jax.core.request import Request
 from specstream_jax.core.results import Delta
 from specstream_jax.protocols.errors import ApiError, queue_is_full, request_failed
 from specstream_jax.serving.metrics import Metrics, Timeline
+from specstream_jax.serving.request_log import current_work
 
 if TYPE_CHECKING:
     from specstream_jax.engine.engine import Engine
@@ -32,11 +33,13 @@ class Mailbox:
         self.unfinished = choices
         self._deltas: list[tuple[int, Delta]] = []
         self._error: ApiError | None = None
+        self._work = current_work()
         self._filled = asyncio.Event()
 
     def put(self, index: int, item: Delta | ApiError) -> None:
         if isinstance(item, ApiError):
             self._error = item
+            self._work.failure = item.status
         else:
             self._deltas.append((index, item))
         self._filled.set()
@@ -101,9 +104,13 @@ class Worker:
     def running(self, requests: Sequence[Request], stream: bool, arrival: float) -> Iterator[Mailbox]:
         """Leaving cancels whatever has not ended."""
         mailbox = Mailbox(len(requests), stream)
+        timelines = [Timeline(arrival) for _ in requests]
         with self._ending:
             self.check_health()
-            self._orders.put(partial(self._add, requests, mailbox, arrival))
+            self._orders.put(partial(self._add, requests, mailbox, timelines))
+        work = current_work()
+        work.requests = requests
+        work.timelines = timelines
         try:
             yield mailbox
         finally:
@@ -142,8 +149,8 @@ class Worker:
         while not self._orders.empty():
             self._orders.get()()
 
-    def _add(self, requests: Sequence[Request], mailbox: Mailbox, arrival: float) -> None:
-        self._open |= {request: _Open(mailbox, index, Timeline(arrival)) for index, request in enumerate(requests)}
+    def _add(self, requests: Sequence[Request], mailbox: Mailbox, timelines: Sequence[Timeline]) -> None:
+        self._open |= {request: _Open(mailbox, index, timelines[index]) for index, request in enumerate(requests)}
         self._held_back[mailbox] = deque(requests)
         self._metrics.held_back += len(requests)
         # The rest join the queue as these end, so that other calls do not wait behind them all.
