@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from specstream_jax.core.text_files import read_text
 
-_FLAG = re.compile(r"(--?[\w-]+)(\s*=\s*|\s+)(.*)")
+_FLAG = re.compile(r"(--?[\w.-]+)(\s*=\s*|\s+)(.*)")
 _MORE_THAN_A_VALUE = re.compile(r"\s(#|--\w)")
 _NO_VALUE = re.compile(r"#\s|--\w")
 _QUOTES = ("'", '"')
@@ -19,6 +19,7 @@ _DEEPEST = 8
 class Argument(NamedTuple):
     text: str
     origin: str = ""  # the file and line, as the start of a message
+    may_hold_several: bool = False  # its line was `--name a b`, with no quotes
 
 
 def expand_flag_files(arguments: Iterable[Argument], depth: int = 0) -> Iterator[Argument]:
@@ -49,8 +50,9 @@ def _read(path: str) -> Iterator[Argument]:
                     f"{origin}put each flag and comment on a line of its own, with one value, "
                     "or put the value in quotes of a kind that it does not hold."
                 )
-            line = f"{name}={value}"
-        yield Argument(line, origin)
+            yield Argument(f"{name}={value}", origin, between.isspace() and value == text)
+        else:
+            yield Argument(line, origin)
 
 
 def _value(text: str) -> str | None:

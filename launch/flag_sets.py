@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,41 +11,11 @@ from typing import Any
 from absl import flags
 
 from launch.flag_files import Argument, expand_flag_files
+from launch.spelling import respell
 from specstream_jax.core import checks
 from specstream_jax.core.options import Options
 from specstream_jax.core.sampling_params import SamplingParams
 
-_AUTOMATIC = "no flag: it is always on"
-_VLLM_FLAGS = {  # and what takes their place here
-    "max_model_len": "--max_context",
-    "tensor_parallel_size": "--tensor_parallel",
-    "tp": "--tensor_parallel",
-    "speculative_config": "--draft_model and --widths",
-    "speculative_model": "--draft_model",
-    "num_speculative_tokens": "--widths, which counts one token more",
-    "enable_prefix_caching": "--prefix_cache, which is on by default",
-    "no_enable_prefix_caching": "--noprefix_cache",
-    "kv_cache_memory_bytes": "--device_kv_bytes",
-    "kv_offloading_size": "--host_kv_bytes",
-    "swap_space": "--host_kv_bytes",
-    "hf_overrides": "--rope_scaling, or edit config.json",
-    "download_dir": "the environment variable HF_HUB_CACHE",
-    "api_key": "the environment variable SPECSTREAM_API_KEY",
-    "data_parallel_size": "replicas on Ray Serve (docs/serving.md)",
-    "config": "--flagfile",
-    "trust_remote_code": "no flag: a model's own code is never run",
-    "disable_log_requests": "no flag: requests are never logged",
-    "max_num_batched_tokens": "--chunk_tokens",
-    "enforce_eager": "no flag: programs are always compiled",
-    "seed": "a seed in each request",
-    "quantization": "no flag: weights are never quantised, and --dtype sets their type",
-    "kv_cache_dtype": "--dtype, for both weights and KV",
-    "enable_auto_tool_choice": _AUTOMATIC,
-    "tool_call_parser": _AUTOMATIC,
-    "reasoning_parser": _AUTOMATIC,
-    "enable_chunked_prefill": _AUTOMATIC,
-    "enable_prompt_tokens_details": _AUTOMATIC,
-}
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
@@ -122,28 +91,16 @@ def parse_flags(values: flags.FlagValues, arguments: list[str], origins: dict[st
 
     `origins` is filled with the file and line that each flag came from.
     """
-    spelled, is_value, origins = list[str](), False, {} if origins is None else origins
-    for argument, origin in expand_flag_files(map(Argument, arguments)):
-        name, equals, value = argument.removeprefix("--").partition("=")
-        name, is_flag = name.replace("-", "_").lower(), argument.startswith("--") and not is_value
-        if is_flag and name:
-            _check_name(values, name, origin)
-            origins[name] = origin
-        elif not is_value and (short := re.match(r"-([a-z]\w*)", argument)):
-            _check_name(values, short[1], origin)
-        elif origin and is_value and re.match(r"--\w", argument):
-            raise ValueError(f"{origin}{spelled[-1]}, before this line, lacks its value. Write --name=value.")
-        elif origin and not is_value and re.match(r"\w[\w-]*[\s=:]", argument) and not os.path.isdir(argument):
-            raise ValueError(f"{origin}{argument!r} is no flag. Write --name=value.")
-        spelled.append(f"--{name}{equals}{value}" if is_flag else argument)
-        is_value = is_flag and not equals and name in values and not values[name].boolean
-    _, *bare = values(["specstream", *spelled])
+    spelled = respell(values, expand_flag_files(map(Argument, arguments)))
+    if origins is not None:
+        origins |= {each.text.removeprefix("--").partition("=")[0]: each.origin for each in spelled}
+    _, *bare = values(["specstream", *(each.text for each in spelled)])
     if "dtype" in values and values["dtype"].value in _VLLM_DTYPES:
         values["dtype"].value = _VLLM_DTYPES[values["dtype"].value]
     if bare and "model" in values and not values["model"].present:
         values["model"].parse(bare.pop(0))
     if bare and "served_model_name" in values and values["served_model_name"].present:
-        raise ValueError(f"{bare[0]!r} belongs to no flag. For several names, repeat --served_model_name before each.")
+        raise ValueError(f"{bare[0]!r} belongs to no flag. For several names, write --served_model_name A B.")
     if bare:
         raise ValueError(f"{bare[0]!r} belongs to no flag. Write --name=value, and quote a value that has spaces.")
 
@@ -159,14 +116,3 @@ def blaming_lines() -> Iterator[dict[str, str]]:
         if named and origins.get(named[1]):
             raise ValueError(f"{origins[named[1]]}{error}") from None
         raise
-
-
-def _check_name(values: flags.FlagValues, name: str, origin: str) -> None:
-    if name in values or name.removeprefix("no") in values:
-        return
-    if ours := _VLLM_FLAGS.get(name):
-        raise ValueError(f"{origin}--{name} is vLLM's flag. SpecStream has {ours}.")
-    try:
-        checks.known_names("flag", [f"--{name}"], [f"--{known}" for known in values])
-    except ValueError as error:
-        raise ValueError(f"{origin}{error}") from None

@@ -7,6 +7,7 @@ from absl import flags
 
 from launch import flag_sets
 from launch.main import COMMANDS
+from launch.vllm.table import FLAGS
 from specstream_jax.core.options import Options
 from specstream_jax.core.sampling_params import SamplingParams
 
@@ -14,6 +15,11 @@ _START = """# Options
 
 Written by `python scripts/option_reference.py > docs/options.md`. Each option of the engine is a keyword of `LLM`, each
 sampling field one of `SamplingParams`, and both are flags of the same name. `--noNAME` turns a switch off."""
+_KINDS = {
+    "mapped": "Mapped to ours",
+    "accepted": "Accepted with a line in the log; a few take only some values",
+    "refused": "Refused, unless the value asks for nothing",
+}
 _SHARED = {"Engine": Options, "Sampling": SamplingParams}
 
 
@@ -47,7 +53,15 @@ def reference() -> str:
             elif taken:
                 summary += f" Takes {_listed(taken)}."
         parts += [f"## specstream {command}", summary, *[_table(values, own)] * bool(own)]
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, "## vLLM's flags", _vllm_flags()])
+
+
+def _vllm_flags() -> str:
+    rows = ["| What becomes of it | Flags |", "| --- | --- |"]
+    for kind, meaning in _KINDS.items():
+        names = [name.replace("_", "-") for name, rule in FLAGS.items() if rule.kind == kind]
+        rows.append(f"| {meaning} | {_listed(sorted(names))} |")
+    return "\n".join(rows)
 
 
 def _listed(names: list[str]) -> str:

@@ -26,7 +26,7 @@ def check_quantisation(method: str | None) -> None:
 def quantised_config(config: ModelConfig, method: str | None) -> ModelConfig:
     """That of `quantise`'s result. A model that is quantised in another way already is refused."""
     check_quantisation(method)
-    if method is None:
+    if method is None or (method == "fp8" and _is_fp8(config.schemes)):  # vLLM's scripts name a release's own format
         return config
     # The tables decide every logit, and lose far more at 4 bits than they save.
     shared = {name: _scheme("int8", shape[-1]) for name, shape in shared_shapes(config).items() if len(shape) == 2}
@@ -47,6 +47,10 @@ def quantise(checkpoint: Checkpoint, method: str | None) -> Checkpoint:
     if config == checkpoint.config:
         return checkpoint
     return replace(checkpoint, config=config, weights=_RoundedWeights(checkpoint.weights, config))
+
+
+def _is_fp8(schemes: Schemes | None) -> bool:
+    return schemes is not None and {scheme.fp8 for layer in schemes.layers for _, scheme in layer} == {True}
 
 
 def _layer_schemes(method: str, shapes: Mapping[str, Shape]) -> dict[str, Scheme]:

@@ -63,7 +63,8 @@ def test_a_flagfile_pasted_from_a_shell_script(tmp_path):
     ("line", "message"),
     [
         ("--max_token=3", "Did you mean"),
-        ("--tp=2", "vLLM's flag"),
+        ("--enable-lora", "specstream convert"),
+        ("--tensor-parallel-size=0", "tensor_parallel must be"),
         ("seed: 3", "is no flag"),
         ("seed 3", "is no flag"),
         ("--stop=END  # a note", "line of its own"),

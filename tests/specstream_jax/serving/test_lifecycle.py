@@ -28,15 +28,6 @@ def test_sigterm_lets_requests_finish_until_the_timeout(talking_model, tmp_path)
         assert server.url.startswith("http://127.0.0.1:")
 
 
-@pytest.mark.parametrize(
-    ("flag", "hint"),
-    [("--max-model-len=9", "--max_context"), ("-tp=2", "--tensor_parallel"), ("--api-key=k", "SPECSTREAM_API_KEY")],
-)
-def test_a_vllm_flag_names_ours(flag, hint, capsys):
-    assert run(["serve", "model", flag]) == 2
-    assert hint in capsys.readouterr().err
-
-
 def test_a_taken_port_fails_before_the_model_is_looked_for(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert run(["serve", "./absent", f"--port={taken.getsockname()[1]}"]) == 1
