@@ -22,7 +22,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define(values, "chat", False, "Send the prompt as a user's message, through the chat template.", bool)
     documents.define_flags(values)
     flag_sets.define_template_kwargs(values)
-    flag_sets.define(values, "input", None, "JSON Lines of prompt, prompt_ids or messages, id and sampling fields.")
+    flag_sets.define(values, "input", None, "JSON Lines of requests: a prompt and sampling fields, or OpenAI's batch.")
     flag_sets.define(values, "output", None, "For the results of --input, one JSON line each. A run resumes there.")
 
 
@@ -56,12 +56,18 @@ def run(values: flags.FlagValues) -> int:
     check = functools.partial(opening.check, question=prompt)
     with contextlib.closing(LLMEngine(options, before_loading=check)) as llm_engine:
         maker = llm_engine.requests
-        ids = maker.encode_chat(opening.ask(prompt), None, template_kwargs) if chat else maker.encode(prompt)
-        maker.make(ids, params)  # bad settings are refused before the long read
+        truncated = params.truncate_prompt_tokens is not None
+        ids: list[int]
+        if chat:
+            ids = maker.encode_chat(opening.ask(prompt), None, template_kwargs, truncated=truncated)
+        else:
+            ids = maker.encode(prompt, truncated=truncated)
+        maker.make_choices(ids, params, count=1)  # bad settings are refused before the long read
         opening.read(llm_engine)
-        request = maker.make(ids, params)
-        console.write_stream(delta.text for delta in llm_engine.stream(request))
-        console.say_speed(request.result(), llm_engine.engine.stats())
+        for choice in range(params.n):
+            [request] = maker.make_choices(ids, params.for_choice(choice), count=1)
+            console.write_stream(delta.text for delta in llm_engine.stream(request))
+            console.say_speed(request.result(), llm_engine.engine.stats())
     return 0
 
 

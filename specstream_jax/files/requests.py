@@ -1,5 +1,6 @@
 """A file of requests."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -10,15 +11,29 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from specstream_jax.api.llm import rule_for
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.core.structured_outputs import GUIDED, with_guided
 from specstream_jax.files.records import json_records, plain_name, plain_names
 from specstream_jax.text.effort import EFFORT, with_effort
 
 if TYPE_CHECKING:
     from specstream_jax.api.prompts import RequestMaker
     from specstream_jax.core.request import Request
+    from specstream_jax.text.tools import ToolRule
 
 _PROMPTS = ("prompt", "prompt_ids", "messages")
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_ENDING = ("add_generation_prompt", "continue_final_message")
+_OF_CHATS = ("tools", "chat_template_kwargs", EFFORT, *_ENDING)
+_OF_CLIENTS = ("metadata", "model", "max_completion_tokens", "tool_choice", *GUIDED)  # no training pair has these
+
+
+def as_object(record: Any) -> dict[str, Any]:
+    """Raises the fault of a record that could not be read."""
+    if isinstance(record, ValueError):
+        raise record
+    if not isinstance(record, dict):
+        raise checks.invalid("A request", record, "a JSON object")
+    return record
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,7 @@ class RequestFile:
 
 @dataclass(frozen=True)
 class RequestLine:
-    FIELDS: ClassVar = ("id", *_PROMPTS, "tools", "chat_template_kwargs", EFFORT, *_SAMPLING)
+    FIELDS: ClassVar = ("id", *_PROMPTS, *_OF_CHATS, *_SAMPLING)
 
     file: RequestFile
     number: int
@@ -44,12 +59,16 @@ class RequestLine:
 
     @property
     def id(self) -> Any:
-        fields = self.record.items() if isinstance(self.record, dict) else ()
-        own = next((own for name, own in fields if plain_name(name) == "id" and own is not None), self.number)
-        try:
-            return checks.shallow("id", own)
-        except ValueError:  # which `fields` reports
-            return self.number
+        own = self._given("id")
+        return self.number if own is None else own
+
+    @property
+    def label(self) -> dict[str, Any]:
+        return {"id": self.id}
+
+    @property
+    def model(self) -> Any:
+        return self._given("model")
 
     def content(self) -> str | None:
         """The same for lines that differ only in place, spacing, or their fields' order and spelling. None if bad."""
@@ -59,15 +78,14 @@ class RequestLine:
             return None
 
     def fields(self) -> dict[str, Any]:
-        """Those that are set, of which exactly one is a prompt."""
-        if isinstance(self.record, ValueError):
-            raise self.record
-        if not isinstance(self.record, dict):
-            raise checks.invalid("A request", self.record, "a JSON object")
-        record = plain_names(self.record)
-        checks.known_names("field", record, self.FIELDS)
-        checks.shallow("id", record.get("id"))
-        fields = {name: value for name, value in record.items() if value is not None}
+        """Those that are set, by their usual names and without `model`. Exactly one is a prompt."""
+        record = plain_names(as_object(self.record))
+        checks.known_names("field", record, (*self.FIELDS, *_OF_CLIENTS))
+        for name in ("id", "metadata"):
+            checks.shallow(name, record.get(name))
+        fields = with_guided({name: value for name, value in record.items() if value is not None and name != "model"})
+        if "max_completion_tokens" in fields:  # it comes before max_tokens, as in the server
+            fields["max_tokens"] = checks.integer("max_completion_tokens", fields.pop("max_completion_tokens"), 0)
         if sum(name in fields for name in _PROMPTS) != 1:
             raise ValueError("A request needs exactly one of prompt, prompt_ids and messages.")
         if self.file.prompts_are_messages and "prompt" in fields:
@@ -76,23 +94,57 @@ class RequestLine:
 
     def prompt(self, maker: "RequestMaker") -> list[int]:
         fields = self.fields()
+        truncated = fields.get("truncate_prompt_tokens", self.file.params.truncate_prompt_tokens) is not None
         if "messages" in fields:
-            template_kwargs = with_effort(fields.get("chat_template_kwargs"), fields.get(EFFORT))
+            variables = with_effort(fields.get("chat_template_kwargs"), fields.get(EFFORT))
             if "chat_template_kwargs" not in fields:
-                template_kwargs = {**(self.file.template_kwargs or {}), **(template_kwargs or {})}
-            return maker.encode_chat(fields["messages"], fields.get("tools"), template_kwargs)
-        if "tools" in fields or "chat_template_kwargs" in fields or EFFORT in fields:
-            raise ValueError("reasoning_effort, tools and chat_template_kwargs need messages in place of a prompt.")
+                variables = {**(self.file.template_kwargs or {}), **(variables or {})}
+            ending = {name: fields.get(name) for name in _ENDING}
+            return maker.encode_chat(fields["messages"], fields.get("tools"), variables, **ending, truncated=truncated)
+        for name in (*_OF_CHATS, "tool_choice"):
+            if name in fields:
+                raise ValueError(f"{name} needs messages in place of a prompt.")
         if isinstance(fields.get("prompt_ids"), str):
             raise checks.invalid("prompt_ids", fields["prompt_ids"], "a list of token ids")
-        return maker.encode(fields.get("prompt", fields.get("prompt_ids")))
+        return maker.encode(fields.get("prompt", fields.get("prompt_ids")), truncated=truncated)
 
     def request(self, maker: "RequestMaker") -> "Request":
+        """For a caller that has no use for several choices."""
+        with naming_line(self.file, self.number):
+            return maker.make(*self._arguments(maker))
+
+    def choices(self, maker: "RequestMaker") -> list["Request"]:
+        with naming_line(self.file, self.number):
+            return maker.make_choices(*self._arguments(maker))
+
+    def answer(self, fields: dict[str, Any]) -> dict[str, Any]:
+        metadata = self._given("metadata")
+        return fields if metadata is None else {"metadata": metadata} | fields
+
+    def failure(self, message: str) -> dict[str, Any]:
+        return self.answer({"error": message})
+
+    def _arguments(self, maker: "RequestMaker") -> tuple[list[int], SamplingParams, "ToolRule | None"]:
+        fields = self.fields()
+        own = {name: value for name, value in fields.items() if name in _SAMPLING}
+        params = dataclasses.replace(self.file.params, **own)
+        return self.prompt(maker), params, rule_for(fields.get("tools"), fields.get("tool_choice"))
+
+    def _given(self, wanted: str) -> Any:
+        """Also of a bad line."""
+        fields = self.record.items() if isinstance(self.record, dict) else ()
+        given = next((value for name, value in fields if plain_name(name) == wanted and value is not None), None)
         try:
-            fields = self.fields()
-            own = {name: value for name, value in fields.items() if name in _SAMPLING}
-            params = dataclasses.replace(self.file.params, **own)
-            return maker.make(self.prompt(maker), params, rule_for(fields.get("tools")))
-        except Exception as error:  # however a line upsets a template or a library, the others must be answered
-            cause = str(error) if isinstance(error, ValueError) else f"this cannot be made a request ({error!r})."
-            raise ValueError(f"{self.file.path}, line {self.number}: {cause}") from None
+            return checks.shallow(wanted, given)
+        except ValueError:  # which `fields` reports
+            return None
+
+
+@contextlib.contextmanager
+def naming_line(file: RequestFile, number: int) -> Iterator[None]:
+    """Any fault becomes a ValueError: however a line upsets a template or a library, the others must be answered."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, ValueError) else f"this cannot be made a request ({error!r})."
+        raise ValueError(f"{file.path}, line {number}: {cause}") from None

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specstream_jax.files.journal import LineFile, encode_line, replacing
-from specstream_jax.files.requests import RequestFile, RequestLine
-from specstream_jax.files.results import Results
+from specstream_jax.files.lines import Line, batch_lines
+from specstream_jax.files.requests import RequestFile
+from specstream_jax.files.results import Results, error_of
 from specstream_jax.files.run_note import RunNote
 
 _CHECKSUM = "request_checksum"
-_LABEL = ("id", "line")
+_LABEL = ("id", "custom_id", "line")
 
 _log = logging.getLogger("specstream")
 
@@ -69,14 +70,14 @@ class ResumableResults(Results):
         self.written = len(self._done)
         self._stored = []
 
-    def missing(self) -> Iterator[RequestLine]:
+    def missing(self) -> Iterator[Line]:
         for line in super().missing():
             # The checksum again, since the file may have been edited while the model loaded.
             if line.number not in self._done or self._done[line.number] != self._checksum(line):
                 yield line
 
-    def add(self, line: RequestLine, fields: Mapping[str, Any]) -> None:
-        super().add(line, fields if "error" in fields else {**fields, _CHECKSUM: self._checksum(line)})
+    def add(self, line: Line, fields: Mapping[str, Any]) -> None:
+        super().add(line, {**fields, _CHECKSUM: self._checksum(line)} if error_of(fields) is None else fields)
 
     def close(self) -> None:
         self._file.close()
@@ -100,7 +101,7 @@ class ResumableResults(Results):
     def _write(self, record: Mapping[str, Any]) -> None:
         self._file.add(record)
 
-    def _checksum(self, line: RequestLine) -> str | None:
+    def _checksum(self, line: Line) -> str | None:
         content = line.content()
         return content and hashlib.sha256(f"{self._run_text}{content}".encode()).hexdigest()[:16]
 
@@ -110,7 +111,7 @@ class ResumableResults(Results):
         if not stored:
             return claims
         unanswered: dict[str, _Claim] = {}
-        for line in self._requests:
+        for line in batch_lines(self._requests):
             if checksum := self._checksum(line):
                 label = json.dumps(self._label(line))
                 unanswered[label] = _Claim(line.number, label, checksum)
@@ -184,7 +185,7 @@ def _index(path: Path) -> list[_Stored]:
     stored = []
     for _, record in _records(path):
         label = {name: record[name] for name in _LABEL if name in record}
-        stored.append(_Stored(json.dumps(label), record.get(_CHECKSUM), "error" in record))
+        stored.append(_Stored(json.dumps(label), record.get(_CHECKSUM), error_of(record) is not None))
     return stored
 
 

@@ -26,6 +26,9 @@ from tests.tiny import TINY
 MODEL = TINY / "qwen3"
 # Written by release 0.1.0 with these flags, and cut short by one line.
 RELEASED = TINY.parent / "batch_v1"
+# Written by commit 8351d3e with MORE_FLAGS too, and cut short by one line.
+SECOND = TINY.parent / "batch_v2"
+MORE_FLAGS = ["--top_k=5", "--presence_penalty=0.5", '--logit_bias={"3": 1}']
 FLAGS = ["--max_tokens=2", "--temperature=0", "--stop_token_ids=7,9"]
 
 
@@ -175,7 +178,7 @@ def test_a_users_file_in_the_notes_place_is_left_alone(batch):
 
 def test_no_bad_line_stops_the_others(batch, monkeypatch):
     encode = RequestMaker.encode
-    monkeypatch.setattr(RequestMaker, "encode", lambda maker, ids: encode(maker, ids) if ids != [13] else 1 / 0)
+    monkeypatch.setattr(RequestMaker, "encode", lambda maker, ids, **_: encode(maker, ids) if ids != [13] else 1 / 0)
     deep = [f'{{"{name}": {"[" * depth}{"]" * depth}}}' for name in ("id", "prompt") for depth in range(850, 1001, 10)]
     bad = [ask(13), '{"prompt": "\0"}', ask(10**400), ask(20, seed=1e999), "9" * 5000, *deep]
     assert batch(['["torn', ask(20), *bad, ask(21)], status=1) == [20, 21]
@@ -228,3 +231,81 @@ def test_a_run_of_the_first_release_is_not_matched_by_guess(batch, tmp_path, cap
     *_, old, _, new, _, _ = capsys.readouterr().err.split()  # replace OLD by NEW in NOTE
     Path("out.jsonl.run").write_text(Path("out.jsonl.run").read_text().replace(old, new))
     assert batch() == [23, 24]
+
+
+def test_a_run_from_before_the_newer_sampling_fields_resumes(batch, tmp_path):
+    shutil.copytree(SECOND, tmp_path, dirs_exist_ok=True)
+    before = [each for each in read(Path("out.jsonl")) if "error" not in each]
+    assert batch(None, *MORE_FLAGS) == [23, 24]  # the first had failed for its metadata
+    assert read(Path("out.jsonl"))[:3] == before and len(answers()) == 4
+    assert Path("out.jsonl.run").read_bytes() == (SECOND / "out.jsonl.run").read_bytes()
+    assert not Path("out.jsonl.superseded").exists()
+
+
+def call(token, custom_id, **more):
+    body = {"prompt": [token], "return_token_ids": True, **more}
+    return {"custom_id": custom_id, "method": "POST", "url": "/v1/completions", "body": body}
+
+
+def replies(name="out.jsonl"):
+    """The tokens of each choice, or the status of a refusal."""
+    found = {}
+    for result in read(Path(name)):
+        response = result["response"] or {"status_code": None}
+        choices = not result["error"] and [choice["token_ids"] for choice in response["body"]["choices"]]
+        found[result["id"], result["custom_id"]] = choices or response["status_code"]
+    return found
+
+
+def test_answers_in_openais_shape_follow_their_lines_and_failures_are_tried_again(batch):
+    first = ["{torn", call(20, "a"), call(21, "b", top_p=7), call(22, "c", n=2), call(20, "a")]
+    assert batch(first, status=1) == [20, 22, 22, 20]
+    assert replies() == {
+        ("batch_req_1", None): None,
+        ("batch_req_2", "a"): [[20, 10]],
+        ("batch_req_3", "b"): 400,
+        ("batch_req_4", "c"): [[22, 11], [22, 12]],
+        ("batch_req_5", "a"): [[20, 13]],
+    }
+    assert batch([call(22, "c", n=2, model="other"), call(20, "a"), call(21, "b")]) == [21]
+    assert replies() == {
+        ("batch_req_1", "c"): [[22, 11], [22, 12]],
+        ("batch_req_2", "a"): [[20, 10]],
+        ("batch_req_3", "b"): [[21, 14]],
+    }
+    assert replies("out.jsonl.superseded") == {("batch_req_5", "a"): [[20, 13]]}
+    assert batch(first, status=1) == []
+    assert replies()["batch_req_5", "a"] == [[20, 13]]
+
+
+@pytest.mark.parametrize("line", [ask(20, n=3), call(20, "a", n=3)], ids=["ours", "openai"])
+def test_a_line_is_written_only_with_all_its_choices(batch, monkeypatch, line):
+    whole = answering.LLMEngine.run
+
+    def interrupted(engine, requests):
+        yield from itertools.islice(whole(engine, requests), 2)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(answering.LLMEngine, "run", interrupted)
+        assert batch([line], status=130) == [20, 20]
+    assert read(Path("out.jsonl")) == []
+    assert batch() == [20, 20, 20]
+    assert batch() == [] and len(read(Path("out.jsonl"))) == 1
+
+
+def test_a_line_that_is_no_call_says_why(batch, capsys):
+    good = call(20, "a")
+    causes = {
+        "custom_id must be": {"body": good["body"]},
+        "method must be POST": good | {"method": "GET"},
+        "url must be": good | {"url": 1},
+        "no url '/v1/embeddings'": good | {"url": "/v1/embeddings"},
+        "body must be": good | {"body": "{}"},
+        "no field 'prompt'": good | {"prompt": "Hi"},
+        "not valid JSON": "{torn",
+    }
+    assert batch([*causes.values(), {"Custom ID": 7, "Body": good["body"]}], status=1) == [20]
+    for cause, result in zip(causes, read(Path("out.jsonl")), strict=False):
+        assert cause in result["error"]["message"]
+    assert "The first: in.jsonl, line 1: custom_id must be" in capsys.readouterr().err
