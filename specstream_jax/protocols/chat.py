@@ -10,20 +10,40 @@ from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.choices import COMMON_FIELDS, Choices, finite
-from specstream_jax.protocols.conversation import Conversation
+from specstream_jax.protocols.conversation import Conversation, with_verbosity
 from specstream_jax.protocols.generation import Step
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.logprobs import Entry
 from specstream_jax.text.calls.interface import MoreArguments, ToolCall
 from specstream_jax.text.effort import EFFORT, with_effort
 from specstream_jax.text.reply import Content, Part, Reasoning
-from specstream_jax.text.tools import tool_rule
+from specstream_jax.text.tools import ToolRule, tool_rule
 
+TEMPLATE_FIELDS = (
+    *("messages", "tools", "chat_template_kwargs", EFFORT, "verbosity"),
+    *("add_generation_prompt", "continue_final_message"),
+)
 _FIELDS = (
     *COMMON_FIELDS,
-    *("messages", "chat_template_kwargs", EFFORT, "max_completion_tokens", "top_logprobs"),
-    *("tools", "tool_choice", "parallel_tool_calls"),
+    *TEMPLATE_FIELDS,
+    "max_completion_tokens",
+    "top_logprobs",
+    "tool_choice",
+    "parallel_tool_calls",
 )
+_BESIDE_CHOICES = ("prompt_token_ids", "prompt_logprobs")  # where vLLM puts them, since a chat has one prompt
+
+
+def conversation_of(given: Json, rule: ToolRule | None = None) -> Conversation:
+    variables = with_effort(given.get("chat_template_kwargs"), given.get(EFFORT))
+    return Conversation(
+        given["messages"],
+        given.get("tools"),
+        rule,
+        with_verbosity(variables, given.get("verbosity")),
+        given.get("add_generation_prompt"),
+        given.get("continue_final_message"),
+    )
 
 
 def without_special_tokens(body: Json) -> Json:
@@ -44,10 +64,7 @@ class Chat(Choices):
         self._calls: Counter[int] = Counter()  # those begun, by choice
 
     def prepare(self) -> None:
-        given = self._given
-        variables = with_effort(given.get("chat_template_kwargs"), given.get(EFFORT))
-        conversation = Conversation(given["messages"], given.get("tools"), self._tools, variables)
-        self.generation.add_chat(conversation, self._params())
+        self.generation.add_chat(conversation_of(self._given, self._tools), self._params())
 
     def _params(self) -> SamplingParams:
         given = self._given
@@ -55,9 +72,13 @@ class Chat(Choices):
         top = checks.integer("top_logprobs", given.get("top_logprobs", 0), 0, MAX_LOGPROBS)
         if top and not wanted:
             raise ValueError("top_logprobs needs logprobs to be true.")
-        limit = next((name for name in ("max_completion_tokens", "max_tokens") if name in given), None)
-        max_tokens = checks.integer(limit, given[limit], 1) if limit else None
-        return fields.sampling_params(given, logprobs=top if wanted else None, max_tokens=max_tokens)
+        limit = "max_completion_tokens" if "max_completion_tokens" in given else "max_tokens"
+        return fields.sampling_params(
+            given,
+            logprobs=top if wanted else None,
+            max_tokens=fields.max_tokens(given, limit, least=1),
+            prompt_logprobs=self._prompt_alternatives,
+        )
 
     def _choice(self, step: Step) -> Json | None:
         entries = step.entries
@@ -100,6 +121,5 @@ class Chat(Choices):
         return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
 
     def _envelope(self, kind: str, choices: list[Any], with_usage: bool) -> Json:
-        # vLLM puts a chat's one prompt beside the choices.
-        prompts = [choice.pop("prompt_token_ids") for choice in choices if "prompt_token_ids" in choice]
-        return super()._envelope(kind, choices, with_usage) | ({"prompt_token_ids": prompts[0]} if prompts else {})
+        beside = {name: choice.pop(name) for choice in choices for name in _BESIDE_CHOICES if name in choice}
+        return super()._envelope(kind, choices, with_usage) | beside

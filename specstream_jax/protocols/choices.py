@@ -3,17 +3,24 @@
 import abc
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
+from specstream_jax.core.sampling_params import GUIDED, MAX_CHOICES, MAX_LOGPROBS, with_guided
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.generation import Generation, Step
 from specstream_jax.protocols.json_text import Encoded, Json, encode_in_pieces
+from specstream_jax.protocols.timings import timings
 
-COMMON_FIELDS = ("model", "n", "stream", "stream_options", "return_token_ids", *fields.SAMPLING)
+COMMON_FIELDS = (
+    *("model", "n", "stream", "stream_options", "return_token_ids", "prompt_logprobs"),
+    *("cache_prompt", "timings_per_token"),  # llama.cpp's
+    *fields.SAMPLING,
+    *GUIDED,
+)
 
 
 class Choices(Adapter):
@@ -22,8 +29,9 @@ class Choices(Adapter):
     CHUNK: ClassVar[str]  # and of a stream's event
 
     def __init__(self, given: Json, maker: RequestMaker, model: str, prompts: int = 1) -> None:
-        generation = Generation(maker, checks.integer("n", given.get("n", 1), 1, 128), prompts)
-        constrained = given.get("response_format") not in (None, {"type": "text"})
+        given = with_guided(given)
+        generation = Generation(maker, checks.integer("n", given.get("n", 1), 1, MAX_CHOICES), prompts)
+        constrained = given.get("response_format") not in (None, {"type": "text"}) or "structured_outputs" in given
         super().__init__(generation, fields.flag(given, "stream"), constrained)
         self._given = given
         self._maker = maker
@@ -32,6 +40,12 @@ class Choices(Adapter):
         options = fields.json_object(given, "stream_options")
         self._final_usage = fields.flag(options, "include_usage")
         self._running_usage = self._final_usage and fields.flag(options, "continuous_usage_stats")
+        self._with_timings = fields.flag(given, "timings_per_token")
+        self._prompt_alternatives: int | None = None
+        if "prompt_logprobs" in given:
+            self._prompt_alternatives = checks.integer("prompt_logprobs", given["prompt_logprobs"], 0, MAX_LOGPROBS)
+            if self.stream:
+                raise ValueError("prompt_logprobs has no place in a stream. Leave out one or the other.")
 
     @abc.abstractmethod
     def _choice(self, step: Step) -> Json | None:
@@ -43,18 +57,27 @@ class Choices(Adapter):
         for step in steps:
             envelope = self._envelope(self.WHOLE, [self._numbered(step)], with_usage=True)
             choices.append(b"".join(encode_in_pieces(envelope["choices"][0])))
-        return envelope | {"choices": Encoded(choices)}
+        return envelope | {"choices": Encoded(choices)} | self._timings(step)
 
-    def events(self, step: Step) -> list[Json]:
+    def events(self, step: Step) -> Iterable[Json]:
         choice = self._numbered(step)
-        return [self._envelope(self.CHUNK, [choice], self._running_usage)] if choice else []
+        return [self._chunk(choice, step)] if choice else []
 
     def closing_events(self) -> list[Json]:
         return [self._envelope(self.CHUNK, [], with_usage=True)] if self._final_usage else []
 
     def answer_size(self) -> int:
-        prompts = sum(request.prompt_length for request in self.generation.requests)
-        return super().answer_size() + (8 * prompts if self._with_ids else 0)
+        size = super().answer_size()
+        for request in self.generation.requests:
+            scores = request.params.prompt_logprobs
+            size += request.prompt_length * (8 if scores is None else 64 * (1 + scores))
+        return size
+
+    def _chunk(self, choice: Json, step: Step) -> Json:
+        return self._envelope(self.CHUNK, [choice], self._running_usage) | self._timings(step)
+
+    def _timings(self, step: Step) -> Json:
+        return {"timings": timings(self.generation.requests[step.choice])} if self._with_timings else {}
 
     def _numbered(self, step: Step) -> Json | None:
         if (choice := self._choice(step)) is None:
@@ -63,7 +86,31 @@ class Choices(Adapter):
             choice["token_ids"] = step.delta.token_ids
             if step.first:
                 choice["prompt_token_ids"] = self._prompt_ids(step.choice)
+        if step.finish_reason:
+            choice["stop_reason"] = step.delta.stop_reason
+        if self._prompt_alternatives is not None:
+            choice["prompt_logprobs"] = self._prompt_logprobs(step)
         return {"index": step.choice, **choice}
+
+    def _prompt_logprobs(self, step: Step) -> list[Json | None]:
+        """In vLLM's shape. The prompt's own token comes first, and has a rank only if it is among the likeliest."""
+        delta = step.delta
+        assert delta.prompt_logprobs and delta.prompt_top_logprobs
+        places: list[Json | None] = [None]
+        scores = zip(self._prompt_ids(step.choice), delta.prompt_logprobs, delta.prompt_top_logprobs, strict=True)
+        for token, logprob, top in scores:
+            if logprob is not None and top is not None:
+                ranked = enumerate(top[: self._prompt_alternatives], 1)
+                likeliest = {str(other): self._score(other, value, rank) for rank, (other, value) in ranked}
+                places.append({str(token): self._score(token, logprob, None)} | likeliest)
+        return places
+
+    def _score(self, token: int, logprob: float, rank: int | None) -> Json:
+        return {
+            "logprob": finite(logprob),
+            "rank": rank,
+            "decoded_token": self._spelling(token).decode(errors="replace"),
+        }
 
     def _prompt_ids(self, choice: int) -> list[int]:
         request = self.generation.requests[choice]

@@ -1,10 +1,14 @@
 """What every chat API is parsed into."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from specstream_jax.api.prompts import RequestMaker
+from specstream_jax.core import checks
 from specstream_jax.text import ChatPrompt
 from specstream_jax.text.tools import ToolRule
+
+_VERBOSITIES = ("low", "medium", "high")
 
 
 class Conversation(NamedTuple):
@@ -14,9 +18,30 @@ class Conversation(NamedTuple):
     tools: Any = None
     rule: ToolRule | None = None
     template_kwargs: Any = None
+    add_generation_prompt: Any = None
+    continue_final_message: Any = None
 
-    def encode(self, maker: RequestMaker) -> ChatPrompt:
+    def encode(self, maker: RequestMaker, truncated: bool = False) -> ChatPrompt:
+        """One that will be `truncated` may be longer than the context."""
         offered = self.tools
         if self.rule and not self.rule.functions and maker.template and maker.template.has_foreign_calls:
             offered = None  # no grammar can bar a call whose format is unknown
-        return maker.encode_chat(self.messages, offered, self.template_kwargs)
+        return maker.encode_chat(
+            self.messages,
+            offered,
+            self.template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            truncated=truncated,
+        )
+
+
+def with_verbosity(template_kwargs: Any, verbosity: Any) -> Any:
+    """OpenAI's hint at an answer's length, as a variable. A template that does not know it passes over it."""
+    if verbosity is None:
+        return template_kwargs
+    if verbosity not in _VERBOSITIES:
+        raise checks.invalid("verbosity", verbosity, f"one of {', '.join(_VERBOSITIES)}")
+    if not isinstance(template_kwargs, Mapping | None):
+        return template_kwargs  # for the template to refuse
+    return {"verbosity": verbosity, **(template_kwargs or {})}

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+import secrets
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -10,15 +11,18 @@ from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.protocols.errors import ApiError
 
-# No answer has a place for the scores of its prompt.
-SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.name != "prompt_logprobs")
+# Not every API has a place for the answers to the others.
+SAMPLING = tuple(
+    field.name for field in dataclasses.fields(SamplingParams) if field.name not in ("n", "prompt_logprobs")
+)
 
 # These label a request, or hint at how to run it, and change no answer.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id", "session_id", "priority"),
+    "guided_decoding_backend",
 }
-# What OpenAI or vLLM offers and this server does not, each with the value that asks for nothing.
+# What OpenAI or vLLM offers and a route here may not, each with the value that asks for nothing.
 _NEUTRAL: dict[str, Any] = {
     "add_generation_prompt": True,
     "bad_words": [],
@@ -40,8 +44,6 @@ _NEUTRAL: dict[str, Any] = {
 _INSTEAD = {
     "functions": "tools",
     "function_call": "tool_choice",
-    "guided_json": "response_format",
-    "structured_outputs": "response_format",
 }
 
 
@@ -72,10 +74,18 @@ def json_object(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
     return value
 
 
+def max_tokens(fields: Mapping[str, Any], name: str, least: int) -> int | None:
+    """None for no limit, which llama.cpp's clients write as -1."""
+    value = fields.get(name)
+    return None if value is None or value == -1 else checks.integer(name, value, least)
+
+
 def sampling_params(fields: Mapping[str, Any], **overrides: Any) -> SamplingParams:
     given: dict[str, Any] = {name: fields.get(name) for name in SAMPLING} | overrides
     if given["stop"] == "":  # how some clients say none
         del given["stop"]
+    if not flag(fields, "cache_prompt", True):
+        given["cache_salt"] = secrets.token_hex()  # so it finds nothing cached
     return SamplingParams(**given)
 
 

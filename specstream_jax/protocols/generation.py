@@ -22,6 +22,7 @@ GENERATION = "specstream.generation"  # a call's own, in its ASGI scope
 
 MAX_PROMPT_TOKENS = 1 << 24  # of a call, in which each choice has its own copy: 128 of 131,072 tokens
 MAX_LISTED_IDS = 1 << 20  # of logit_bias and stop_token_ids, for which each prompt has its own tables
+MAX_PROMPT_SCORES = 1 << 22  # of a call, with their alternatives: about 100 bytes each
 
 
 class Usage(NamedTuple):
@@ -76,7 +77,6 @@ class Generation:
         self._readers: list[_Reader] = []
         self._grammars: dict[Thinking, Grammar] = {}
         self._output_tokens = 0
-        self._scoring_only = False
 
     @property
     def usage(self) -> Usage:
@@ -90,7 +90,9 @@ class Generation:
         )
 
     def add_chat(self, conversation: Conversation, params: SamplingParams) -> None:
-        self.add_reply(conversation.encode(self._maker), params, conversation.rule)
+        self.add_reply(
+            conversation.encode(self._maker, params.truncate_prompt_tokens is not None), params, conversation.rule
+        )
 
     def add_reply(self, prompt: ChatPrompt, params: SamplingParams, rule: ToolRule | None) -> None:
         """To a conversation that has been encoded."""
@@ -103,18 +105,12 @@ class Generation:
                 _Reader(ReplyParser(thinking, may_call, rule), self._aligner(prompt, request), thought)
             )
 
-    def add_text(self, prompt: Sequence[int], params: SamplingParams) -> None:
+    def add_text(self, prompt: Sequence[int], params: SamplingParams, every_token: bool = False) -> None:
+        """With `every_token`, a step has an entry even for a token that is not shown."""
         for request in self._add_requests(prompt, params, None):
-            self._readers.append(_Reader(_PlainText(), self._aligner(prompt, request)))
-
-    def drop_output(self) -> None:
-        """For a call that asks for no token, since the engine always samples one."""
-        self._scoring_only = True
+            self._readers.append(_Reader(_PlainText(), self._aligner(prompt, request, every_token)))
 
     def read(self, choice: int, delta: Delta) -> Step:
-        if self._scoring_only:
-            none: list | None = None if delta.logprobs is None else []
-            delta = Delta("", [], "length", none, none, delta.prompt_logprobs, delta.prompt_top_logprobs)
         reader = self._readers[choice]
         self._output_tokens += len(delta.token_ids)
         if reader.thought:
@@ -138,17 +134,28 @@ class Generation:
         self.requests += requests
         return requests
 
-    def _aligner(self, prompt: Sequence[int], request: Request) -> Aligner | None:
+    def _aligner(self, prompt: Sequence[int], request: Request, every_token: bool = False) -> Aligner | None:
         if request.params.logprobs is None or not self._maker.tokenizer:
             return None
-        return Aligner(self._maker.speller(prompt), request.stop_tokens)
+        hidden = () if request.params.include_stop_str_in_output else request.stop_tokens
+        return Aligner(self._maker.speller(prompt, request.params), hidden, every_token)
+
+    def _kept(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        """At most so many of its tokens."""
+        limit = params.truncate_prompt_tokens
+        return len(prompt) if limit is None else min(len(prompt), limit if limit > 0 else self._maker.max_model_len)
 
     def _check_size(self, prompt: Sequence[int], params: SamplingParams) -> None:
         if self.choices == 1:
             return
-        tokens = self._n * len(prompt) + sum(request.prompt_length for request in self.requests)
+        tokens = self._n * self._kept(prompt, params) + sum(request.prompt_length for request in self.requests)
         if tokens > MAX_PROMPT_TOKENS:
             raise ValueError(f"n times the prompts' tokens is more than {MAX_PROMPT_TOKENS:,}. Make several calls.")
+        if params.prompt_logprobs is not None and tokens * (1 + params.prompt_logprobs) > MAX_PROMPT_SCORES:
+            raise ValueError(
+                f"The prompts' log-probabilities, with their alternatives and for each of n, are more than "
+                f"{MAX_PROMPT_SCORES:,}. Make several calls."
+            )
         listed = len(params.logit_bias or ()) + len(params.stop_token_ids)
         if listed * (self.choices // self._n) > MAX_LISTED_IDS:
             raise ValueError(

@@ -32,7 +32,9 @@ class _Waiting:
 class Aligner:
     """A token waits until it is known how much of it is shown, since a stop string or markup may begin inside it."""
 
-    def __init__(self, speller: Speller, stop_tokens: Collection[int]) -> None:
+    def __init__(self, speller: Speller, stop_tokens: Collection[int], every_token: bool = False) -> None:
+        """With `every_token`, those of which nothing is shown have entries too."""
+        self._every_token = every_token
         self._speller = speller
         self._stop_tokens = stop_tokens
         self._utf8 = Utf8Decoder(errors="replace")
@@ -47,6 +49,8 @@ class Aligner:
         for entry in bare_entries(delta):
             if entry.token not in self._stop_tokens:
                 self._add(entry._replace(data=self._speller.spell(entry.token)))
+            elif self._every_token:
+                self._add(entry)
         for text, start in shown:
             self._shown.update(enumerate(text, start))
             self._shown_end = start + len(text)
@@ -72,7 +76,7 @@ class Aligner:
         # A token that spells nothing counts inside the text, and at its end unless it may be what ended it.
         blank = not token.owners and (token.start in self._shown or (at_limit and token.start == self._shown_end))
         text = "".join(self._shown.pop(place, "") for place in range(token.start, token.end))
-        if not (data or text or blank):
+        if not (data or text or blank or self._every_token):
             return None
         entry = token.whole._replace(data=data, text=text, offset=self._offset)
         self._offset += len(text)

@@ -153,6 +153,10 @@ def test_a_format_that_cannot_be_read_is_refused_unless_the_call_is_forced(maker
     assert "weather" not in maker.tokenizer.decode(handler.generation.requests[0].tokens)
 
 
+def test_verbosity_is_a_variable_of_the_template(maker_for):
+    assert prompt(maker_for(template("", head="{{ verbosity }}")), verbosity="low").startswith("low")
+
+
 def test_reasoning_effort_becomes_the_nearest_that_the_template_takes(maker_for):
     maker = maker_for(template("", head=EFFORT))
     shown = {None: "xhigh", "none": "off", "minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}

@@ -31,21 +31,30 @@ def server(test_data, tmp_path_factory):
         yield server
 
 
+def valid(reply):
+    """The client builds its types without checking them."""
+    return type(reply).model_validate_json(reply.to_json(), strict=True)
+
+
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
 def ask(server, request):
-    """Has the model write `text`. Returns the message, the finish reason and the prompt."""
+    """Has the model write `text`. Returns the message, the finish reason and the prompt, and sets `ask.usage`."""
 
     def ask(messages, text, template_kwargs=None, **fields):
-        extra = {"return_token_ids": True, "chat_template_kwargs": template_kwargs}
+        extra = {"return_token_ids": True, "chat_template_kwargs": template_kwargs, "cache_salt": str(request.param)}
         call = {"model": "m", "messages": messages, "seed": server.script(text), "temperature": 0, "extra_body": extra}
-        answer = server.client.chat.completions.create(**call, **fields, stream=request.param)
+        call |= {"stream": True, "stream_options": {"include_usage": True}} if request.param else {}
+        answer = server.client.chat.completions.create(**call, **fields)
         if request.param:
-            chunks = list(answer)
+            chunks = [valid(chunk) for chunk in answer]
+            ask.usage = chunks[-1].usage
             (message,), ids = gather(chunks), chunks[0].prompt_token_ids
             assert [call.index for call in message["tool_calls"]] == list(range(len(message["tool_calls"])))
             reason = message["finish_reason"]
             message["tool_calls"] = [call.model_dump(exclude={"index"}) for call in message["tool_calls"]]
         else:
+            ask.usage = valid(answer).usage
+            assert "refusal" in answer.choices[0].message.model_fields_set
             (choice,), ids = answer.choices, answer.prompt_token_ids
             message, reason = choice.message.model_dump(), choice.finish_reason
         assert message.get("reasoning") == message.get("reasoning_content")
@@ -76,10 +85,16 @@ def test_a_tool_loop_of_three_turns(ask):
     assert (message["content"], message["reasoning"], reason) == (None, "Two cities.", "tool_calls")
     assert calls(message) == [("weather", {"city": "Oslo"}), ("weather", {"city": "北京"})]
     assert len({call["id"] for call in message["tool_calls"]}) == 2
+    before = ask.usage
+    assert before.completion_tokens_details.reasoning_tokens == len(
+        ["<think>", "\n", "Two", " cities", ".\n", "</think>"]
+    )
 
     history, second = [*HI, *results(message, "snow", "sun")], f"And the time.\n{call('clock')}{END}"
     message, reason, prompt = ask(history, second, tools=TOOLS)
     assert prompt.startswith(opening + first)  # the model reads back what it wrote, so its KV can be reused
+    assert ask.usage.prompt_tokens_details.cached_tokens > before.prompt_tokens
+    assert ask.usage.completion_tokens_details.reasoning_tokens == 0
     assert "snow\n</tool_response>\n<tool_response>\nsun" in prompt
     assert (message["content"], calls(message), reason) == ("And the time.", [("clock", {})], "tool_calls")
 
@@ -121,8 +136,8 @@ def test_a_stop_string_bounds_the_answer_and_not_the_thought(ask):
 def test_logprobs_join_up_to_the_content(server):
     seed = server.script(f"<think>\nHm.\n</think>\n\nSwift 社区非常活跃{END}")
     fields = {"model": "m", "messages": HI, "seed": seed, "logprobs": True, "top_logprobs": 1, "stop": "常活"}
-    (choice,) = server.client.chat.completions.create(**fields).choices
-    (streamed,) = gather(server.client.chat.completions.create(**fields, stream=True))
+    (choice,) = valid(server.client.chat.completions.create(**fields)).choices
+    (streamed,) = gather(map(valid, server.client.chat.completions.create(**fields, stream=True)))
     assert choice.message.content == streamed["content"] == "Swift 社区非"
     for entries in (choice.logprobs.content, streamed["logprobs"]):
         assert [entry.token for entry in entries] == ["Swift", " ", "社", "区", "非"]

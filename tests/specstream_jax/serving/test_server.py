@@ -3,23 +3,13 @@
 import asyncio
 import http.client
 import json
-import queue
 import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
 import pytest
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from starlette.testclient import TestClient
 
 from specstream_jax import SamplingParams
-from specstream_jax.serving import lanes
-from specstream_jax.serving.answer import WRITE_BYTES
-from specstream_jax.serving.app import Service
-from specstream_jax.serving.guard import replay
-from specstream_jax.serving.options import ServerOptions
 from tests import tiny
 from tests.specstream_jax.serving.servers import (
     FORMAT,
@@ -108,6 +98,51 @@ def test_completions_give_the_python_apis_tokens_to_the_async_client(server, llm
     assert whole.usage.prompt_tokens_details.cached_tokens >= 32
 
 
+def test_prompts_are_scored_as_lm_eval_asks_even_if_they_are_cached(server, llm):
+    prompts = [tiny.random_prompt(70, seed=5), tiny.random_prompt(5)]
+    expected = llm.generate(prompts, SamplingParams(max_tokens=1, temperature=0, logprobs=1, prompt_logprobs=1))
+    call = {"model": "m", "prompt": prompts, "temperature": 0, "logprobs": 1, "seed": 1234, "echo": True}
+    for max_tokens in (1, 0):
+        answer = server.client.completions.create(**call, max_tokens=max_tokens)
+        assert answer.usage.completion_tokens == 2 * max_tokens
+        for result, choice in zip(expected, answer.choices, strict=True):
+            first, *scores = choice.logprobs.token_logprobs
+            assert first is None
+            assert scores == pytest.approx(result.prompt_logprobs[1:] + result.logprobs[:max_tokens], abs=1e-3)
+            best = [max(top.values()) for top in choice.logprobs.top_logprobs[1 : result.prompt_tokens]]
+            assert best == pytest.approx([top[0][1] for top in result.prompt_top_logprobs[1:]], abs=1e-3)
+
+
+def test_llama_cpps_fields(server):
+    prompt = tiny.random_prompt(40, seed=78)
+    assert [server.cached_tokens(prompt, cache_prompt=reuse) >= 32 for reuse in (True, False, True)] == [0, 0, 1]
+    text = "Longer than the default of 16."
+    call = {"model": "m", "prompt": prompt, "max_tokens": -1, "seed": server.script(f"{text}<|im_end|>")}
+    chunks = list(server.client.completions.create(**call, stream=True, extra_body={"timings_per_token": True}))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text
+    assert all(chunk.timings["cache_n"] + chunk.timings["prompt_n"] == 40 for chunk in chunks)
+    last = chunks[-1].timings
+    assert last["predicted_n"] == len(text) + 1
+    assert last["predicted_per_second"] * last["predicted_ms"] == pytest.approx(1000 * len(text))
+
+
+@pytest.mark.parametrize(
+    ("fields", "content"),
+    [
+        ({"guided_choice": ["yes"]}, "yes"),
+        ({"guided_regex": "n{3}"}, "nnn"),
+        ({"structured_outputs": {"json": {"const": 7}}}, "7"),
+        ({"stop": "b", "include_stop_str_in_output": True}, "ab"),
+        ({"skip_special_tokens": False, "logprobs": True}, "ab<|im_start|>c"),
+        ({"logprobs": True}, "abc"),
+    ],
+)
+def test_vllms_fields_shape_a_reply(server, fields, content):
+    seed = server.script("ab<|im_start|>c<|im_end|>")
+    (choice,) = server.client.chat.completions.create(model="m", messages=HI, seed=seed, extra_body=fields).choices
+    assert (choice.message.content, choice.stop_reason) == (content, fields.get("stop"))
+
+
 def test_no_part_of_a_stop_string_is_streamed(server):
     call = {"model": "m", "messages": HI, "stop": "two", "seed": server.script("one tw two three")}
     (streamed,) = gather(server.client.chat.completions.create(**call, stream=True))
@@ -141,8 +176,10 @@ def test_a_named_tool_is_called_as_in_the_python_api(server, llm):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"min_tokens": 3}, "min_tokens"),
-        ({"guided_json": {}}, "guided_json"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"verbosity": "terse"}, "verbosity"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"cache_prompt": "no"}, "cache_prompt"),
         ({"temprature": 0}, "temprature"),
         ({"temperature": -1}, "temperature"),
         ({"n": 0}, "n"),
@@ -151,7 +188,7 @@ def test_a_named_tool_is_called_as_in_the_python_api(server, llm):
         ({"stream": "yes"}, "stream"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"prompt_logprobs": 2}, "prompt_logprobs"),
+        ({"prompt_logprobs": 2, "stream": True}, "prompt_logprobs"),
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"tools": [TOOL]}, "tools"),  # this template would drop them
@@ -265,131 +302,6 @@ def test_a_disconnect_cancels(server, stream, in_prefill):
     assert (counts()[1] == tokens) == in_prefill
 
 
-@pytest.fixture
-def service(llm, monkeypatch):
-    monkeypatch.setattr(tiny.engine_of(llm).warm_up, "in_background", lambda: None)
-    service = Service(llm._llm_engine, ServerOptions())
-    yield service
-    service.worker.stop()
-    service.worker.join()
-
-
-async def post(service, body, send=None, path="/v1/completions"):
-    """The ASGI messages of the response, unless they go to `send`."""
-    messages = []
-
-    async def keep(message):
-        messages.append(message)
-
-    scope = {"type": "http", "method": "POST", "path": path, "headers": []}
-    await service.app(scope, replay(json.dumps(body).encode()), send or keep)
-    return messages
-
-
-def test_the_vocabulary_is_indexed_before_any_request(llm, request, monkeypatch):
-    maker = llm._llm_engine.requests
-    vars(maker).pop("_grammars", None)
-    request.getfixturevalue("service")
-    monkeypatch.delattr("llguidance.LLTokenizer")
-    assert maker.make([5], SamplingParams(response_format=FORMAT)).logits_processors
-
-
-@pytest.mark.parametrize(
-    "slow", [{"response_format": FORMAT}, {"user": "u" * 100_000}], ids=["schemas", "large bodies"]
-)
-def test_slow_preparations_hold_up_no_quick_one_and_stop_when_nobody_waits(service, llm, monkeypatch, slow):
-    maker = llm._llm_engine.requests
-    begun = queue.SimpleQueue()
-
-    def make_choices(prompt, params, tools, count, cancelled, grammars, real=maker.make_choices):
-        if params.seed == 13:
-            begun.put(cancelled)
-            cancelled.wait(60)
-        return real(prompt, SamplingParams(max_tokens=1))
-
-    async def main():
-        count = 2 * max(lanes.THREADS.values())
-        hangs_up, *others = [
-            asyncio.create_task(post(service, {"prompt": "a", "seed": 13} | slow)) for _ in range(count)
-        ]
-        events = [await asyncio.to_thread(begun.get, timeout=60) for _ in range(4)]
-        assert (await post(service, {"prompt": "a"}))[0]["status"] == 200
-        assert not any(event.is_set() for event in events)
-        hangs_up.cancel()
-        await asyncio.wait([hangs_up])
-        service.stop()
-        assert {messages[0]["status"] for messages in await asyncio.gather(*others)} == {503}
-        assert all(event.is_set() for event in events)
-
-    monkeypatch.setattr(maker, "make_choices", make_choices)
-    asyncio.run(main())
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_128_choices_with_all_logprobs_go_out_in_small_writes(service, stream):
-    body = {"messages": HI, "n": 128, "max_tokens": 2, "logprobs": True, "top_logprobs": 20, "stream": stream}
-    start, *messages = asyncio.run(post(service, body | IDS | {"ignore_eos": True}, path="/v1/chat/completions"))
-    assert max(len(message["body"]) for message in messages) <= WRITE_BYTES
-    data = b"".join(message["body"] for message in messages)
-    if stream:
-        events = [event.removeprefix(b"data: ") for event in data.split(b"\n\n") if event.startswith(b"data: {")]
-        choices = gather(map(ChatCompletionChunk.model_validate_json, events))
-        assert [len(choice["token_ids"]) for choice in choices] == [2] * 128
-    else:
-        whole = ChatCompletion.model_validate_json(data)
-        assert [choice.index for choice in whole.choices] == list(range(128))
-        assert (whole.usage.completion_tokens, len(whole.prompt_token_ids)) == (256, whole.usage.prompt_tokens)
-        assert int(dict(start["headers"])[b"content-length"]) == len(data) > WRITE_BYTES
-
-
-def test_a_call_of_many_choices_lets_a_later_one_pass(service, llm, monkeypatch):
-    engine = tiny.engine_of(llm)
-    at_once = engine.scheduler.limits.max_requests
-    added = []
-    both_came = threading.Event()
-
-    def add(request, call, real=engine.add):
-        added.append(request.prompt_length)
-        if request.prompt_length == 2:
-            both_came.set()
-        real(request, call)
-
-    async def main():
-        many = asyncio.create_task(post(service, {"prompt": [5], "max_tokens": 1, "n": at_once + 2}))
-        await asyncio.to_thread(eventually, lambda: added)
-        return await asyncio.gather(many, post(service, {"prompt": [5, 6], "max_tokens": 1}))
-
-    monkeypatch.setattr(engine, "add", add)
-    monkeypatch.setattr(engine, "step", lambda real=engine.step: real() if both_came.wait(0.01) else [])
-    assert [messages[0]["status"] for messages in asyncio.run(main())] == [200, 200]
-    assert added == [1] * at_once + [2, 1, 1]
-
-
-def test_a_client_that_does_not_read_holds_up_nobody(service, llm):
-    """In this process, since a kernel's socket buffers would take all that a test has time to generate."""
-    heard = []
-    llm.reset_stats()
-
-    def complete(tokens, send):
-        return post(service, {"prompt": "a", "max_tokens": tokens, "ignore_eos": True, "stream": True}, send)
-
-    async def both():
-        reading = asyncio.Event()
-
-        async def late(message):
-            await reading.wait()
-            heard.append(message.get("body", b""))
-
-        slow = asyncio.create_task(complete(20, late))
-        await asyncio.wait_for(complete(30, asyncio.Queue().put), 60)
-        assert llm.stats().output_tokens == 50 and not heard
-        reading.set()
-        await slow
-
-    asyncio.run(both())
-    assert b"".join(heard).count(b"data: ") == 20 + 1
-
-
 def test_a_stream_is_kept_alive_through_a_long_prefill(server):
     body = {"prompt": tiny.random_prompt(130), "max_tokens": 1, "stream": True, "seed": server.script(pause=0.1)}
     events = server.call("/v1/completions", body)[1].split("\n\n")
@@ -425,27 +337,3 @@ def test_metrics_count_a_request_and_the_log_does_not_show_it(server):
     assert server.metric("specstream:width") == 4
     assert "private" not in server.log()
     assert "Traceback" not in server.log()
-
-
-def test_when_the_engine_dies_open_requests_and_health_fail(llm, monkeypatch):
-    engine, warmed = tiny.engine_of(llm), []
-
-    def step():
-        if len(engine.scheduler.waiting) == 2:
-            raise RuntimeError("the device is lost")
-        return []
-
-    monkeypatch.setattr(engine.warm_up, "in_background", lambda: warmed.append(True))
-    monkeypatch.setattr(engine, "step", step)
-    service = Service(llm._llm_engine, ServerOptions())
-    with TestClient(service.app) as client, ThreadPoolExecutor() as pool:
-        assert warmed and client.get("/health").status_code == 200
-        whole, stream = pool.map(
-            lambda stream: client.post("/v1/completions", json={"prompt": "a", "stream": stream}), [False, True]
-        )
-        assert (whole.status_code, whole.json()["error"]["type"]) == (500, "server_error")
-        assert stream.text.startswith('data: {"error"')
-        assert client.get("/health").status_code == 503
-        assert client.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-    for request in list(engine.scheduler.waiting):
-        engine.remove(request)

@@ -86,7 +86,7 @@ def test_fields_of_openais_that_ask_for_nothing_are_taken(maker):
 def test_no_field_smuggles_json_past_the_bodys_limits(maker):
     with pytest.raises(ValueError, match="stream_options must be a JSON object"):
         Completion({"prompt": "a", "stream_options": "{}"}, maker, "m")
-    with pytest.raises(ValueError, match="chat_template_kwargs must be a JSON object"):
+    with pytest.raises(ValueError, match=r"chat_template_kwargs .* must be a dict"):
         tokenize({"messages": HI, "chat_template_kwargs": "{}"}, maker)
 
 
