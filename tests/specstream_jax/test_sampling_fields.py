@@ -17,6 +17,7 @@ from specstream_jax.core.sampling_params import with_guided
 from specstream_jax.engine.opening import load_text
 from specstream_jax.text.reply import Thinking
 from tests import tiny
+from tests.specstream_jax.engine.grammars import Model
 
 END = 2
 GREEDY = SamplingParams(max_tokens=16, temperature=0)
@@ -99,6 +100,7 @@ def test_a_bad_word_of_the_request_starts_in_the_output_and_the_models_own_anywh
     assert not maker.make([a], None).logits_processors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("structured", "pattern"),
     [
@@ -106,13 +108,21 @@ def test_a_bad_word_of_the_request_starts_in_the_output_and_the_models_own_anywh
         ({"regex": r"^\d{3}/[a-c]{2,4}\w$"}, r"[0-9]{3}/[a-c]{2,4}[0-9A-Z_a-z]"),
         ({"json": '{"enum": [[1, 2], {"a": null}]}', "regex": None}, r'\[1, 2\]|\{"a": null\}'),
         ({"grammar": 'root ::= "(" body ")"\nbody ::= [0-9] " + " [0-9]'}, r"\(\d \+ \d\)"),
-        ({"grammar": 'start: "<" body ">"\nbody: "ab" | "cd"'}, "<(ab|cd)>"),
+        ({"grammar": '?start: "<" body ">"\nbody: "ab" | "cd"'}, "<(ab|cd)>"),
     ],
     ids=["choice", "regex", "json", "gbnf", "lark"],
 )
 def test_structured_outputs(both, structured, pattern):
     result = both(SamplingParams(max_tokens=30, seed=3, structured_outputs=structured))
     assert re.fullmatch(pattern, result.text) and result.finish_reason == "stop"
+
+
+def test_only_a_thought_may_come_before_a_choice(talking_model):
+    model = Model(talking_model, 272)
+    choices = SamplingParams(structured_outputs={"choice": ["yes", "no"]}).answer_format
+    texts = ["no", "<think>a</think>\n\nyes", "\nno", "<think>a</think>maybe"]
+    sayable = [model.can_say(model.constraint(choices, thinking=Thinking.POSSIBLE), text) for text in texts]
+    assert sayable == [True, True, False, False]
 
 
 def test_a_grammar_that_ends_before_min_tokens_says_so(plain):
@@ -125,11 +135,12 @@ def test_a_grammar_that_ends_before_min_tokens_says_so(plain):
     [
         ({"regex": "(?=a)b"}, "structured_outputs cannot be enforced: .*look-around"),
         ({"regex": "a" * 20_001}, "structured_outputs has a regex of more than 20,000"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"grammar": "root ::= missing"}, "structured_outputs has a grammar that is neither.*missing"),
         ({"grammar": 'start: text\ntext[stop="."]: /.*/'}, "rule option stop"),
         ({"json": {"contains": {}}}, "structured_outputs cannot be enforced: contains"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_cannot_be_enforced_is_refused(maker, structured, message):
     with pytest.raises(ValueError, match=message):

@@ -10,6 +10,7 @@ from specstream_jax.api.grammar.markup import Markup, Phase, Place
 from specstream_jax.api.grammar.schemas import Schema
 from specstream_jax.api.grammar.sets import Opening, Reader, forbid_repeats
 from specstream_jax.api.grammar.vocabulary import Mask, Vocabulary
+from specstream_jax.core.structured_outputs import FIELD
 from specstream_jax.text.reply import Thinking
 
 
@@ -86,6 +87,9 @@ class Masks:
         if answers_now:
             started = matcher.consume_tokens(self._vocabulary.spell(place.held))
             allowed = self._bits(matcher) if started else ~allowed
+            if self.compiled.owner == FIELD and not place.held:
+                # The grammar allows line breaks for after a thought. Without one they would be part of the answer.
+                allowed[self._vocabulary.line_breaks] = False
         for token in self._vocabulary.near_tags:
             after = markup.advance(place, self._vocabulary.spellings[token])
             if after.phase is not Phase.GRAMMAR:

@@ -21,6 +21,8 @@ def of_regex(regex: str) -> str:
 
     if len(regex) > limits.MAX_PATTERN_CHARACTERS:
         raise LimitError(f"has a regex of more than {limits.MAX_PATTERN_CHARACTERS:,} characters. Shorten it.")
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # which llguidance would drop
+        raise LimitError("has a regex that ends in a lone backslash. Double it, or leave it out.")
     return f"/{llguidance.regex_to_lark(regex, 'dw')}/"  # \d and \w are ASCII, as in a schema's pattern
 
 

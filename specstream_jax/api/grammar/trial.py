@@ -7,6 +7,7 @@ This file is also the child's program, and so imports nothing of the package.
 import contextlib
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -26,6 +27,7 @@ _PARSER_LIMITS: dict[str, Any] = {
     "step_max_items": 1_000_000,
     "max_items_in_row": 100_000,
 }
+_LARK_START = re.compile(r"^[ \t]*+[?!]start[ \t]*+:", re.MULTILINE)  # llguidance would take it for GBNF
 _stack_lock = threading.Lock()
 
 
@@ -100,6 +102,8 @@ def _compile(grammar: str) -> str:
 def _convert(grammar: str) -> tuple[str, str]:
     from llguidance.gbnf_to_lark import any_to_lark
 
+    if _LARK_START.search(grammar):
+        return grammar, ""
     try:
         return any_to_lark(grammar), ""
     except Exception as error:  # it raises the base class itself

@@ -38,6 +38,11 @@ class Vocabulary:
             raise ValueError("Constrained output needs a stop token to end with. Set eos_token_id in config.json.")
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Adapter(self)))
 
+    @functools.cached_property
+    def line_breaks(self) -> list[int]:
+        """The tokens that start with one."""
+        return [token for token, text in enumerate(self.spellings) if text.startswith(b"\n")]
+
     def holding(self, characters: bytes) -> Mask:
         """The tokens with any of these."""
         if characters not in self._holding:

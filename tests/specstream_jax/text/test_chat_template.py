@@ -17,6 +17,15 @@ def expected_ids(model, messages, **kwargs):
     return model.reference().apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **kwargs)
 
 
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("content", ["The answer is", "One, ", "<think>\nHm.\n</think>\n\nSo"])
+def test_a_continued_message_is_as_in_transformers(real, name, content):
+    model = real(name)
+    messages = [*HI, {"role": "assistant", "content": content}]
+    expected = model.reference().apply_chat_template(messages, continue_final_message=True, return_dict=False)
+    assert model.template.encode(messages, template_kwargs={"continue_final_message": True}) == expected
+
+
 @pytest.fixture
 def render(bpe, tmp_path):
     """The text of the prompt that a template makes."""
