@@ -3,14 +3,13 @@
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.choices import finite
-from specstream_jax.protocols.conversation import Conversation
+from specstream_jax.protocols.conversation import Conversation, with_verbosity
 from specstream_jax.protocols.dialect import NamedEvents
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.generation import Generation, Step
@@ -43,6 +42,7 @@ class Responses(Adapter):
         if effort is not None:
             checks.choice("reasoning.effort", effort, LEVELS)
         variables = with_effort(given.get("chat_template_kwargs"), effort)
+        variables = with_verbosity(variables, fields.json_object(given, "text").get("verbosity"))
         constrained = settings.has_grammar(given) or bool(rule and rule.constrains)
         super().__init__(Generation(maker), fields.flag(given, "stream"), constrained)
         self._given = given
@@ -141,7 +141,7 @@ class Responses(Adapter):
         }
 
     def _logprob(self, entry: Entry) -> Json:
-        own: dict[str, Any] = {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.data)}
+        own: Json = {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.data)}
         top = [own if token == entry.token else self._alternative(token, value) for token, value in entry.top_logprobs]
         return own | {"top_logprobs": top}
 

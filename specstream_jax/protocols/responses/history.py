@@ -136,7 +136,7 @@ def _items(items: Any) -> list[Any]:
 
 def _call(kind: Kind, item: Json, place: str) -> Json:
     if kind is Kind.CUSTOM:
-        arguments = {CUSTOM_INPUT: optional_text(item, "input", place) or ""}
+        arguments: Json = {CUSTOM_INPUT: optional_text(item, "input", place) or ""}
     elif kind is Kind.LOCAL_SHELL:
         if not isinstance(action := item.get("action"), dict):
             raise checks.invalid(f"{place}.action", action, "an object with a command")

@@ -11,7 +11,7 @@ from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.responses.history import SEND_HISTORY
 
-_OF_CHAT_ONLY = ("n", "max_tokens", "logprobs", "prompt_logprobs", "response_format")
+_OF_CHAT_ONLY = ("max_tokens", "logprobs", "response_format")
 _FIELDS = (
     *("model", "input", "instructions", "stream", "include", "reasoning", "text", "chat_template_kwargs"),
     *("tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "top_logprobs"),
@@ -55,11 +55,10 @@ def has_grammar(given: Json) -> bool:
 
 
 def sampling_params(given: Json) -> SamplingParams:
-    limit = given.get("max_output_tokens")
     chosen = text_format(given)
     return fields.sampling_params(
         given,
-        max_tokens=None if limit is None else checks.integer("max_output_tokens", limit, 1),
+        max_tokens=fields.max_tokens(given, "max_output_tokens", least=1),
         logprobs=_logprobs(given),
         response_format={"type": chosen["type"], "json_schema": chosen},
     )

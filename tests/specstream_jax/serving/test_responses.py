@@ -22,7 +22,8 @@ from tests.specstream_jax.text.replies import xml_call
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 END = "<|im_end|>"
 TEMPLATE = (
-    "{{ tools | tojson if tools }}{{ reasoning_effort }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ tools | tojson if tools }}{{ reasoning_effort }}{{ verbosity }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
     "{% for call in m.tool_calls %}<tool_call>\n"
     '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
@@ -45,7 +46,7 @@ CODEX = {
     "store": False,
     "include": ["reasoning.encrypted_content"],
     "prompt_cache_key": "thread",
-    "text": {"verbosity": "low"},
+    "text": {"verbosity": "high"},
     "client_metadata": {"x-codex-installation-id": "1"},
 }
 
@@ -155,7 +156,7 @@ def test_a_reply_comes_as_items_and_goes_back_as_the_same_tokens(maker, stream):
 def test_codexs_fields_and_developer_role_are_taken(maker):
     items = [said("developer", "Ask first."), said("user", "Hi"), said("assistant", "Yes?"), said("user", "Go")]
     text = prompt(maker, input=items, **CODEX | {"reasoning": {"effort": "low", "summary": "auto"}})
-    assert text.startswith("low<|im_start|>system\nBe brief.")
+    assert text.startswith("lowhigh<|im_start|>system\nBe brief.")
     assert "developer" not in text
     assert text.index("Ask first.") < text.index("user\nHi") < text.index("assistant\nYes?") < text.index("user\nGo")
     later = prompt(maker, input=[*items, said("developer", "Now act.")], **CODEX | {"reasoning": {"effort": "low"}})
@@ -321,6 +322,7 @@ def test_the_official_client_runs_a_tool_loop_with_the_second_turn_cached(server
     assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens
 
 
+@pytest.mark.slow
 def test_formats_and_choices_of_tools_bind_the_model(server):
     text = {"format": {"type": "json_schema", "name": "city", "schema": CITY | {"type": "object"}}}
     assert json.loads(create(server, False, "{", input="Hi", text=text).output_text) == {"city": "Oslo"}
@@ -337,6 +339,7 @@ def test_formats_and_choices_of_tools_bind_the_model(server):
     assert json.loads(weather.arguments) == {"city": "Oslo"}
 
 
+@pytest.mark.slow
 def test_logprobs_cover_the_text(server):
     fields = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
     events = raw_events(server, seed=server.script(f"<think>a</think>Yes é{END}"), **fields)
