@@ -144,6 +144,7 @@ py_library(
         ":pallas_kernels",
         ":specstream_jax",
         "@pypi//absl_py",
+        "@pypi//anthropic",
         "@pypi//gguf",
         "@pypi//huggingface_hub",
         "@pypi//hypothesis",

@@ -6,6 +6,8 @@ from typing import cast
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.protocols import tokens
 from specstream_jax.protocols.adapter import Adapter
+from specstream_jax.protocols.anthropic.messages import Messages
+from specstream_jax.protocols.anthropic.prompt import count_tokens
 from specstream_jax.protocols.chat import Chat
 from specstream_jax.protocols.completions import Completion
 from specstream_jax.protocols.dialect import Dialect
@@ -19,11 +21,13 @@ ADAPTERS: dict[str, AdapterClass] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
     "/v1/responses": Responses,
+    "/v1/messages": Messages,
 }
 # These generate nothing.
 QUERIES: dict[str, Query] = {
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
+    "/v1/messages/count_tokens": count_tokens,
 }
 
 

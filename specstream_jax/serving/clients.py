@@ -38,6 +38,9 @@ def cache_salt(key: str | None, body: Mapping[str, Any], by_user: bool) -> str:
     """Equal for two requests only if their key's id, their own salt and their end user all are."""
     own = SamplingParams(cache_salt=body.get("cache_salt")).cache_salt
     users = [_as_text(name, body.get(name)) for name in _END_USER if by_user]
+    match body.get("metadata"):
+        case {"user_id": user} if by_user and user is not None:  # as Anthropic's API names one
+            users.append(_as_text("metadata.user_id", user))
     return hashlib.sha256(json.dumps([key, own, *users]).encode()).hexdigest()
 
 
