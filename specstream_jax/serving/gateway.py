@@ -16,10 +16,11 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from specstream_jax.protocols.anthropic.prompt import as_chat
 from specstream_jax.protocols.errors import ApiError, queue_is_full
 from specstream_jax.protocols.json_text import parse_body, spare_the_collector
 from specstream_jax.protocols.routes import dialect_at
-from specstream_jax.serving import clients
+from specstream_jax.serving import clients, front
 from specstream_jax.serving.affinity import Documents, Fingerprints, fingerprints
 from specstream_jax.serving.errors import error_response
 from specstream_jax.serving.guard import Guard
@@ -36,6 +37,7 @@ class Gateway:
         self, replicas: DeploymentHandle, options: ServerOptions, block_bytes: int, key_ids: Collection[str]
     ) -> None:
         """`key_ids` are from the environment that built the app, which a running cluster does not share."""
+        front.log_to_stderr()
         self._key_ids = key_ids or clients.accepted_key_ids()
         self._replicas = replicas
         self._options = options
@@ -46,14 +48,14 @@ class Gateway:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         router = Router([Route("/health", self._health), Route("/metrics", self._scrape)], default=self._forward)
-        return Guard(router, self._key_ids, self._options.max_body_bytes)
+        return front.around(Guard(router, self._key_ids, self._options.max_body_bytes), self._options)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await Request(scope, receive).body()
         key_id = scope[clients.KEY_ID]
-        key = self._documents.key(await self._lanes.run(len(body), lambda: self._fingerprints(body, key_id)))
-        replicas = self._replicas.options(stream=True, session_id=key or "")
         path = scope["path"].removeprefix(scope.get("root_path", ""))
+        key = self._documents.key(await self._lanes.run(len(body), lambda: self._fingerprints(path, body, key_id)))
+        replicas = self._replicas.options(stream=True, session_id=key or "")
         inner = {"type": "http", "method": scope["method"], "path": path, "query_string": b"", "headers": []}
         inner[clients.KEY_ID] = key_id  # none of the client's headers go on
         error = ApiError(503, "The replica that ran this request has died. Send it again.")
@@ -77,10 +79,12 @@ class Gateway:
                 raise
         await error_response(error, scope)(scope, receive, send)
 
-    def _fingerprints(self, data: bytes, key_id: str | None) -> Fingerprints:
+    def _fingerprints(self, path: str, data: bytes, key_id: str | None) -> Fingerprints:
         with contextlib.suppress(ValueError, RecursionError):  # the replica says what is wrong
             body = parse_body(data)
             salt = clients.cache_salt(key_id, body, self._options.cache_by_user)
+            if path == "/v1/messages":
+                body = as_chat(body)
             return fingerprints(body, salt, self._block_bytes)
         return Fingerprints()
 

@@ -8,30 +8,36 @@ from starlette.types import Message, Scope
 
 from specstream_jax.core.options import Options
 from specstream_jax.protocols.json_text import spare_the_collector
+from specstream_jax.serving import front, request_log
 from specstream_jax.serving.app import Service
 from specstream_jax.serving.guard import replay
 from specstream_jax.serving.options import ServerOptions
+from specstream_jax.serving.status_log import StatusLog
 
 
 class Replica:
     def __init__(self, options: Options, server_options: ServerOptions) -> None:
         from specstream_jax.api.llm_engine import LLMEngine  # after Ray has chosen this process's GPUs
 
+        front.log_to_stderr()
         self._llm_engine = LLMEngine(options)
         self._service = Service(self._llm_engine, server_options)
+        self._app = request_log.Reporting(self._service.app)
+        self._status = StatusLog(self._service.metrics, server_options.log_interval)
         spare_the_collector()
         self._name = serve.get_replica_context().replica_id.unique_id
 
     def __del__(self) -> None:
         """Ray calls this once the replica has drained, and then kills its process, with any unfinished writes."""
-        if hasattr(self, "_service"):  # it is also called for one that failed to start
+        if hasattr(self, "_status"):  # it is also called for one that failed to start
+            self._status.close()
             self._service.stop()
             self._service.worker.join()
             self._llm_engine.close()
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         messages: asyncio.Queue[Message] = asyncio.Queue(1)
-        running = asyncio.ensure_future(self._service.app(scope, replay(body), messages.put))
+        running = asyncio.ensure_future(self._app(scope, replay(body), messages.put))
         try:
             while True:
                 coming = asyncio.ensure_future(messages.get())

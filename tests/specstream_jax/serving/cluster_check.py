@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import re
 import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -94,12 +96,52 @@ def test_the_cluster_serves_the_client(cluster):
     assert len({sample.labels["replica"] for sample in cluster.samples()}) == 2
 
 
+def test_the_gateway_logs_each_request(cluster, capfd):
+    ask(cluster, 50)
+    cluster.call("/v1/completions", {}, key="wrong")
+    shown = []
+
+    def logged():
+        shown.extend(capfd.readouterr())
+        lines = (r"POST /v1/completions 200 .*prompt 209", "POST /v1/completions 401")
+        return all(re.search(line, "".join(shown)) for line in lines)
+
+    assert eventually(logged, 20)
+
+
 def test_a_repeated_document_finds_its_replica(cluster):
     homes = [ask(cluster, document)[0] for document in range(20)]
     assert len(set(homes)) == 2
     for document, home in enumerate(homes):
         replica, cached = ask(cluster, document, question=1)
         assert replica == home and cached >= 128
+
+
+def test_an_agents_next_turn_finds_its_replica(cluster):
+    client = anthropic.Anthropic(base_url=cluster.url, api_key=KEY, max_retries=0, timeout=120)
+
+    def message(turn, history):
+        system = f"x-anthropic-billing-header: cch={turn};\nBe brief."
+        raw = client.messages.with_raw_response.create(model="m", max_tokens=1, system=system, messages=history)
+        return raw.headers["x-specstream-replica"], raw.parse().usage.cache_read_input_tokens
+
+    def response(turn, history):
+        call = {"model": "m", "max_output_tokens": 16, "instructions": "Be short.", "input": history}
+        raw = cluster.client.responses.with_raw_response.create(**call)
+        return raw.headers["x-specstream-replica"], raw.parse().usage.input_tokens_details.cached_tokens
+
+    for send, session in itertools.product((message, response), range(5)):
+        history = [{"role": "user", "content": f"Task {session}. " * 14}]
+        home, _ = send(0, history)
+        history += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "A long file. " * 30}]
+        replica, cached = send(1, history)
+        assert replica == home and cached >= 96
+    with pytest.raises(anthropic.AuthenticationError) as refused:
+        client.with_options(api_key="wrong").messages.count_tokens(model="m", messages=HI)
+    assert refused.value.body["type"] == "error"
+    assert client.messages.count_tokens(model="m", messages=HI).input_tokens > 0
+    with client.messages.stream(model="m", max_tokens=4, messages=HI) as events:
+        assert events.get_final_message().usage.output_tokens > 0
 
 
 def test_clients_are_kept_apart_whatever_headers_they_send(cluster):

@@ -1,3 +1,4 @@
+from specstream_jax.protocols.anthropic.prompt import as_chat
 from specstream_jax.serving.affinity import Documents, fingerprints
 
 SYSTEM, FIRST, SECOND = "Be brief. " * 30, "first " * 200, "second " * 200
@@ -51,3 +52,15 @@ def test_a_response_follows_its_instructions_and_input():
     result = {"type": "function_call_output", "call_id": "1", "output": SECOND * 9}
     assert of(SYSTEM, FIRST) == of(SYSTEM, [{"role": "user", "content": FIRST}, result])
     assert len({of(SYSTEM, FIRST), of(SYSTEM, SECOND), of(SECOND, FIRST)}) == 3
+
+
+def test_claude_codes_turns_stay_together_though_their_bodies_change():
+    documents = Documents()
+
+    def of(turn, system, *contents):
+        messages = [{"role": ("user", "assistant")[i % 2], "content": each} for i, each in enumerate(contents)]
+        body = {"system": f"x-anthropic-billing-header: cch={turn};\n{system}", "messages": messages}
+        return documents.key(fingerprints(as_chat(body), "", 64))
+
+    newest = [{"type": "text", "text": "Go.", "cache_control": {"type": "ephemeral"}}]
+    assert of(1, SYSTEM, newest) == of(2, SYSTEM, "Go.", "Reading.", FIRST * 9) != of(1, SECOND, newest)
