@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _PROMPTS = ("prompt", "prompt_ids", "messages")
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _ENDING = ("add_generation_prompt", "continue_final_message")
-_OF_CHATS = ("tools", "chat_template_kwargs", EFFORT, *_ENDING)
+_OF_CHATS = ("tools", "chat_template_kwargs", EFFORT, "verbosity", *_ENDING)
 _OF_CLIENTS = ("metadata", "model", "max_completion_tokens", "tool_choice", *GUIDED)  # no training pair has these
 
 
@@ -93,10 +93,13 @@ class RequestLine:
         return fields
 
     def prompt(self, maker: "RequestMaker") -> list[int]:
+        from specstream_jax.protocols.conversation import with_verbosity  # its imports would slow down --help
+
         fields = self.fields()
         truncated = fields.get("truncate_prompt_tokens", self.file.params.truncate_prompt_tokens) is not None
         if "messages" in fields:
             variables = with_effort(fields.get("chat_template_kwargs"), fields.get(EFFORT))
+            variables = with_verbosity(variables, fields.get("verbosity"))
             if "chat_template_kwargs" not in fields:
                 variables = {**(self.file.template_kwargs or {}), **(variables or {})}
             ending = {name: fields.get(name) for name in _ENDING}

@@ -194,6 +194,12 @@ def test_a_strict_tool_in_a_file_binds_the_reply():
     assert rule == tool_rule(tools, "auto")
 
 
+def test_verbosity_in_a_file_reaches_the_template_beside_the_flags_variables():
+    maker = mock.Mock()
+    RequestLine(RequestFile("in", template_kwargs={"a": 1}), 1, {"messages": [], "verbosity": "low"}).prompt(maker)
+    assert maker.encode_chat.call_args.args[2] == {"a": 1, "verbosity": "low"}
+
+
 def test_a_run_of_the_first_release_resumes_and_may_then_change(batch, tmp_path):
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     lines, before = read(Path("in.jsonl")), [each for each in read(Path("out.jsonl")) if "error" not in each]
