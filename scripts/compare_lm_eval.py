@@ -28,7 +28,7 @@ QUESTIONS = [
     ("In Chinese, Beijing is written", ["北京", "Zürich", "🙂🙂"]),
     ("Question: Which animal barks?\nAnswer:", ["A dog.", "A goldfish.", "An oak tree."]),
     (f"{_STORY}\nQuestion: What was in the crate?\nAnswer:", ["Lemons", "Nine passengers", "Coal"]),
-    # The likeliest token after each is the end of the turn, whose score must not go missing from the reply.
+    # The end of the turn may follow these, and its score must not go missing from the reply.
     ("<|im_start|>user\nWho are you?<|im_end|>\n<|im_start|>assistant\nI am", ["an assistant.", "fine, thank you!"]),
 ]
 
