@@ -1,6 +1,7 @@
 """A periodic line of throughput and memory, and the progress of long prompts. An idle server writes none."""
 
 import logging
+import math
 import threading
 
 from specstream_jax.core.sizes import format_bytes
@@ -58,10 +59,11 @@ def _tiers(now: Status) -> str:
     stats = now.stats
     tiers = f"KV on device {now.device_share:.0%}"
     if now.host_capacity:
-        used, cached = format_bytes(stats.host_kv_used_bytes), format_bytes(stats.host_kv_cached_bytes)
-        tiers += f", host {used} and {cached} cached of {format_bytes(now.host_capacity)}"
+        used = stats.host_kv_used_bytes / now.host_capacity
+        cached = stats.host_kv_cached_bytes / now.host_capacity
+        tiers += f", host {used:.0%} and {cached:.0%} cached"
     if stats.disk_kv_capacity_bytes:
-        tiers += f", disk {format_bytes(stats.disk_kv_used_bytes)} of {format_bytes(stats.disk_kv_capacity_bytes)}"
+        tiers += f", disk {stats.disk_kv_used_bytes / stats.disk_kv_capacity_bytes:.0%}"
     return tiers
 
 
@@ -71,7 +73,7 @@ def _progress(before: Status, now: Status) -> list[str]:
         line = f"Reading a prompt: {done} of {total} tokens ({done / total:.0%})"
         earlier, _ = before.long_prompts.get(key, (done, total))
         if done > earlier:
-            # Each token attends to all before it, so the rest is slower than this.
-            line += f", at least {(total - done) / (done - earlier) * (now.time - before.time):.0f} s to go"
+            left = (total - done) / (done - earlier) * (now.time - before.time)
+            line += f", at this rate {math.ceil(left)} s to go"
         found.append(line)
     return found
