@@ -39,19 +39,8 @@ class Endings:
 class Ban:
     """It keeps no state, so the choices of a prompt share it."""
 
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-
-    def banned(self, tokens: Sequence[int], path: Sequence[int]) -> Collection[int]:
-        raise NotImplementedError
-
     def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
-        """A mask, since an entry could clash with that of a bias for the same token."""
-        if not (banned := self.banned(tokens, path)):
-            return LogitsEdit()
-        allowed = np.ones(self._vocab_size, bool)
-        allowed[list(banned)] = False
-        return LogitsEdit(allowed=allowed)
+        raise NotImplementedError
 
     def ready(self, tokens: Sequence[int], patient: bool) -> bool:
         return True
@@ -64,22 +53,31 @@ class EarlyStops(Ban):
     """No stop token until the text is `length` tokens long, with its prompt."""
 
     def __init__(self, vocab_size: int, stop_tokens: Collection[int], length: int) -> None:
-        super().__init__(vocab_size)
-        self._stop_tokens = [token for token in stop_tokens if token < vocab_size]
+        # Made once, since a request may name the whole vocabulary, and `edit` holds up the round.
+        self._no_stop = _without([token for token in stop_tokens if token < vocab_size], vocab_size)
         self._length = length
 
-    def banned(self, tokens: Sequence[int], path: Sequence[int]) -> Collection[int]:
-        return self._stop_tokens if len(tokens) + len(path) < self._length else ()
+    def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
+        return self._no_stop if len(tokens) + len(path) < self._length else LogitsEdit()
 
 
 class BadWords(Ban):
     """No word of several tokens gets its last. One that would begin before `start` does not count."""
 
     def __init__(self, vocab_size: int, endings: Endings, start: int) -> None:
-        super().__init__(vocab_size)
+        self._vocab_size = vocab_size
         self._endings = endings
         self._start = start
 
-    def banned(self, tokens: Sequence[int], path: Sequence[int]) -> Collection[int]:
+    def edit(self, tokens: Sequence[int], path: Sequence[int]) -> LogitsEdit:
         committed = itertools.islice(reversed(tokens), len(tokens) - self._start)
-        return list(self._endings.after(itertools.chain(reversed(path), committed)))
+        return _without(list(self._endings.after(itertools.chain(reversed(path), committed))), self._vocab_size)
+
+
+def _without(banned: list[int], vocab_size: int) -> LogitsEdit:
+    """A mask, since an entry could clash with that of a bias for the same token."""
+    if not banned:
+        return LogitsEdit()
+    allowed = np.ones(vocab_size, bool)
+    allowed[banned] = False
+    return LogitsEdit(allowed=allowed)

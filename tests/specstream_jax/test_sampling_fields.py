@@ -77,6 +77,13 @@ def test_min_tokens_holds_off_every_stop_token_and_no_longer(both, count):
     assert (result.finish_reason, result.stop_reason) == ("stop", 9)
 
 
+def test_min_tokens_makes_one_mask_for_all_choices_and_nodes(maker):
+    requests = maker.make_choices([5], SamplingParams(n=2, min_tokens=4, stop_token_ids=range(100)))
+    masks = [each.logits_processors[-1].edit(each.tokens, path).allowed for each in requests for path in ([], [7])]
+    assert all(mask is masks[0] for mask in masks)
+    assert not masks[0][:100].any() and masks[0][100:].all()
+
+
 def test_a_bad_word_never_gets_its_last_token(both, maker):
     params = replace(GREEDY, max_tokens=40, temperature=5.0, seed=1, logit_bias=letters(maker, "abc"))
     assert re.search("c", free := both(params).text) and re.search("aa|bab", free)
