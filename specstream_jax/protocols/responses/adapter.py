@@ -10,12 +10,12 @@ from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.choices import finite
 from specstream_jax.protocols.conversation import Conversation, with_verbosity
-from specstream_jax.protocols.dialect import NamedEvents
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.generation import Generation, Step
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.logprobs import Entry
 from specstream_jax.protocols.responses import settings
+from specstream_jax.protocols.responses.dialect import TOO_LONG, ResponsesDialect, cause
 from specstream_jax.protocols.responses.history import History
 from specstream_jax.protocols.responses.items import COMPLETED, IN_PROGRESS, INCOMPLETE, new_id
 from specstream_jax.protocols.responses.output import Output
@@ -23,12 +23,9 @@ from specstream_jax.protocols.responses.tools import Toolbox
 from specstream_jax.text.effort import LEVELS, with_effort
 from specstream_jax.text.tools import tool_rule
 
-_TOO_LONG = "context_length_exceeded"
-_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # Codex tries again after any code that it does not know
-
 
 class Responses(Adapter):
-    DIALECT = NamedEvents()
+    DIALECT = ResponsesDialect()
 
     def __init__(self, body: Json, maker: RequestMaker, model: str) -> None:
         given = settings.read(body)
@@ -62,11 +59,12 @@ class Responses(Adapter):
             "parallel_tool_calls": parallel,
             "reasoning": {"effort": effort, "summary": None},
             "text": {"format": settings.text_format(given)},
-            "metadata": checks.shallow("metadata", body.get("metadata") or {}),
+            "metadata": body.get("metadata") or {},
             "previous_response_id": None,
             "store": False,
             "truncation": "disabled",
         }
+        settings.check_echoed(self._head)
 
     def prepare(self) -> None:
         with settings.under_own_names():
@@ -80,7 +78,8 @@ class Responses(Adapter):
         return self._final_response()
 
     def opening_events(self) -> Iterable[Json]:
-        return self._numbered([{"type": "response.created", "response": self._response(IN_PROGRESS)}, self._progress()])
+        response = self._response(IN_PROGRESS)
+        return self._numbered([{"type": f"response.{kind}", "response": response} for kind in ("created", IN_PROGRESS)])
 
     def events(self, step: Step) -> Iterable[Json]:
         return self._numbered(self._take(step))
@@ -90,22 +89,20 @@ class Responses(Adapter):
         return self._numbered([{"type": f"response.{response['status']}", "response": response}])
 
     def failure_events(self, error: ApiError) -> Iterable[Json]:
-        """OpenAI's client raises on an event with an `error`, and Codex acts on `response.failed`."""
-        code = error.code if error.code == _TOO_LONG else _CODES.get(error.status, "server_error")
-        cause = {"code": code, "message": error.message}
-        events: list[Json] = [
-            {"type": "error", **cause, "param": error.param, **self.DIALECT.error(error)},
-            {"type": "response.failed", "response": self._response("failed") | {"error": cause}},
-        ]
-        return self._numbered(events)
+        """Codex acts only on `response.failed`."""
+        failed = {"type": "response.failed", "response": self._response("failed") | {"error": cause(error)}}
+        return self._numbered([self.DIALECT.error_event(error), failed])
 
     def keep_alive(self) -> bytes:
-        """A comment would not do: only events reset Codex's idle timer."""
-        return b"".join(map(self.DIALECT.frame, self._numbered([self._progress()])))
+        """A comment would not do: only events reset Codex's idle timer. It leaves out whatever may be long."""
+        brief = {name: self._head[name] for name in ("id", "object", "created_at", "model", "parallel_tool_calls")}
+        response = brief | {"status": IN_PROGRESS, "output": [], "tools": [], "tool_choice": "auto"}
+        (event,) = self._numbered([{"type": "response.in_progress", "response": response}])
+        return self.DIALECT.frame(event)
 
     def refuses_in_stream(self, error: ApiError) -> bool:
         """Only there does Codex take it for a full context. To Codex, a 400 is just a bad request."""
-        return error.code == _TOO_LONG
+        return error.code == TOO_LONG
 
     def _take(self, step: Step) -> list[Json]:
         self._cut_short = step.finish_reason == "length"
@@ -113,9 +110,6 @@ class Responses(Adapter):
 
     def _numbered(self, events: list[Json]) -> list[Json]:
         return [event | {"sequence_number": next(self._sequence)} for event in events]
-
-    def _progress(self) -> Json:
-        return {"type": "response.in_progress", "response": self._response(IN_PROGRESS)}
 
     def _response(self, status: str) -> Json:
         output = [item.as_json() for item in self._output.items]

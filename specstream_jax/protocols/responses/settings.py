@@ -10,6 +10,7 @@ from specstream_jax.protocols import fields
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.responses.history import SEND_HISTORY
+from specstream_jax.text.messages import MAX_VALUES, check_values
 
 _OF_CHAT_ONLY = ("max_tokens", "logprobs", "response_format")
 _FIELDS = (
@@ -38,6 +39,16 @@ def read(body: Json) -> Json:
             raise ApiError(400, f"{name} is not supported here. {remedy}", name, "unsupported_parameter")
     rest = {name: value for name, value in body.items() if name not in _HARMLESS and name not in _STATEFUL}
     return fields.read(rest, _FIELDS, needed=["input"])
+
+
+def check_echoed(head: Json) -> None:
+    """A stream repeats these fields, and writes them on the event loop."""
+    for name in ("metadata", "tools", "tool_choice", "text"):
+        try:
+            check_values(head[name])
+        except ValueError:
+            raise ValueError(f"{name} holds more than {MAX_VALUES:,} JSON values. Shorten it.") from None
+        checks.shallow(name, head[name])
 
 
 def text_format(given: Json) -> Json:

@@ -15,7 +15,8 @@ from specstream_jax.engine.opening import open_models
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.fields import blaming_the_client
 from specstream_jax.protocols.responses.adapter import Responses
-from specstream_jax.text.messages import MAX_MESSAGES
+from specstream_jax.protocols.routes import dialect_at
+from specstream_jax.text.messages import MAX_MESSAGES, MAX_VALUES
 from tests.specstream_jax.serving.servers import SMALL, serving
 from tests.specstream_jax.text.replies import xml_call
 
@@ -366,3 +367,20 @@ def test_failures_reach_both_codex_and_the_official_client(server):
     assert [EVENT.validate_python(event).type for event in events][-2:] == ["error", "response.failed"]
     assert "No way on." in events[-1]["response"]["error"]["message"]
     assert server.call("/v1/responses", {"input": "Hi"}, key="wrong")[0] == 401
+
+
+def test_the_gateway_can_end_a_stream_whose_replica_died():
+    dialect = dialect_at("/v1/responses")
+    name, data = dialect.frame(dialect.error_event(ApiError(503, "It died."))).split(b"\ndata: ")
+    assert (name, json.loads(data)["error"]["message"]) == (b"event: error", "It died.")
+
+
+def test_a_keep_alive_does_not_repeat_the_request(maker):
+    data = prepared(maker, stream=True, instructions="a" * 1000, metadata={"key": "b" * 1000}).keep_alive()
+    assert len(data) < 500
+    assert EVENT.validate_json(data.partition(b"data: ")[2]).response.status == "in_progress"
+
+
+def test_what_a_stream_repeats_is_limited(maker):
+    with pytest.raises(ApiError, match="metadata holds more than"):
+        prepared(maker, metadata={"key": [0.5] * (MAX_VALUES + 1)})
