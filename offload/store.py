@@ -91,7 +91,7 @@ class KVStore:
     def is_copying(self) -> bool:
         """Whether `copy_to_host` would wait."""
         leaving = self._leaving()
-        return leaving is not None and not leaving.is_ready()
+        return leaving is not None and not leaving.is_ready()  # type: ignore[attr-defined]
 
     def copy_to_host(self, pages: Sequence[int], raw: bool = False) -> HostCopy:
         """Issues the copies, and waits only for room to do so. A `raw` chunk is one that failed to pack."""

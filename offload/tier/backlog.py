@@ -84,7 +84,8 @@ class Backlog:
             return False
         wanted, copy, size = next(iter(self._copied.values()))
         span = wanted.span
-        if not (self._chunk_store.has_room(size) and (waits or all(flag.is_ready() for flag in copy.flags))):
+        packed = all(flag.is_ready() for flag in copy.flags)  # type: ignore[attr-defined]
+        if not (self._chunk_store.has_room(size) and (waits or packed)):
             return False
         if copy.is_whole():
             del self._copied[span.key]
