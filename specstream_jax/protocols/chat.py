@@ -9,11 +9,11 @@ from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.protocols import fields
-from specstream_jax.protocols.choices import COMMON_FIELDS, Choices, finite
+from specstream_jax.protocols.choices import COMMON_FIELDS, Choices
 from specstream_jax.protocols.conversation import Conversation, with_verbosity
 from specstream_jax.protocols.generation import Step
 from specstream_jax.protocols.json_text import Json
-from specstream_jax.protocols.logprobs import Entry
+from specstream_jax.protocols.logprobs import Entry, as_json
 from specstream_jax.text.calls.interface import MoreArguments, ToolCall
 from specstream_jax.text.effort import EFFORT, with_effort
 from specstream_jax.text.reply import Content, Part, Reasoning
@@ -112,13 +112,7 @@ class Chat(Choices):
         return message
 
     def _logprob(self, entry: Entry) -> Json:
-        own = {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.data)}
-        top = [own if token == entry.token else self._alternative(token, value) for token, value in entry.top_logprobs]
-        return own | {"top_logprobs": top}
-
-    def _alternative(self, token: int, logprob: float) -> Json:
-        data = self._spelling(token)
-        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
+        return as_json(entry, self._spelling)
 
     def _envelope(self, kind: str, choices: list[Any], with_usage: bool) -> Json:
         beside = {name: choice.pop(name) for choice in choices for name in _BESIDE_CHOICES if name in choice}

@@ -13,6 +13,7 @@ from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.generation import Generation, Step
 from specstream_jax.protocols.json_text import Encoded, Json, encode_in_pieces
+from specstream_jax.protocols.logprobs import finite
 from specstream_jax.protocols.timings import timings
 
 COMMON_FIELDS = (
@@ -131,8 +132,3 @@ class Choices(Adapter):
 
     def _spelling(self, token: int) -> bytes:
         return self._maker.tokenizer.token_bytes(token) if self._maker.tokenizer else b"token_id:%d" % token
-
-
-def finite(logprob: float) -> float:
-    """JSON has no infinity, and OpenAI writes this in its place."""
-    return max(logprob, -9999.0)

@@ -8,11 +8,13 @@ from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.protocols import fields
-from specstream_jax.protocols.choices import COMMON_FIELDS, Choices, finite
+from specstream_jax.protocols.choices import COMMON_FIELDS, Choices
 from specstream_jax.protocols.echo import prompt_entries, prompt_text
 from specstream_jax.protocols.generation import Step
 from specstream_jax.protocols.json_text import Json
-from specstream_jax.protocols.logprobs import Entry, bare_entries
+from specstream_jax.protocols.logprobs import Entry, bare_entries, finite
+
+MAX_ECHOED_CHARACTERS = 1 << 26  # of a call with several choices: a token may spell hundreds
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's; an explicit null lifts it
 _ECHOED_AT_ONCE = 256  # scored tokens in an event, since a stream is written on the event loop
@@ -49,6 +51,14 @@ class Completion(Choices):
             self.generation.add_text(ids, params, every_token=self._echo)
             echo = self._echoed_text(prompt, ids) if self._echo else ""
             self._echoes += [echo] * (len(self.generation.requests) - len(self._echoes))
+            if self.generation.choices > 1 and sum(map(len, self._echoes)) > MAX_ECHOED_CHARACTERS:
+                raise ValueError(
+                    f"echo of the prompts, for each of n, is more than {MAX_ECHOED_CHARACTERS:,} characters. "
+                    "Make several calls."
+                )
+
+    def answer_size(self) -> int:
+        return super().answer_size() + sum(map(len, self._echoes))
 
     def events(self, step: Step) -> Iterator[Json]:
         """The prompt's echo has events of its own."""

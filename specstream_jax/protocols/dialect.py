@@ -1,5 +1,7 @@
 """How an API writes its errors, and frames the events of a stream."""
 
+from collections.abc import Iterator
+
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.json_text import Json, encode
 
@@ -22,6 +24,10 @@ class Dialect:
 
     def frame(self, event: Json) -> bytes:
         return b"data: %b\n\n" % encode(event)
+
+    def frame_in_pieces(self, event: Json) -> Iterator[bytes]:
+        """The same bytes. An API whose events may be large writes them in short steps."""
+        yield self.frame(event)
 
 
 class NamedEvents(Dialect):

@@ -17,6 +17,7 @@ MAX_DIGITS = 400  # the largest float has 309, and an integer takes quadratic ti
 
 _SCAN_CHARACTERS = 1 << 16
 _SLICE_ITEMS = 256
+_FEW_ITEMS = 16
 
 
 class Encoded(NamedTuple):
@@ -49,6 +50,14 @@ def encode_in_pieces(value: Any) -> Iterator[bytes]:
             yield (b"," if index else b"") + encode(key) + b":"
             yield from encode_in_pieces(item)
         yield b"}"
+    elif isinstance(value, list) and 0 < len(value) <= _FEW_ITEMS and isinstance(value[0], dict):
+        # Each object may hold a long array.
+        yield b"["
+        for index, item in enumerate(value):
+            if index:
+                yield b","
+            yield from encode_in_pieces(item)
+        yield b"]"
     elif isinstance(value, list):
         yield b"["
         for start in range(0, len(value), _SLICE_ITEMS):

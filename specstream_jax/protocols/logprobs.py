@@ -1,11 +1,12 @@
 """Lines a choice's tokens up with the text that the client gets."""
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from specstream_jax.core.results import Delta
+from specstream_jax.protocols.json_text import Json
 from specstream_jax.text.reply import Content
 from specstream_jax.text.stream import Speller, Utf8Decoder
 
@@ -86,6 +87,23 @@ class Aligner:
 def bare_entries(delta: Delta) -> list[Entry]:
     """One for each token, with no text."""
     return list(map(Entry, delta.token_ids, delta.logprobs or (), delta.top_logprobs or ()))
+
+
+def as_json(entry: Entry, spelling: Callable[[int], bytes]) -> Json:
+    """As chat completions and responses show it."""
+
+    def alternative(token: int, logprob: float) -> Json:
+        data = spelling(token)
+        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
+
+    own: Json = {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.data)}
+    top = [own if token == entry.token else alternative(token, value) for token, value in entry.top_logprobs]
+    return own | {"top_logprobs": top}
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity, and OpenAI writes this in its place."""
+    return max(logprob, -9999.0)
 
 
 def _last_place(token: _Waiting) -> int:

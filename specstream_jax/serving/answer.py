@@ -64,15 +64,14 @@ class Answer(Response):
 
     async def _stream(self, mailbox: Mailbox, send: Send) -> None:
         adapter = self._adapter
-        dialect = adapter.DIALECT
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        if data := await _send_full_writes(map(dialect.frame, adapter.opening_events()), send):
+        if data := await _send_full_writes(self._framed(adapter.opening_events()), send):
             await _write(data, send)
         try:
             due = time.monotonic() + KEEP_ALIVE_SECONDS
             while mailbox.unfinished:
                 deltas = await mailbox.take(due - time.monotonic())
-                data = await _send_full_writes(map(dialect.frame, self._events(deltas)), send)
+                data = await _send_full_writes(self._framed(self._events(deltas)), send)
                 # Tokens may come and show nothing, as in a call's long array.
                 if data or time.monotonic() >= due:
                     await _write(data or adapter.keep_alive(), send)
@@ -80,8 +79,12 @@ class Answer(Response):
             closing = adapter.closing_events()
         except ApiError as error:
             closing = adapter.failure_events(error)
-        data = await _send_full_writes(map(dialect.frame, closing), send)
-        await send({"type": "http.response.body", "body": data + dialect.end})
+        data = await _send_full_writes(self._framed(closing), send)
+        await send({"type": "http.response.body", "body": data + adapter.DIALECT.end})
+
+    def _framed(self, events: Iterable[Json]) -> Iterator[bytes]:
+        for event in events:
+            yield from self._adapter.DIALECT.frame_in_pieces(event)
 
     def _events(self, deltas: Iterable[tuple[int, Delta]]) -> Iterator[Json]:
         for choice, delta in deltas:

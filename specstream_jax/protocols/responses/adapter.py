@@ -8,12 +8,11 @@ from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
-from specstream_jax.protocols.choices import finite
 from specstream_jax.protocols.conversation import Conversation, with_verbosity
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.generation import Generation, Step
 from specstream_jax.protocols.json_text import Json
-from specstream_jax.protocols.logprobs import Entry
+from specstream_jax.protocols.logprobs import Entry, as_json
 from specstream_jax.protocols.responses import settings
 from specstream_jax.protocols.responses.dialect import TOO_LONG, ResponsesDialect, cause
 from specstream_jax.protocols.responses.history import History
@@ -135,10 +134,4 @@ class Responses(Adapter):
         }
 
     def _logprob(self, entry: Entry) -> Json:
-        own: Json = {"token": entry.text, "logprob": finite(entry.logprob), "bytes": list(entry.data)}
-        top = [own if token == entry.token else self._alternative(token, value) for token, value in entry.top_logprobs]
-        return own | {"top_logprobs": top}
-
-    def _alternative(self, token: int, logprob: float) -> Json:
-        data = self._maker.need_tokenizer("top_logprobs").token_bytes(token)
-        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
+        return as_json(entry, self._maker.need_tokenizer("top_logprobs").token_bytes)

@@ -1,8 +1,10 @@
-"""Errors in a stream of the Responses API."""
+"""How a stream of the Responses API is written."""
+
+from collections.abc import Iterator
 
 from specstream_jax.protocols.dialect import NamedEvents
 from specstream_jax.protocols.errors import ApiError
-from specstream_jax.protocols.json_text import Json
+from specstream_jax.protocols.json_text import Json, encode_in_pieces
 
 TOO_LONG = "context_length_exceeded"
 
@@ -13,6 +15,15 @@ class ResponsesDialect(NamedEvents):
     def error_event(self, error: ApiError) -> Json:
         """OpenAI's client raises on an event with an `error`."""
         return {"type": "error", **cause(error), "param": error.param, **self.error(error)}
+
+    def frame_in_pieces(self, event: Json) -> Iterator[bytes]:
+        """All but the deltas repeat the output, with every log-probability."""
+        if event["type"].endswith(".delta"):
+            yield self.frame(event)
+            return
+        yield b"event: %b\ndata: " % event["type"].encode()
+        yield from encode_in_pieces(event)
+        yield b"\n\n"
 
 
 def cause(error: ApiError) -> Json:

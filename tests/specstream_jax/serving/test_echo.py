@@ -117,3 +117,10 @@ def test_a_chat_and_tokenize_can_continue_a_message(model):
     ids = run(model, Chat, END, **body, return_token_ids=True)["prompt_token_ids"]
     assert ids == tokenize(body, model.maker)["tokens"]
     assert ids[-5:] == model.ids("It is")
+
+
+def test_the_text_that_several_choices_echo_is_limited(model, monkeypatch):
+    monkeypatch.setattr(completions, "MAX_ECHOED_CHARACTERS", 10)
+    Completion({"prompt": "abcde", "echo": True, "n": 2}, model.maker, "m").prepare()
+    with pytest.raises(ValueError, match="echo of the prompts"):
+        Completion({"prompt": "abcde", "echo": True, "n": 3}, model.maker, "m").prepare()

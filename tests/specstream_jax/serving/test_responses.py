@@ -384,3 +384,11 @@ def test_a_keep_alive_does_not_repeat_the_request(maker):
 def test_what_a_stream_repeats_is_limited(maker):
     with pytest.raises(ApiError, match="metadata holds more than"):
         prepared(maker, metadata={"key": [0.5] * (MAX_VALUES + 1)})
+
+
+def test_an_event_with_all_the_logprobs_is_written_in_short_steps():
+    part = {"logprobs": [{"token": "a", "logprob": -1.0}] * 10_000}
+    event = {"type": "response.completed", "response": {"output": [{"content": []}, {"content": [part]}]}}
+    pieces = list(Responses.DIALECT.frame_in_pieces(event))
+    assert b"".join(pieces) == Responses.DIALECT.frame(event)
+    assert max(map(len, pieces)) < 10_000
