@@ -33,7 +33,7 @@ test-notebook: .venv/installed-dev
 	$(BIN)/python scripts/run_notebook.py examples/long_document.ipynb
 
 soak: .venv/installed-dev
-	PYTHONPATH=. $(BIN)/python scripts/soak.py
+	PYTHONPATH=. $(BIN)/python scripts/soak.py --hybrid --disk --quantization=int4
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

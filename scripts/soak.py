@@ -124,10 +124,13 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=4)
     parser.add_argument("--hybrid", action="store_true", help="serve a model with recurrent layers")
     parser.add_argument("--disk", action="store_true", help="keep KV in a temporary folder too")
+    parser.add_argument("--quantization", choices=["int8", "int4"], help="of the target's weights")
     arguments = parser.parse_args()
     options = OPTIONS | {"draft_placement": "process", "widths": 4, "draft_timeout": 1}
     if arguments.hybrid:
         options |= HYBRID | HYBRID_ROOM
+    if arguments.quantization:
+        options |= {"quantization": arguments.quantization}
     with contextlib.ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
         if arguments.disk:
