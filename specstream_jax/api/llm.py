@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import UnionType
 from typing import TYPE_CHECKING, Any
 
+from specstream_jax.api.keywords import no_effect, showing_fields, with_sampling
+from specstream_jax.api.tokenizer import ModelTokenizer
 from specstream_jax.core import checks
 from specstream_jax.core.cuda_notices import import_jax_quietly
 from specstream_jax.core.options import Options
@@ -26,24 +28,36 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
+_takes_sampling = showing_fields(SamplingParams, "Sampling fields, which replace those of `sampling_params`:")
+
 
 class LLM:
     """A model, with an optional draft, loaded on this machine's devices.
 
-    `model` is a hub name, a Hugging Face folder or a converted checkpoint. The options are those that
-    `specstream generate --help` lists. Bad input raises ValueError, and leaves the engine usable.
+    Bad input raises ValueError, and leaves the engine usable.
     Its memory returns when it is closed or no longer referred to, and while it is idle if another LLM needs the room.
     """
 
+    @showing_fields(Options, "Options:")
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        """Loads the model. Each option is also a flag of `specstream`."""
         checked = Options.from_keywords(model=model, **options)
         import_jax_quietly()
         from specstream_jax.api.llm_engine import LLMEngine  # imports JAX, which takes seconds
 
         self._wrap(LLMEngine(checked, compiles_ahead=True))
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Result]:
+    @property
+    def tokenizer(self) -> ModelTokenizer:
+        """The model's, with `encode` and `decode`."""
+        return self._llm_engine.tokenizer
+
+    @_takes_sampling
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, **sampling: Any
+    ) -> list[Result]:
         """Continues each prompt, text or token ids, and returns the results in the same order, `n` for each."""
+        sampling_params = with_sampling(sampling_params, sampling, LLM.generate)
         maker = self._llm_engine.requests
 
         def make(prompt: Prompt, params: SamplingParams | None) -> list[Request]:
@@ -51,9 +65,10 @@ class LLM:
 
         return self._run(_as_batch(prompts, numbers.Number), sampling_params, make)
 
+    @_takes_sampling
     def chat(
         self,
-        conversations: Conversation | Sequence[Conversation],
+        messages: Conversation | Sequence[Conversation] | None = None,
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -62,13 +77,19 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
+        conversations: Conversation | Sequence[Conversation] | None = None,
+        **sampling: Any,
     ) -> list[Result]:
-        """Answers each conversation, and returns the results in the same order, `n` for each.
+        """Answers one conversation or several, and returns the results in the same order, `n` for each.
 
         A `tool_choice` of "required", or one that names a function as in OpenAI's API, makes the answer a call.
         `reasoning_effort` takes OpenAI's values, from "none" to "max".
         With `continue_final_message`, the output goes on with the last message's text.
+        `conversations` is another name for `messages`.
         """
+        sampling_params = with_sampling(sampling_params, sampling, LLM.chat)
+        if (messages is None) == (conversations is None):
+            raise ValueError("chat needs its messages once. Pass a list of them, or a list of such lists, as messages.")
         variables = with_effort(chat_template_kwargs, reasoning_effort)
         variables = with_turn(variables, add_generation_prompt, continue_final_message)
         maker = self._llm_engine.requests
@@ -78,8 +99,9 @@ class LLM:
             prompt = maker.encode_chat(conversation, tools, variables, truncated=_truncates(params))
             return maker.make_choices(prompt, params, rule)
 
-        return self._run(_as_batch(conversations, Mapping), sampling_params, make)
+        return self._run(_as_batch(conversations if messages is None else messages, Mapping), sampling_params, make)
 
+    @_takes_sampling
     def stream(
         self,
         prompt: Prompt | Conversation,
@@ -91,8 +113,10 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
+        **sampling: Any,
     ) -> Iterator[Delta]:
         """Yields the output of one prompt or conversation as it comes. Closing the iterator cancels the request."""
+        sampling_params = with_sampling(sampling_params, sampling, LLM.stream)
         variables = with_effort(chat_template_kwargs, reasoning_effort)
         variables = with_turn(variables, add_generation_prompt, continue_final_message)
         requests = self._llm_engine.requests
@@ -103,6 +127,7 @@ class LLM:
             ids = requests.encode(prompt, truncated=_truncates(sampling_params))
         return self._stream(requests.make(ids, sampling_params, rule_for(tools, tool_choice)))
 
+    @_takes_sampling
     def prefill(
         self,
         prompts: Prompt | Conversation | Sequence[Prompt | Conversation],
@@ -112,13 +137,15 @@ class LLM:
         reasoning_effort: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        **sampling: Any,
     ) -> list["Prefilled"]:
         """Reads prompts or conversations into the prefix cache, so that later questions on them start at once.
 
-        Give it the keywords that the questions will have. Of `sampling_params`, only `cache_salt` counts.
+        Give it the keywords that the questions will have. Of the sampling fields, only `cache_salt` counts.
         """
         from specstream_jax.api.prefixes import Prefilled, conversation_prefix, prompt_prefix, reading_request
 
+        sampling_params = with_sampling(sampling_params, sampling, LLM.prefill)
         chat_template_kwargs = with_effort(chat_template_kwargs, reasoning_effort)
         maker = self._llm_engine.requests
         rule_for(tools, tool_choice)  # it is checked, but changes no prompt
@@ -161,6 +188,12 @@ class LLM:
 
     def __repr__(self) -> str:
         return f"<LLM {self._llm_engine.options.model}. {self._llm_engine.plan.describe()}>"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A subclass may read attributes of its own, and a method that is replaced does get called."""
+        if type(self) is LLM and not name.startswith("_") and not callable(getattr(LLM, name, None)):
+            raise no_effect("an LLM", name)
+        super().__setattr__(name, value)
 
     def _wrap(self, llm_engine: "LLMEngine") -> None:
         from specstream_jax.api.tenancy import tenants

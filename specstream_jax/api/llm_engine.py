@@ -11,6 +11,7 @@ from specstream_jax.api.capacity import Capacity
 from specstream_jax.api.interrupts import deferring_interrupt
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.api.tenancy import plan_with_room
+from specstream_jax.api.tokenizer import ModelTokenizer
 from specstream_jax.core.options import Options
 from specstream_jax.core.progress import clear_progress
 from specstream_jax.core.request import Request
@@ -73,6 +74,11 @@ class LLMEngine:
             with self.lock:
                 _ = self.engine
         return self._maker
+
+    @property
+    def tokenizer(self) -> ModelTokenizer:
+        """Needs no weights, so an engine that was unloaded stays so."""
+        return ModelTokenizer(self._maker)
 
     @property
     def reuses_prefixes(self) -> bool:

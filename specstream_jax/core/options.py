@@ -16,7 +16,7 @@ _DISK_BLOCK_BYTES = 4096
 DRAFTERS = ("auto", "none", "model", "mtp", "suffix", "self", "streams")
 QUANTISATIONS = ("int4", "int8", "fp8")
 
-DraftFunction = Callable[[list[int]], Iterable[int]]  # from the tokens so far to proposed ones
+DraftFunction = Callable[..., Iterable[int]]  # from the tokens so far, and maybe the width, to proposed ones
 
 
 def _one_of(description: str, *choices: str) -> Any:

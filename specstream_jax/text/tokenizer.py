@@ -100,9 +100,10 @@ class Tokenizer:
             dropped.update(range(0x100))  # with no byte fallback, one token stands for any run of unknown text
         return {byte: size for byte, size in longest.items() if byte not in dropped}
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Skips special tokens and unknown ids. Bytes that are no UTF-8 become U+FFFD."""
-        data = b"".join(self.token_bytes(i) for i in map(int, ids) if i not in self.special_ids)
+    def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
+        """Skips unknown ids. Bytes that are no UTF-8 become U+FFFD."""
+        skipped = self.special_ids if skip_special else frozenset()
+        data = b"".join(self.token_bytes(i) for i in map(int, ids) if i not in skipped)
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.dummy_prefix else text
 

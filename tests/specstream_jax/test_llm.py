@@ -1,7 +1,9 @@
 """The Python interface as users meet it, bad input included."""
 
 import gc
+import inspect
 import os
+import pydoc
 import re
 import subprocess
 import sys
@@ -54,6 +56,74 @@ def test_chat_and_stream_agree_with_the_rendered_prompt(llm):
     deltas = list(llm.stream(HELLO, SHORT))
     assert [token for delta in deltas for token in delta.token_ids] == plain.token_ids
     assert ("".join(delta.text for delta in deltas), deltas[-1].finish_reason) == (plain.text, "length")
+
+
+def test_sampling_fields_are_keywords_that_replace_those_of_the_params(llm):
+    short = {"max_tokens": 5, "temperature": 0, "ignore_eos": True}
+    [expected] = llm.chat(HELLO, SHORT)
+    for [result] in (llm.chat(messages=HELLO, **short), llm.chat(conversations=[HELLO], **short)):
+        assert result.token_ids == expected.token_ids
+    assert [token for delta in llm.stream(HELLO, **short) for token in delta.token_ids] == expected.token_ids
+    assert llm.chat(HELLO, SHORT, max_tokens=2, temperature=None)[0].token_ids == expected.token_ids[:2]
+    results = llm.generate(["a", "b"], [SHORT, SamplingParams(max_tokens=3, ignore_eos=True)], seed=7)
+    assert [(len(result.token_ids), result.seed) for result in results] == [(5, 7), (3, 7)]
+
+
+def test_the_tokenizer_gives_the_ids_that_generate_reads_and_the_text_that_it_returns(llm):
+    tokenizer = llm.tokenizer
+    text = "<|im_start|>Hi!"
+    ids = tokenizer.encode(text)
+    [result] = llm.generate(text, SHORT)
+    assert (result.prompt_tokens, result.token_ids) == (len(ids), llm.generate(ids, SHORT)[0].token_ids)
+    assert tokenizer.decode(result.token_ids) == result.text
+    assert (tokenizer.decode(np.array(ids)), tokenizer.decode(ids, skip_special_tokens=False)) == ("Hi!", text)
+    assert tokenizer.decode(ids[-1]) == "!"
+
+
+def test_help_and_signatures_show_the_options_and_the_sampling_fields():
+    options = inspect.signature(LLM).parameters
+    assert (options["model"].default, options["tail_tokens"].default) == (inspect.Parameter.empty, 512)
+    for method in (LLM.generate, LLM.chat, LLM.stream, LLM.prefill):
+        assert inspect.signature(method).parameters["n"].default == 1
+    shown = pydoc.render_doc(LLM, renderer=pydoc.plaintext)
+    assert "gpu_memory_utilization: Share of each GPU's memory" in shown and "temperature: 0 always picks" in shown
+
+
+def test_an_attribute_that_nothing_reads_cannot_be_set(llm, monkeypatch):
+    for owner, name, remedy in (
+        (llm, "temperature", "Pass temperature=... to generate"),
+        (llm, "max_context", "make a new LLM with max_context="),
+        (llm, "tokenizer", "make a new LLM with tokenizer="),
+        (llm, "colour", "Options are keywords of LLM"),
+        (llm.tokenizer, "chat_template", "make a new LLM with chat_template="),
+    ):
+        with pytest.raises(AttributeError, match=remedy):
+            setattr(owner, name, 0)
+    monkeypatch.setattr(llm, "warm_up", lambda: "replaced")
+    assert llm.warm_up() == "replaced"
+    subclassed = object.__new__(type("Mine", (LLM,), {}))
+    subclassed.model = "mine"
+    assert subclassed.model == "mine"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: llm.generate("a", max_token=3), "no keyword 'max_token'. Did you mean max_tokens?"),
+        (lambda llm: llm.chat(message=HELLO), "Did you mean messages?"),
+        (lambda llm: llm.stream("a", temperature=-1), "temperature must be"),
+        (lambda llm: llm.generate("a", {"seed": 1}, max_tokens=3), "must be a SamplingParams"),
+        (lambda llm: llm.chat(), "needs its messages once"),
+        (lambda llm: llm.chat(HELLO, conversations=HELLO), "needs its messages once"),
+        (lambda llm: llm.tokenizer.encode(["a"]), "Pass a string"),
+        (lambda llm: llm.tokenizer.decode("12"), "a token id or a list"),
+        (lambda llm: llm.tokenizer.decode([[1, 2]]), "must be a whole number"),
+        (lambda llm: llm.tokenizer.decode([-100]), "ids go from 0 to"),
+    ],
+)
+def test_bad_keywords_and_bad_input_to_the_tokenizer_are_refused(llm, call, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        call(llm)
 
 
 def test_without_max_tokens_a_request_runs_to_the_end_of_the_context(llm):
