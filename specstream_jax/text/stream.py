@@ -77,6 +77,11 @@ class TextStream:
         self._released = 0
         self._held = ""
 
+    @property
+    def held_characters(self) -> int:
+        """Spelt, and not released, since they may begin a stop string."""
+        return len(self._held)
+
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. Sets `stopped` if it completes a stop string."""
         if self.stopped:
