@@ -5,13 +5,11 @@
 Every row but `whole` has a pool for the requests' tails and a tenth of their histories. Three kinds self-draft with
 packing: `whole`; a number, which is the `draft_copy_share` with only the tails resident; and `free`, where the engine
 divides the pool. Their width is 32, or the one after an `x`, as in `freex64`. Any other row is a mode of
-`specstream bench`, whose flags this takes.
+`specstream bench`, whose flags this takes. `--disk_kv_dir` keeps the prompts' KV for the next command.
 """
 
 import dataclasses
-import pickle
 import sys
-from pathlib import Path
 
 from absl import flags
 
@@ -42,13 +40,6 @@ class EqualMemory(InProcessBenchmark):
         copy = plan.target.copy and dataclasses.replace(plan.target.copy, most_pages=pages)
         return dataclasses.replace(plan, target=dataclasses.replace(plan.target, pool_pages=pages, copy=copy))
 
-    def read_prompts(self, path: Path) -> None:
-        self._target_prompts, self._draft_prompts = pickle.loads(path.read_bytes())
-
-    def write_prompts(self, path: Path) -> None:
-        with path.open("wb") as file:
-            pickle.dump((self._target_prompts, self._draft_prompts), file)
-
 
 def mode_of(row: str) -> Mode:
     if row in MODES:
@@ -67,19 +58,13 @@ def main() -> None:
     flag_sets.define_fields(values, Options)
     flag_sets.define_fields(values, Settings)
     flag_sets.define(values, "rows", "whole,0.1,0.05,freex64,chain_gpu_first,triforce", "What to compare.")
-    flag_sets.define(values, "prompts", None, "A file that keeps the prompts' KV for the next run. Use only your own.")
     values(sys.argv)
     MODES.update({row: mode_of(row) for row in values.rows.split(",")})
     settings = Settings(**flag_sets.given(values, Settings) | {"modes": values.rows, "decode_only": True})
     benchmark = EqualMemory(settings, flag_sets.options(values))
-    prompts = Path(values.prompts) if values.prompts else None
-    if prompts and prompts.exists():
-        benchmark.read_prompts(prompts)
     print("| Row | Accept length | Rounds | Tokens/GiB | Peak device KV, MiB | Of it the copy |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
     for run in benchmark.runs():
-        if prompts and not prompts.exists():
-            benchmark.write_prompts(prompts)
         if errors := [exchange.error for exchange in run.exchanges if exchange.error]:
             raise SystemExit(errors[0])
         row = summarize(run)

@@ -14,7 +14,7 @@ from typing import Any
 from checkpoints_convert import find_folder
 from specstream_jax.bench.load import Exchange, arrival_times, drive
 from specstream_jax.bench.report import Run
-from specstream_jax.bench.settings import Settings
+from specstream_jax.bench.settings import Settings, Turn
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.text import Tokenizer, load_tokenizer
 
@@ -38,15 +38,16 @@ class ServerBenchmark:
     def describe(self) -> dict[str, Any]:
         return {"model": self._model}
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self, turns: Sequence[Turn]) -> Iterator[Run]:
         settings, requests = self._settings, [line.record for line in self.workload]
         kind = next(kind for kind in _WARM_UPS if kind in requests[0])
         warm_up = ServerClient(self._url, self._model, [{kind: _WARM_UPS[kind], "max_tokens": 8}])
         if error := drive(warm_up, [0.0], None)[0].error:
             raise ValueError(f"The warm-up request to {self._url} failed: {error}. Check base_url and model.")
-        for limit in settings.levels:
+        for mode, limit, repeat in turns:
             arrivals = arrival_times(len(requests), settings.request_rate, settings.seed)
-            yield Run("server", limit, drive(ServerClient(self._url, self._model, requests), arrivals, limit), {})
+            exchanges = drive(ServerClient(self._url, self._model, requests), arrivals, limit)
+            yield Run(mode, limit, exchanges, {}, repeat)
 
     def _listed_model(self) -> str:
         try:

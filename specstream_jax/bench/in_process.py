@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,10 +18,11 @@ from specstream_jax.bench.baselines import PaperStreaming, restore_bytes
 from specstream_jax.bench.engine_client import EngineClient, forget, warm_up
 from specstream_jax.bench.load import arrival_times, drive
 from specstream_jax.bench.modes import MODES, PAPER_BATCH_CHUNKS, PAPER_WIDTHS, check_modes
+from specstream_jax.bench.prompt_folder import PromptFolder
 from specstream_jax.bench.prompt_store import PromptStore, store_prompts
 from specstream_jax.bench.report import Run
 from specstream_jax.bench.scripted import AcceptanceScript
-from specstream_jax.bench.settings import Settings
+from specstream_jax.bench.settings import Settings, Turn
 from specstream_jax.bench.slow_link import SlowLink, memory_bandwidth
 from specstream_jax.bench.workloads import load_workload
 from specstream_jax.core.options import Options
@@ -34,7 +35,7 @@ from specstream_jax.engine.opening import Models, open_models
 from specstream_jax.executor import Hooks, ProgramSet
 from specstream_jax.executor.program_set import CPU, GPU, default_program_set
 from specstream_jax.executor.streaming import Streaming
-from specstream_jax.models import ShardedConfig, Weights, load_shared, load_weights
+from specstream_jax.models import ShardedConfig, Weights, load_mtp_weights, load_shared, load_weights
 
 if TYPE_CHECKING:
     from specstream_jax.draft_worker.placement import CoResident, Remote
@@ -43,14 +44,30 @@ _log = logging.getLogger("specstream")
 
 
 class InProcessBenchmark:
-    def __init__(self, settings: Settings, options: Options, program_set: ProgramSet | None = None) -> None:
-        """Checks every request against every mode, and loads no weights. `program_set` replaces the device's own."""
+    def __init__(
+        self,
+        settings: Settings,
+        options: Options,
+        program_set: ProgramSet | None = None,
+        link_rate: float | None = None,
+    ) -> None:
+        """Checks every request against every mode, and loads no weights.
+
+        `program_set` replaces the device's own. `link_rate` is what `link_slowdown` came to in the runs so far.
+        """
+        if options.disk_kv_dir and not settings.decode_only:
+            raise ValueError(
+                "Each run of a benchmark starts with empty caches, so disk_kv_dir would have no effect. "
+                "Add decode_only, which keeps the prompts there, or leave it out."
+            )
+        given = options
+        options = dataclasses.replace(given, disk_kv_dir=None, disk_kv_bytes=None)  # no timed run uses the disk
         check_modes(settings.mode_names, options)
         self._settings = settings
         self._options = options
         self._models = _open_models(settings, options)
         config = self._models.target.config
-        if settings.link_slowdown and options.pack_history is None:
+        if (settings.link_gbps or settings.link_slowdown) and options.pack_history is None:
             packs = packs_over_a_link(options.dtype_for(config.dtype, quantised=bool(config.schemes)))
             self._options = dataclasses.replace(options, pack_history=packs)
 
@@ -69,9 +86,10 @@ class InProcessBenchmark:
         self._plans = self._plan_modes()
         self._target_prompts = PromptStore()
         self._draft_prompts = PromptStore()
-        self._link_rate = None
+        self._folder = PromptFolder(given.disk_kv_dir, given) if given.disk_kv_dir else None
+        self._link_rate = settings.link_gbps and settings.link_gbps * 1e9
         if settings.link_slowdown:
-            self._link_rate = memory_bandwidth(self._devices) / settings.link_slowdown
+            self._link_rate = link_rate or memory_bandwidth(self._devices) / settings.link_slowdown
 
     def describe(self) -> dict[str, Any]:
         machine = {
@@ -87,14 +105,16 @@ class InProcessBenchmark:
             "emulated_link_bytes_per_s": self._link_rate,
         }
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self, turns: Sequence[Turn] | None = None) -> Iterator[Run]:
+        """By default, all that the settings ask for."""
         try:
-            for limit in self._settings.levels:
-                for name in self._settings.mode_names:
-                    _log.info("Mode %s, concurrency %s", name, limit or "unlimited")
-                    yield self._run(name, limit)
+            for name, limit, repeat in self._settings.turns if turns is None else turns:
+                _log.info("Mode %s, concurrency %s, repeat %d", name, limit or "unlimited", repeat)
+                yield self._run(name, limit)._replace(repeat=repeat)
         finally:
             self._weights.clear()
+            if self._folder:
+                self._folder.close()
 
     def _run(self, name: str, limit: int | None) -> Run:
         settings = self._settings
@@ -107,9 +127,15 @@ class InProcessBenchmark:
         engine = build_engine(options, plan, self._models.target, self._models.draft, parts)
         with contextlib.closing(engine):
             warm_up(engine, self._maker(plan.longest_request), self._longest(limit))
+            if self._folder:
+                own, drafts = self._folder.records(plan.target, plan.draft if engine.drafter.executors else None)
+                self._target_prompts.back_with(own)
+                self._draft_prompts.back_with(drafts)
             if settings.decode_only:
                 store_prompts(engine, [self._target_prompts, self._draft_prompts], self._requests(plan))
                 forget(engine)
+            if self._folder:
+                self._folder.flush()  # so that no write runs beside the timed part
             if link:
                 link.delays = True
             client = EngineClient(engine, self._requests(plan))
@@ -214,6 +240,7 @@ class InProcessBenchmark:
         placement = self._placements.get(name)
         return Parts(
             weights=self._lend_weights,
+            head_weights=lambda *arguments: self._load("head", partial(load_mtp_weights, *arguments)),
             outside_drafter=placement.drafter if placement else None,
             target_hooks=Hooks(streaming, script, self._target_prompts if settings.decode_only else None),
             draft_hooks=Hooks(None, script, self._draft_prompts if settings.decode_only else None),
@@ -223,12 +250,16 @@ class InProcessBenchmark:
     def _lend_weights(self, model: ShardedConfig, checkpoint: Checkpoint, label: str) -> Weights:
         """The same arrays in new containers, since an engine empties its own as it closes."""
         if label not in self._weights:
-            self._weights[label] = load_weights(model, checkpoint, label)
+            role = "draft" if label == "the draft" else "target"
+            self._weights[label] = self._load(role, partial(load_weights, model, checkpoint, label))
         elif self._lent_to[label] != model:  # this mode's plan keeps the embedding table elsewhere
             self._weights[label].shared.clear()
             self._weights[label].shared.update(load_shared(model, checkpoint))
         self._lent_to[label] = model
         return Weights(dict(self._weights[label].shared), list(self._weights[label].layers))
+
+    def _load(self, role: str, load: Callable[..., Weights]) -> Weights:
+        return self._folder.load(role, load) if self._folder else load()
 
 
 def _with_papers_batches(program_set: ProgramSet) -> ProgramSet:

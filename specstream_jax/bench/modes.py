@@ -93,6 +93,32 @@ MODES = {
     "shared": Mode(_PACKED | {"prefix_cache": True}),
 }
 
+# For the key of a plot, so each is clear without the others.
+MEANINGS = {
+    "specstream": "this engine, as the options say",
+    "ar": "no speculation, with all KV on the device",
+    "sd": "speculation at width 4, with all KV on the device",
+    "sd_dynamic": "speculation at a dynamic width, with all KV on the device",
+    "sd_offload": "width 4; a layer's offloaded KV is copied whole, while the layer before computes",
+    "k1": "width 4; a layer's offloaded KV is copied whole, and then attended to",
+    "k2": "width 4; offloaded KV is attended to in batches, with no copy in flight",
+    "k3": "width 4; the next batch of offloaded KV is copied during attention",
+    "k4": "dynamic width; the next batch of offloaded KV is copied during attention",
+    "k5": "dynamic width; copies overlap attention, and requests share their batches",
+    "serial": "offloaded KV; the draft has its own process, and takes turns with the target",
+    "spectre_offload": "width 4; offloaded KV is copied a layer ahead, and another server drafts",
+    "shared_gpus": "offloaded KV; the draft has its own process, and works during verification",
+    "chain": "offloaded KV; the draft model proposes one sequence, at width 8",
+    "chain_gpu_first": "one proposed sequence at width 8; KV fills the device before it is offloaded",
+    "triforce": "offloaded KV; the target drafts from an exact tenth of it, at width 16, as in TriForce",
+    "tree": "offloaded KV; the draft model proposes a tree, at width 8",
+    "suffix": "offloaded KV; trees at width 8, which also repeat earlier text",
+    "self": "offloaded KV; the target drafts from a compressed copy of it, at width 32",
+    "packed": "the target drafts for itself at width 32, and offloaded KV is packed without loss",
+    "shared": "self-drafting at width 32 and packed KV; a shared document is copied once for all requests",
+    "server": "the server at base_url",
+}
+
 
 def check_modes(names: Sequence[str], given: Options) -> None:
     """Refuses a mode that lacks its draft, and an option that would have no effect."""

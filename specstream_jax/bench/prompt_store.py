@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offload.disk import Record
+from offload.disk import Record, Records
 from specstream_jax.core.request import Request
 from specstream_jax.engine.engine import Engine
 
@@ -17,6 +17,12 @@ class PromptStore:
     def __init__(self) -> None:
         self.filling = False
         self._records: dict[bytes, Record] = {}
+        self._disk: Records | None = None
+
+    def back_with(self, disk: Records | None) -> None:
+        """Filling then reads and writes the disk too. Memory starts empty, since these may be another mode's."""
+        self._records.clear()
+        self._disk = disk
 
     @property
     def failing(self) -> bool:
@@ -24,6 +30,10 @@ class PromptStore:
         return not self.filling
 
     def contains(self, key: bytes) -> bool:
+        """What the disk has is read at once, so that a timed run finds all in memory."""
+        unread = self.filling and key not in self._records
+        if unread and self._disk and (record := self._disk.load(key).result()):
+            self._records[key] = record
         return key in self._records
 
     def load(self, key: bytes) -> Future[Record | None]:
@@ -39,6 +49,10 @@ class PromptStore:
     ) -> bool:
         own = {name: np.array(array) for name, array in arrays.items()}  # the originals are pinned
         self._records[key] = Record(own, kind, tokens, parent, {})
+        if self._disk:
+            if not self._disk.has_room(sum(array.nbytes for array in own.values())):
+                self._disk.folder.flush()
+            self._disk.save(key, own, kind=kind, tokens=tokens, parent=parent)
         return True
 
     def touch(self, keys: Iterable[bytes]) -> None:

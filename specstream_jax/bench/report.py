@@ -1,6 +1,8 @@
 """Turns what was measured into the JSON report."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +10,8 @@ import numpy as np
 
 from specstream_jax.bench.load import Exchange
 from specstream_jax.bench.modes import MODES
-from specstream_jax.bench.settings import Settings
+from specstream_jax.bench.settings import Settings, Turn
+from specstream_jax.bench.spread import speed_field, spread_of
 
 VERSION = 1  # goes up when a field is removed or changes its meaning
 
@@ -20,27 +23,43 @@ class Run(NamedTuple):
     max_concurrency: int | None
     exchanges: list[Exchange]
     counters: Mapping[str, Any]  # the engine's own; a server gives none
+    repeat: int = 1
 
 
-def make_report(settings: Settings, subject: Mapping[str, Any], ids: Sequence[Any], runs: Sequence[Run]) -> Report:
+def make_report(settings: Settings, subject: Mapping[str, Any], rows: Sequence[Report]) -> Report:
     """The first run's figures are also at the top level, where a report of one run is expected to have them."""
-    scripted, rows = settings.acceptance_rate is not None, []
-    for run in runs:
-        differing = None if scripted or run is runs[0] else _differing(runs[0], run, ids)
-        requests = [_request(exchange, ids[exchange.index]) for exchange in run.exchanges]
-        rows.append(summarize(run) | {"differing_requests": differing, "requests": requests})
-    compared = [row["differing_requests"] for row in rows if row["differing_requests"] is not None]
+    first = rows[0]
+    runs = []
+    for row in rows:
+        compares = settings.acceptance_rate is None and row is not first
+        runs.append(row | {"differing_requests": _differing(first, row) if compares else None})
+    compared = [run["differing_requests"] for run in runs if run["differing_requests"] is not None]
+    fields = dataclasses.asdict(settings)
     return {
         "version": VERSION,
-        **summarize(runs[0]),
+        **{name: value for name, value in first.items() if name not in ("requests", "differing_requests")},
         "same_tokens": not any(compared) if compared else None,
         "random_weights": settings.random_weights,
         "acceptance_rate": settings.acceptance_rate,
-        "notes": _notes(settings, rows, subject.get("emulated_link_bytes_per_s")),
+        "notes": _notes(settings, runs, subject),
         **subject,
-        "settings": dataclasses.asdict(settings),
-        "runs": rows,
+        "settings": fields,
+        "summary": spread_of(runs, speed_field(fields)),
+        "runs": runs,
     }
+
+
+def make_row(run: Run, ids: Sequence[Any]) -> Report:
+    """All that a report keeps of a run."""
+    return summarize(run) | {"requests": [_request(exchange, ids[exchange.index]) for exchange in run.exchanges]}
+
+
+def turn_of(row: Report) -> Turn:
+    return Turn(row["mode"], row["max_concurrency"], row["repeat"])
+
+
+def digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
 
 
 def summarize(run: Run) -> dict[str, Any]:
@@ -60,6 +79,7 @@ def summarize(run: Run) -> dict[str, Any]:
     return {
         "mode": run.mode,
         "max_concurrency": run.max_concurrency,
+        "repeat": run.repeat,
         "completed": len(done),
         "failed": len(run.exchanges) - len(done),
         "duration_s": duration,
@@ -103,26 +123,31 @@ def _request(exchange: Exchange, request_id: Any) -> dict[str, Any]:
         "output_tokens": exchange.output_tokens,
         "ttft_ms": None if exchange.held else 1e3 * (exchange.deliveries[0] - exchange.sent),
         "e2el_ms": 1e3 * (exchange.deliveries[-1] - exchange.sent),
+        "output_digest": digest(exchange.output),
     }
 
 
-def _differing(first: Run, other: Run, ids: Sequence[Any]) -> list[Any] | None:
+def _differing(first: Report, other: Report) -> list[Any] | None:
     """Of the requests that both runs completed. None if there are none to compare."""
-    pairs = [(a, b) for a, b in zip(first.exchanges, other.exchanges, strict=True) if not (a.error or b.error)]
-    return [ids[a.index] for a, b in pairs if a.output != b.output] if pairs else None
+    pairs = zip(first["requests"], other["requests"], strict=True)
+    done = [(a, b) for a, b in pairs if "error" not in a and "error" not in b]
+    return [a["id"] for a, b in done if a["output_digest"] != b["output_digest"]] if done else None
 
 
-def _notes(settings: Settings, rows: Sequence[Mapping[str, Any]], link: float | None) -> list[str]:
+def _notes(settings: Settings, rows: Sequence[Mapping[str, Any]], subject: Mapping[str, Any]) -> list[str]:
     """All that a reader must know before trusting the figures."""
     notes = []
     if settings.random_weights:
         notes.append("The weights are random.")
     if settings.acceptance_rate is not None:
         notes.append(f"Tokens are scripted for an acceptance rate of {settings.acceptance_rate:g}, and not compared.")
-    if link:
-        notes.append(
-            f"The link is emulated, at {link / 1e9:.2f} GB/s: 1/{settings.link_slowdown:g} of memory bandwidth."
-        )
+    if link := subject.get("emulated_link_bytes_per_s"):
+        share = f": 1/{settings.link_slowdown:g} of memory bandwidth" if settings.link_slowdown else ""
+        notes.append(f"The link is emulated, at {link / 1e9:.3g} GB/s{share}.")
+    if len(rows) < len(settings.turns):
+        notes.append(f"Only {len(rows)} of {len(settings.turns)} runs were measured.")
+    if subject.get("resumed"):
+        notes.append("The benchmark was resumed, so its runs may lie far apart in time.")
     if settings.decode_only:
         notes.append("The prompts were computed beforehand, so TTFT and the prefill speed say nothing.")
     if settings.trace:
@@ -145,4 +170,4 @@ def _notes(settings: Settings, rows: Sequence[Mapping[str, Any]], link: float | 
             notes.append(f"{run}: nothing was streamed. Use prompts longer than tail_tokens plus chunk_tokens.")
         if differing := row["differing_requests"]:
             notes.append(f"{run}: {len(differing)} of {len(row['requests'])} outputs differ from the first run's.")
-    return notes
+    return list(dict.fromkeys(notes))  # repeats often say the same

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from specstream_jax.bench.modes import MODES
 from specstream_jax.core import checks
 
-_IN_PROCESS_ONLY = ("modes", "random_weights", "acceptance_rate", "link_slowdown", "decode_only", "trace")
+_IN_PROCESS_ONLY = ("modes", "random_weights", "acceptance_rate", "link_gbps", "link_slowdown", "decode_only", "trace")
 _count = partial(checks.integer, low=1)
 
 
@@ -44,6 +44,14 @@ def _url(name: str, value: Any) -> str:
     return f"{url.scheme}://{url.netloc}{url.path.rstrip('/') or '/v1'}"
 
 
+class Turn(NamedTuple):
+    """Which run of a benchmark."""
+
+    mode: str
+    max_concurrency: int | None
+    repeat: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     input: str | None = checks.field(None, "JSON Lines of requests, as for generate, or a ShareGPT file.", _path)
@@ -69,6 +77,11 @@ class Settings:
         None, "Measure this OpenAI-compatible server. Its key, if any, comes from OPENAI_API_KEY.", _url
     )
     modes: str = checks.field("specstream", f"What to compare, separated by commas: {', '.join(MODES)}.", _modes)
+    repeats: int = checks.field(
+        1,
+        "Runs of each mode. The modes take turns, and the median is shown with the lowest and the highest.",
+        partial(checks.integer, low=1, high=1000),
+    )
     random_weights: bool = checks.field(
         False, "Read only the models' configs, and make up the weights.", checks.boolean
     )
@@ -77,13 +90,20 @@ class Settings:
         "Script the tokens so that each draft is accepted with this chance. Both models still run in full.",
         partial(checks.number, low=0, high=1),
     )
+    link_gbps: float | None = checks.field(
+        None,
+        "Emulate a link from host to device of so many gigabytes a second.",
+        partial(checks.number, low=1e-6, high=1e4),
+    )
     link_slowdown: float | None = checks.field(
         None,
-        "Emulate a link that is so many times slower than the device's memory. PCIe is about 60.",
+        "In place of --link_gbps: a link so many times slower than the device's memory. PCIe is about 60.",
         partial(checks.number, low=1),
     )
     decode_only: bool = checks.field(
-        False, "Compute the prompts once, untimed, and start every run from their KV.", checks.boolean
+        False,
+        "Compute the prompts once, untimed, and start every run from their KV. --disk_kv_dir keeps it for later.",
+        checks.boolean,
     )
     trace: str | None = checks.field(None, "A folder for a Perfetto trace of each run. Tracing slows the runs.", _path)
 
@@ -94,6 +114,8 @@ class Settings:
                 raise ValueError(f"{field.name} needs the engine in this process. Leave out either it or base_url.")
         if (self.input is None) == (self.random_prompt_tokens is None):
             raise ValueError("A benchmark needs one workload. Give either --input or --random_prompt_tokens.")
+        if self.link_gbps and self.link_slowdown:
+            raise ValueError("link_gbps and link_slowdown both set the emulated link's speed. Leave out one of them.")
 
     @property
     def mode_names(self) -> list[str]:
@@ -103,3 +125,10 @@ class Settings:
     def levels(self) -> Sequence[int | None]:
         """The concurrency limit of each run."""
         return self.max_concurrency or [None]
+
+    @property
+    def turns(self) -> list[Turn]:
+        """Every mode runs once before any runs again, so that a machine's drift hits all alike."""
+        modes = ["server"] if self.base_url else self.mode_names
+        repeats = range(1, self.repeats + 1)
+        return [Turn(mode, limit, repeat) for repeat in repeats for limit in self.levels for mode in modes]

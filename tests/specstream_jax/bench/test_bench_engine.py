@@ -19,6 +19,7 @@ from pallas_kernels.runtime import Program
 from scripts.benchmarks import compare_widths
 from specstream_jax.bench import engine_client, in_process
 from specstream_jax.bench.in_process import InProcessBenchmark
+from specstream_jax.bench.prompt_store import PromptStore
 from specstream_jax.bench.settings import Settings
 from specstream_jax.drafting.head_windows import Windows
 from specstream_jax.executor import DraftExecutor
@@ -144,6 +145,23 @@ def test_stored_prompts_spare_both_models_the_prefill_and_change_no_token(tmp_pa
         assert (each.counters["prefill_tokens"], each.counters["timed_compilations"]) == (2 * last_page, 0)
 
 
+def test_a_later_command_takes_the_prompts_from_disk_but_not_for_other_weights(tmp_path, monkeypatch):
+    saved, save = [], PromptStore.save
+    monkeypatch.setattr(PromptStore, "save", lambda *given, **more: saved.append(given[1]) or save(*given, **more))
+
+    def records_computed(name, *more):
+        saved.clear()
+        (tmp_path / name).mkdir()
+        flags = ["--modes=k1", "--max_concurrency=2", "--decode_only", f"--disk_kv_dir={tmp_path / 'kv'}"]
+        report = bench(tmp_path / name, *MODELS, *WORKLOAD, *flags, "--link_gbps=2.5", *more)
+        assert (report["prefill_tokens"], report["emulated_link_bytes_per_s"]) == (2, 2.5e9)
+        return len(saved), report["runs"][0]["requests"][0]["output_digest"]
+
+    count, output = records_computed("first")
+    assert count > 0 and records_computed("second") == (0, output)
+    assert records_computed("other", "--random_weights")[0] == count
+
+
 def test_random_weights_at_a_set_acceptance_rate(tmp_path):
     for name in ("llama", "llama3_rope"):
         (tmp_path / name).mkdir()
@@ -234,6 +252,8 @@ def test_compare_widths(tmp_path, capsys):
             [*MODELS, "--random_prompt_tokens=700", "--modes=k5,sd"],
             "In the mode sd: The random prompts, line 1: The request needs 956",
         ),
+        ([*MODELS, *WORKLOAD, "--link_gbps=1", "--link_slowdown=60"], "Leave out one"),
+        ([*MODELS, *WORKLOAD, "--disk_kv_dir=unused"], "Add decode_only"),
         ([*MODELS, *WORKLOAD, f"--output={__file__}"], "exists"),
         ([*MODELS, *WORKLOAD, f"--output={TINY}/absent/report.json"], "not a folder"),
         ([*MODELS, *WORKLOAD, f"--plot={TINY}/plot.txt"], "End its name in"),

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from launch.main import run
+from specstream_jax.bench import by_url
 
 PREFILL_SECONDS = 0.05
 
@@ -110,6 +111,36 @@ def test_a_sweep_names_the_requests_whose_output_changed(server, tmp_path):
     assert report["same_tokens"] is False
     assert [row["differing_requests"] for row in report["runs"]] == [None, ["unsteady"]]
     assert "prefix cache" in report["notes"][0] and "Concurrent requests" in plot.read_text()
+
+
+def test_a_stopped_benchmark_resumes_and_more_repeats_can_be_added(server, tmp_path, monkeypatch):
+    lines, drive = [{"prompt": "vary"}], by_url.drive
+
+    def stopped_in_the_third_run(*arguments):
+        if len(server.seen) == 3:
+            raise KeyboardInterrupt
+        return drive(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(by_url, "drive", stopped_in_the_third_run)
+        _, stopped = bench(server, tmp_path, lines, "--repeats=3")
+    assert "Only 2 of 3 runs were measured." in stopped["notes"]
+    status, resumed = bench(server, tmp_path, lines, "--repeats=3")
+    assert (status, len(server.seen)) == (0, 5)  # with two warm-ups
+    assert resumed["runs"][:2] == stopped["runs"] and resumed["runs"][2]["differing_requests"] == [1]
+    assert bench(server, tmp_path, lines, "--repeats=2") == (0, resumed) and len(server.seen) == 5
+    assert bench(server, tmp_path, lines, "--repeats=4")[1]["summary"][0]["repeats"] == 4
+
+
+def test_only_the_same_benchmark_resumes_and_its_failed_runs_are_measured_again(server, tmp_path, capsys):
+    lines = [{"prompt": "fine"}, {"prompt": "cut"}]
+    _, report = bench(server, tmp_path, lines)
+    assert bench(server, tmp_path, lines, "--seed=1") == (2, report)
+    assert "seed=0, not 1" in capsys.readouterr().err
+    assert bench(server, tmp_path, lines[:1]) == (2, report)
+    assert "other requests" in capsys.readouterr().err
+    assert len(server.seen) == 3
+    assert len(bench(server, tmp_path, lines)[1]["runs"]) == 1 and len(server.seen) == 6
 
 
 @pytest.mark.parametrize(
