@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib
+from collections.abc import Iterator
+from typing import Any
 
 from absl import flags
 
@@ -13,8 +15,10 @@ from specstream_jax.core.sampling_params import SamplingParams
 
 _START = """# Options
 
-Written by `python scripts/option_reference.py > docs/options.md`. Each option of the engine is a keyword of `LLM`, each
-sampling field one of `SamplingParams`, and both are flags of the same name. `--noNAME` turns a switch off."""
+<!-- Written by `python scripts/option_reference.py > docs/options.md`. -->
+
+Engine options are keywords of `LLM`. Sampling options are keywords of `generate`, `chat`, `stream` and
+`SamplingParams`. Each is also a flag of the same name, and `--noNAME` turns a switch off."""
 _KINDS = {
     "mapped": "Mapped to ours",
     "accepted": "Accepted with a line in the log; a few take only some values",
@@ -23,37 +27,59 @@ _KINDS = {
 _SHARED = {"Engine": Options, "Sampling": SamplingParams}
 
 
-def _help(flag: flags.Flag) -> str:
-    text, repeats, _ = flag.help.partition(";\n")
-    return text + " The flag may be repeated." * bool(repeats)
-
-
-def _table(values: flags.FlagValues, names: list[str]) -> str:
-    rows = ["| Name | Default | Meaning |", "| --- | --- | --- |"]
-    for flag in (values[name] for name in names):
-        default = "" if flag.default is None else f"`{str(flag.default).lower() if flag.boolean else flag.default}`"
-        rows.append(f"| `{flag.name}` | {default} | {_help(flag)} |")
-    return "\n".join(rows)
-
-
 def reference() -> str:
-    parts, shared = [_START], flags.FlagValues()
-    names = {title: [field.name for field in dataclasses.fields(fields)] for title, fields in _SHARED.items()}
+    parts = [_START]
+    shared = flags.FlagValues()
     for title, fields in _SHARED.items():
         flag_sets.define_fields(shared, fields)
-        parts += [f"## {title}", _table(shared, names[title])]
+        parts += [f"## {title}", _table([shared[name] for name in _names(fields)])]
+    described: dict[tuple[str, str], str] = {}  # from a flag's name and help to the first command that has it
     for command, summary in COMMANDS.items():
         importlib.import_module(f"launch.{command}").define_flags(values := flags.FlagValues())
-        own = [name for name in values if name not in shared or values[name].help != shared[name].help]
-        for title, all_names in names.items():
-            taken = [name for name in all_names if name in values and name not in own]
-            lacking = [name for name in all_names if name not in taken]
-            if taken and len(lacking) < len(taken):
-                summary += f" Takes the {title.lower()} options{' but ' * bool(lacking)}{_listed(lacking)}."
-            elif taken:
-                summary += f" Takes {_listed(taken)}."
-        parts += [f"## specstream {command}", summary, *[_table(values, own)] * bool(own)]
+        common = [name for name in values if name in shared and values[name].help == shared[name].help]
+        own: list[flags.Flag] = []
+        borrowed: dict[str, list[str]] = {}
+        for flag in (values[name] for name in values if name not in common):
+            first = described.setdefault((flag.name, flag.help), command)
+            if first == command:
+                own.append(flag)
+            else:
+                borrowed.setdefault(first, []).append(flag.name)
+        taken = [*_shared_options(common), *(f"{_listed(names)} as in `{first}`" for first, names in borrowed.items())]
+        parts += [f"## specstream {command}", summary + _takes(taken)]
+        if own:
+            parts.append(_table(own))
     return "\n\n".join([*parts, "## vLLM's flags", _vllm_flags()])
+
+
+def _names(fields: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(fields)]
+
+
+def _shared_options(names: list[str]) -> Iterator[str]:
+    """Each set by what is taken of it or by what is not, whichever is shorter."""
+    for title, fields in _SHARED.items():
+        taken = [name for name in _names(fields) if name in names]
+        lacking = [name for name in _names(fields) if name not in names]
+        if not lacking:
+            yield f"the {title.lower()} options"
+        elif len(lacking) < len(taken):
+            yield f"the {title.lower()} options except {_listed(lacking)}"
+        elif taken:
+            yield _listed(taken)
+
+
+def _takes(groups: list[str]) -> str:
+    return "".join(f" {'Also' if index else 'Takes'} {group}." for index, group in enumerate(groups))
+
+
+def _table(listed: list[flags.Flag]) -> str:
+    rows = ["| Name | Default | Meaning |", "| --- | --- | --- |"]
+    for flag in listed:
+        default = "" if flag.default is None else f"`{str(flag.default).lower() if flag.boolean else flag.default}`"
+        meaning, repeats, _ = flag.help.partition(";\n")  # absl's own words for a flag that may be repeated follow
+        rows.append(f"| `{flag.name}` | {default} | {meaning}{' Repeatable.' * bool(repeats)} |")
+    return "\n".join(rows)
 
 
 def _vllm_flags() -> str:

@@ -20,9 +20,8 @@ DraftFunction = Callable[..., Iterable[int]]  # from the tokens so far, and mayb
 
 
 def _one_of(description: str, *choices: str) -> Any:
-    return checks.field(
-        choices[0], f"{description} One of {', '.join(choices)}.", partial(checks.choice, choices=choices)
-    )
+    """The first choice is the default. The description names the others."""
+    return checks.field(choices[0], description, partial(checks.choice, choices=choices))
 
 
 def _text(name: str, value: Any) -> str:
@@ -82,9 +81,9 @@ def _copy_bits(name: str, value: Any) -> int:
 @dataclass(frozen=True, kw_only=True)
 class Options:
     model: str = checks.field(None, "A hub name, a Hugging Face folder, a GGUF model or a converted checkpoint.", _text)
-    draft_model: str | None = checks.field(None, "A small model with the same tokenizer, to propose tokens.", _text)
+    draft_model: str | None = checks.field(None, "A small model with the same tokenizer, to draft tokens.", _text)
     speculative_streams: str | None = checks.field(
-        None, "The folder that `specstream train_streams` wrote for this model, to draft with no draft model.", _text
+        None, "The folder from `specstream train_streams`, to draft with no draft model.", _text
     )
     revision: str | None = checks.field(None, "The branch, tag or commit of the model on the hub.", _text)
     tokenizer: str | None = checks.field(
@@ -92,44 +91,52 @@ class Options:
     )
     chat_template: str | None = checks.field(None, "A Jinja file, or its text, to replace the model's template.", _text)
     default_chat_template_kwargs: Mapping[str, Any] | None = checks.field(
-        None, "JSON: the chat template's variables, where a request does not set them.", checks.json_object
+        None, "JSON: defaults for the chat template's variables.", checks.json_object
     )
     dtype: str = _one_of(
-        "Of activations, KV and weights that are not quantised; auto is the checkpoint's, or bfloat16 if it is "
-        "quantised.",
+        "bfloat16, float16 or float32, for activations, KV and unquantised weights. auto is the checkpoint's, or "
+        "bfloat16 if it is quantised.",
         "auto",
         "bfloat16",
         "float16",
         "float32",
     )
     quantization: str | None = checks.field(
-        None, "Quantise a plain model as it loads: int4, int8 or fp8. A draft model stays as it is.", _quantization
+        None, "Quantise the model, but no draft model, as it loads: int4, int8 or fp8.", _quantization
     )
     host_embedding: bool | None = checks.field(
         None,
-        "Keep the embedding table in host memory, unless it is also the head. By default where a GPU is short of room.",
+        "Keep an untied embedding table in host memory. By default on if the GPU is short of room.",
         checks.boolean,
     )
     max_context: int | None = checks.field(
         None, "Longest prompt plus output. By default the checkpoint's.", partial(checks.integer, low=2)
     )
     rope_scaling: Mapping[str, Any] | None = checks.field(
-        None, "Hugging Face's JSON, for target and draft.", checks.json_object
+        None, "JSON as in config.json, for the model and any draft model.", checks.json_object
     )
-    tensor_parallel: int = checks.field(1, "Devices that share the models, each with its own heads.", _count)
-    attention_backend: str = _one_of("auto is pallas on a GPU and xla on a CPU.", "auto", "pallas", "triton", "xla")
+    tensor_parallel: int = checks.field(1, "Number of devices to shard the models across.", _count)
+    attention_backend: str = _one_of(
+        "pallas, triton or xla. auto is pallas on a GPU and xla on a CPU.", "auto", "pallas", "triton", "xla"
+    )
     gpu_memory_utilization: float = checks.field(
         0.9, "Share of each GPU's memory to use.", partial(checks.number, low=0, high=1, above=True)
     )
     max_num_seqs: int | None = checks.field(
         None,
-        "Most requests that run at once. By default 64, or fewer where a hybrid model's states would take over a "
-        "quarter of the device's KV budget.",
+        "Most requests that run at once. By default 64, or fewer to keep a hybrid model's states within a quarter "
+        "of device_kv_bytes.",
         _count,
     )
-    residency: str = _one_of("Offload history only under pressure, or all but the tail.", "gpu_first", "offload")
-    tail_tokens: int = checks.field(512, "Newest tokens, which stay on the device.", partial(checks.integer, low=0))
-    chunk_tokens: int = checks.field(2048, "Tokens that are offloaded together; a power of two.", _chunk_tokens)
+    residency: str = _one_of(
+        "gpu_first moves KV to host memory only when the device is full. offload always moves it.",
+        "gpu_first",
+        "offload",
+    )
+    tail_tokens: int = checks.field(
+        512, "A request's newest tokens, whose KV stays on the device.", partial(checks.integer, low=0)
+    )
+    chunk_tokens: int = checks.field(2048, "Tokens whose KV is offloaded together; a power of two.", _chunk_tokens)
     device_kv_bytes: int | None = checks.field(
         None, "KV budget on each device, such as 40.5GiB. By default from the free memory.", parse_bytes
     )
@@ -137,49 +144,45 @@ class Options:
         None, "KV budget in pinned host memory. By default from the free memory.", parse_bytes
     )
     prefix_cache: bool = checks.field(True, "Reuse the KV of prefixes that other requests computed.", checks.boolean)
-    disk_kv_dir: str | None = checks.field(
-        None, "A folder that keeps the prefix cache from one run to the next. By default nothing is written.", _folder
-    )
+    disk_kv_dir: str | None = checks.field(None, "A folder that keeps the prefix cache across restarts.", _folder)
     disk_kv_bytes: int | None = checks.field(
         None,
-        "Most that the KV of all models may take in that folder, such as 200GB. By default what leaves the disk a "
-        "safe margin.",
+        "Size limit of disk_kv_dir, for all models together, such as 200GB. By default from the free space.",
         _disk_bytes,
     )
     pack_history: bool | None = checks.field(
-        None, "Store and move offloaded history at 12 bits for 16, without loss. By default on a GPU.", checks.boolean
+        None, "Compress offloaded KV from 16 bits to 12, without loss. By default on for a GPU.", checks.boolean
     )
     drafter: str | DraftFunction = checks.field(  # noqa: RUF009
         "auto",
-        "Who proposes tokens: none; the draft model; mtp, the checkpoint's own head; suffix, which copies from the "
-        "text, with any draft model; self, the target on a small copy of its offloaded history; streams, from "
-        "speculative_streams; or auto, which is streams if there are any, and else suffix with the draft model or the "
-        "head, and self where that is faster.",
+        "What drafts tokens: none, model (draft_model), mtp (the checkpoint's MTP head), suffix (lookup in the text, "
+        "plus any draft_model), self (the model on a small copy of its offloaded KV) or streams "
+        "(speculative_streams). auto is streams if given, else suffix with model or mtp, and self when it is faster.",
         _drafter,
     )
     draft_copy_share: float | None = checks.field(
         None,
-        "Most that self-drafting's copy may take, as a share of the offloaded history's bytes. All of it takes "
-        "about 0.29, and 0 turns self-drafting off. By default what gives the most tokens a second.",
+        "Size limit of self-drafting's copy, as a share of the offloaded KV: about 0.29 holds it all, and 0 turns "
+        "self-drafting off. By default the fastest.",
         partial(checks.number, low=0, high=1),
     )
-    draft_copy_bits: int = checks.field(4, "Of each value in that copy: 4, or 16 to keep it exact.", _copy_bits)
+    draft_copy_bits: int = checks.field(4, "Bits per value in self-drafting's copy: 4, or 16 for exact.", _copy_bits)
     proposal_shape: str = _one_of(
-        "Of a draft model's or MTP head's proposals; auto is a tree if it is inline, or a chain where that is faster.",
+        "Whether a draft model or MTP head drafts a chain (one sequence) or a tree. auto is the faster; only an "
+        "inline draft can make trees.",
         "auto",
         "chain",
         "tree",
     )
     prune_ratio: float = checks.field(
         2.0,
-        "Tokens that speculative streams draft for each that is verified, at most their number plus 1. An early exit "
-        "drops the rest.",
+        "Tokens that speculative streams draft per token verified; at most the number of streams plus 1.",
         partial(checks.number, low=1, high=8),
     )
     widths: Sequence[int] | None = checks.field(
         None,
-        "Tokens verified in a round, the last committed one included. One value fixes it. By default 1,2,4,6,8, "
-        "up to 16 for streams and up to 64 for self-drafting.",
+        "The widths that a round may choose from. A width is the number of draft tokens plus 1. By default "
+        "1,2,4,6,8, and up to 16 for speculative streams or 64 for self-drafting.",
         _widths,
     )
     draft_prompt_ratio: float = checks.field(
@@ -194,14 +197,16 @@ class Options:
         partial(checks.integer, low=64),
     )
     draft_placement: str = _one_of(
-        "Where the draft runs; auto is remote if there is a draft_address, else inline.",
+        "Where the draft model runs: inline (this process), process (its own, on the same GPUs) or remote. auto is "
+        "remote with a draft_address, else inline.",
         "auto",
         "inline",
         "process",
         "remote",
     )
     draft_mode: str = _one_of(
-        "How a draft in another process overlaps verification; serial is not at all.",
+        "How a draft in another process works ahead. serial does not. After a wrong guess, ordinary waits for new "
+        "drafts, parallel goes on without them, and hybrid chooses each round.",
         "hybrid",
         "ordinary",
         "parallel",
@@ -215,10 +220,14 @@ class Options:
         5.0, "Seconds to wait for a draft in another process.", partial(checks.number, low=0, high=3600, above=True)
     )
     draft_tpcs: int | None = checks.field(
-        None, "TPCs of each GPU that the draft's process may use. By default 63%.", _count
+        None, "TPCs (pairs of SMs) of each GPU for the draft's process. By default 63% of them.", _count
     )
-    draft_libsmctrl: str | None = checks.field(None, "Your libsmctrl.so, to make draft_tpcs a true mask.", _text)
-    draft_profile: str | None = checks.field(None, "What `specstream calibrate` wrote for the draft's process.", _text)
+    draft_libsmctrl: str | None = checks.field(
+        None, "Path of libsmctrl.so, to pin the draft's process to its TPCs.", _text
+    )
+    draft_profile: str | None = checks.field(
+        None, "The file from `specstream calibrate`, for the draft's process.", _text
+    )
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
