@@ -138,7 +138,7 @@ def test_imports_are_declared(targets, name):
 
 def test_pins_satisfy_the_project(targets):
     pins = {bazel_name(pin.name): str(pin.specifier).removeprefix("==") for pin in listed("requirements_lock.txt")}
-    advice = "Pin the requirements again, as docs/bazel.md says"
+    advice = "Pin the requirements again, as docs/contributing.md says"
     for requirement in requirements("dev") + listed("requirements.in"):
         version = pins.get(bazel_name(requirement.name))
         assert version and version in requirement.specifier, f"{advice}: {requirement}"

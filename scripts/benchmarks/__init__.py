@@ -1,1 +1,1 @@
-"""Measurements that docs/performance.md and docs/serving.md report."""
+"""Measurements that docs/performance.md reports, and a load test of the server."""

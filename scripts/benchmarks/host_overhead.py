@@ -1,4 +1,4 @@
-"""Measures what the host costs a round. See docs/checking.md.
+"""Measures what the host costs a round. See docs/performance.md.
 
 issue: the time to issue a round of Qwen3-32B's shape, against the time that its history needs to cross the link.
 python: the engine thread's share of a model's decoding rounds, with 4 requests and with 32.
