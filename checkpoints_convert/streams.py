@@ -1,4 +1,4 @@
-"""Trained speculative streams: one Orbax item under a manifest that knows the base model. See docs/streams.md."""
+"""Trained speculative streams: one Orbax item under a manifest that knows the base model. See docs/drafting.md."""
 
 import hashlib
 import json

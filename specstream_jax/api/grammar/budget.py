@@ -1,4 +1,4 @@
-"""The limits on the schemas of one request. docs/structured_output.md states them."""
+"""The limits on the schemas of one request. docs/limits.md states them."""
 
 import threading
 import time

@@ -80,7 +80,7 @@ def awq(tmp_path):
 )
 def test_figure_6(test_data, pair, pool, resident, offloading):
     ours = papers_machine(test_data, pair).memory
-    assert 0 < pool - ours.device_kv_bytes / GIB < 3  # docs/planning.md accounts for the gap
+    assert 0 < pool - ours.device_kv_bytes / GIB < 3  # ours is 90% of the card, less working space
     theirs = papers_machine(test_data, pair, device_kv_bytes=f"{pool}GiB", gpu_memory_utilization=0.95)
     assert theirs.memory.device_kv_bytes / GIB == pytest.approx(pool, abs=0.01)
     assert resident < theirs.first_offloading <= offloading
