@@ -41,8 +41,9 @@ class Work:
         failure = f"error {self.failure}" if self.failure else ""
         if not self.requests:
             return failure
-        prompt = sum(request.prompt_length for request in self.requests)
-        cached = sum(request.cached_tokens for request in self.requests)
+        first_choices = [request for request in self.requests if request.index == 0]  # as in `usage`
+        prompt = sum(request.prompt_length for request in first_choices)
+        cached = sum(request.cached_tokens for request in first_choices)
         output = sum(request.output_length for request in self.requests)
         parts = [f"prompt {prompt}", f"cached {cached}", f"output {output}"]
         if len(self.requests) > 1:

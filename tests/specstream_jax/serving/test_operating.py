@@ -171,7 +171,7 @@ def test_a_replica_tells_the_gateways_log_of_its_work(service, caplog):
 
     call(fronted(gateway), "/v1/completions", completion("abc", n=2))
     [line] = lines(caplog)
-    assert "200 in _ s: choices 2, prompt 6, cached 0, output 10," in line
+    assert "200 in _ s: choices 2, prompt 3, cached 0, output 10," in line
 
 
 def test_the_status_lines_show_a_long_prefill_and_are_silent_while_idle(service, monkeypatch):
