@@ -8,6 +8,7 @@ from specstream_jax.core.logits_processors import ConstraintError, LogitsProcess
 from specstream_jax.core.prompt_scores import PromptScores, Scores
 from specstream_jax.core.results import Delta, Result
 from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.core.trace import Recording
 
 
 class SampledToken(NamedTuple):
@@ -21,6 +22,10 @@ class Detokenizer(Protocol):
 
     stopped: bool
     stop_string: str | None  # the one that it stopped at
+
+    @property
+    def held_characters(self) -> int:
+        """Spelt, and not released."""
 
     def push(self, token: int, /) -> str:
         """The text that this token releases."""
@@ -56,13 +61,14 @@ class Request:
         self.cached_tokens = 0
         self.cached_known = False  # once a chunk of its prompt is computed, it has looked in every tier
         self.rounds = 0
+        self.recording: Recording | None = None
         self._text = text
         self._scores = None if params.prompt_logprobs is None else PromptScores(len(prompt))
         self._sampled: list[SampledToken] = []
         self._pieces: list[str] = []  # the text that each token released
         self._delivered = 0
         self._end_delivered = False
-        self._arrival = self._first_token = self._last_token = time.perf_counter()
+        self.arrival = self._first_token = self._last_token = time.perf_counter()
 
     @property
     def done(self) -> bool:
@@ -75,11 +81,11 @@ class Request:
     @property
     def first_token_seconds(self) -> float:
         """From its arrival, as is `total_seconds`."""
-        return self._first_token - self._arrival
+        return self._first_token - self.arrival
 
     @property
     def total_seconds(self) -> float:
-        return self._last_token - self._arrival
+        return self._last_token - self.arrival
 
     @property
     def unscored(self) -> range:
@@ -90,6 +96,10 @@ class Request:
     def reusable_tokens(self) -> int:
         """The most whose KV may come from the prefix cache, which holds no logits."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def record_rounds(self) -> None:
+        """Before it runs. Its result will have a trace."""
+        self.recording = Recording()
 
     def add_scores(self, positions: range, scores: Scores) -> None:
         assert self._scores
@@ -117,7 +127,8 @@ class Request:
         self._end_delivered = self.finish_reason is not None
         text, token_ids, logprobs, top_logprobs = self._output(start)
         scores = (None, None) if start else self._prompt_scores()
-        return Delta(text, token_ids, self.finish_reason, logprobs, top_logprobs, *scores, self.stop_reason)
+        counts = (self.prompt_length, self.cached_tokens, self.output_length) if self.finish_reason else (None,) * 3
+        return Delta(text, token_ids, self.finish_reason, logprobs, top_logprobs, *scores, self.stop_reason, *counts)
 
     def result(self) -> Result:
         assert self.finish_reason is not None and self.params.seed is not None
@@ -139,6 +150,7 @@ class Request:
             prompt_top_logprobs=prompt_top_logprobs,
             stop_reason=self.stop_reason,
             index=self.index,
+            trace=self.recording.trace(text, token_ids) if self.recording else None,
         )
 
     def _append(self, sampled: SampledToken) -> None:
@@ -164,6 +176,8 @@ class Request:
         self.tokens.append(sampled.token)
         self._sampled.append(sampled)
         self._pieces.append(piece)
+        if self.recording:
+            self.recording.add_token(len(piece), self._text.held_characters if self._text else 0)
         if stopped:
             self.finish_reason = "stop"
         elif full:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specstream_jax.core.sizes import format_bytes
+from specstream_jax.core.trace import Trace
 
 _SHOWN = 4  # items of a long list in a repr
 
@@ -25,6 +26,7 @@ class Result:
     prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
     stop_reason: str | int | None = None  # the stop string, or the one of stop_token_ids, that ended it
     index: int = 0  # among the `n` results of its prompt
+    trace: Trace | None = None  # each round, if the call had trace=True
 
     def __repr__(self) -> str:
         values = vars(self) | {"index": self.index or None}
@@ -33,6 +35,10 @@ class Result:
 
     def __str__(self) -> str:
         return f"{self.text or _short(self.token_ids)}\n[{summary(self)}; seed {self.seed}]"
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks, which show the repr where this gives None."""
+        return self.trace._repr_html_() if self.trace else None
 
 
 def summary(result: Result) -> str:
@@ -64,6 +70,9 @@ class Delta:
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[list[tuple[int, float]] | None] | None = None
     stop_reason: str | int | None = None
+    prompt_tokens: int | None = None  # only the last has the counts
+    cached_tokens: int | None = None  # of the prompt, whose KV was reused
+    output_tokens: int | None = None  # of all the deltas
 
 
 @dataclass(frozen=True)

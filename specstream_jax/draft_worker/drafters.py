@@ -19,6 +19,7 @@ _POLL_SECONDS = 1e-3
 class SerialDrafter(Drafter):
     """Asks for each round's drafts and waits for them. Its subclasses also have the worker draft ahead."""
 
+    name = "model"
     sits_out = False  # the worker learns of tokens as it is asked for drafts
 
     def __init__(self, link: DraftLink, stop_worker: Callable[[], None] | None = None) -> None:

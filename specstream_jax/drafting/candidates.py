@@ -14,12 +14,14 @@ class Candidate:
     parent: "Candidate | None" = None
     chance: float = 1.0  # that it is accepted if its parent is
     children: dict[int, "Candidate"] = field(default_factory=dict)
+    seeded: bool = False  # by `add_chain`, before any second opinion
 
     def add_chain(self, links: Iterable[tuple[int, float]]) -> None:
         node = self
         for token, chance in links:
             node = node._child(token)
             node.chance = chance
+            node.seeded = True
 
     def add_children(self, chances: Mapping[int, float]) -> None:
         """Mixes a second opinion into any that there is. The surer the first one was, the more weight it keeps."""

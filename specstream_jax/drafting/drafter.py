@@ -23,6 +23,7 @@ class SelfDrafted(NamedTuple):
 class Drafter:
     """Sees the whole round, and can change only its speed. This base class is plain decoding: it proposes nothing."""
 
+    name = "drafter"  # in a trace
     sits_out = True  # a round of width 1 asks it for no proposals, and may start before the last one is observed
 
     def open(self, request: Request) -> None:
@@ -42,6 +43,10 @@ class Drafter:
     def propose(self, requests: Sequence[Request], widths: Sequence[int]) -> list[Proposal]:
         """For each request, a tree with the likeliest nodes first, no larger than its width unless the pass prunes."""
         return [Proposal.chain(request.tokens[-1:]) for request in requests]
+
+    def sources(self, request: Request, proposal: Proposal) -> list[str]:
+        """Who made each draft of a proposal that `propose` has just returned. Asked only for a trace."""
+        return [self.name] * (len(proposal.tokens) - 1)
 
     @property
     def needs_the_device(self) -> bool:

@@ -38,6 +38,7 @@ class ModelDrafter(Proposer):
 
     def __init__(self, model: Scorer, prompt_ratio: float, shape: str, suffixes: SuffixDrafter | None = None) -> None:
         """`shape` is the option `proposal_shape`."""
+        self.name = "mtp" if model.executor.shape.model.is_mtp_head else "model"
         self.branching = shape != "chain"
         self._always_chains = shape == "chain" and not suffixes
         self._may_chain = shape != "tree" and model.executor.shape.program_set.runs_ahead
@@ -89,6 +90,16 @@ class ModelDrafter(Proposer):
             proposals.append(as_proposal([growth.start.token], growth.root.best(growth.width, branching)))
         return proposals
 
+    def sources(self, request: Request, proposal: Proposal) -> list[str]:
+        is_own_chain = proposal.sampled is not None
+        if is_own_chain or len(proposal.tokens) == 1:
+            return super().sources(request, proposal)
+        growth = self._latest[request]
+        nodes = [growth.root]
+        for token, parent in zip(proposal.tokens[1:], proposal.parents[1:], strict=True):
+            nodes.append(nodes[parent].children[token])
+        return [self._source(growth, node) for node in nodes[1:]]
+
     def observe(self, batch: Batch, result: RoundResult) -> None:
         self._model.executor.resolve(result.deferred)
         trial = self._trial
@@ -134,6 +145,14 @@ class ModelDrafter(Proposer):
             drafts |= executor.chain(entries, counts)
         chains = (Proposal.chain(request.tokens[-1:] + drafts.get(request, [])) for request in requests)
         return [chain._replace(sampled=executor.chained) for chain in chains]
+
+    def _source(self, growth: _Growth, node: Candidate) -> str:
+        """The model shares the credit for a copied token only if that was its first choice."""
+        assert node.parent
+        if not node.seeded:
+            return self.name
+        first_choice = next(iter(growth.scored.get(node.parent, ())), None)
+        return f"{SuffixDrafter.name}+{self.name}" if first_choice == node.path[-1] else SuffixDrafter.name
 
     def _asks(self, growth: _Growth) -> bool:
         """A model that needs a pass for each token of a long copy is not asked about it."""

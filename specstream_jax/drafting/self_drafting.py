@@ -25,6 +25,8 @@ _log = logging.getLogger("specstream")
 class SelfDrafter(Drafter):
     """The inner passes are speculative too, fed by `inner`, which also serves the rounds that are not self-drafted."""
 
+    name = "self"
+
     def __init__(self, target: Executor, inner: Proposer, least_width: int, insists: bool) -> None:
         """It drafts for rounds of `least_width` or more. Unless it `insists`, only where the link is the limit."""
         self._target = target
@@ -82,6 +84,9 @@ class SelfDrafter(Drafter):
             trees[request] = Proposal.chain(request.tokens[-1:] + self._drafts[request][:count])
         self._meanwhile = self._for_the_resting(width_of) or self._past_the_proposals(wanted)
         return [trees[request] for request in requests]
+
+    def sources(self, request: Request, proposal: Proposal) -> list[str]:
+        return super().sources(request, proposal) if request in self._able else self._inner.sources(request, proposal)
 
     @property
     def needs_the_device(self) -> bool:

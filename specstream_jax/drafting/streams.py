@@ -25,6 +25,8 @@ class _Streams(NamedTuple):
 class StreamDrafter(Drafter):
     """Runs no pass and keeps no KV. It proposes `surplus` times the width, since the target's pass prunes."""
 
+    name = "streams"
+
     def __init__(self, target: Executor, surplus: float) -> None:
         self._target = target
         # The lower layers never have more rows than the top ones.

@@ -71,6 +71,8 @@ def _search(text: str, whole: str, limit: int, longest: int) -> Match:
 class SuffixDrafter(Proposer):
     """Needs no model and no KV. It learns from the output how far a match of each length can be trusted."""
 
+    name = "suffix"
+
     def __init__(self) -> None:
         self._texts: dict[Request, Text] = {}
         self.forget()

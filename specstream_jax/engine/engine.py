@@ -16,6 +16,7 @@ from specstream_jax.core.request import Request
 from specstream_jax.core.results import Stats
 from specstream_jax.drafting import Drafter
 from specstream_jax.drafting.width import Load, Measurement, WidthController
+from specstream_jax.engine.recorder import Opened, Recorder
 from specstream_jax.engine.restoring import Restoring
 from specstream_jax.engine.runtime import explaining_memory
 from specstream_jax.engine.scheduler import Scheduler
@@ -36,6 +37,7 @@ class _Round(NamedTuple):
     draft_seconds: float | None
     typical: bool  # of its width. It is not if only some of its requests could draft for themselves
     pending: Pending
+    recorded: Opened | None  # if a request of it has a trace
 
 
 class Engine:
@@ -64,6 +66,7 @@ class Engine:
         self.disk = disk
         self._drain = Drain([each.tier.backlog for each in (executor, *drafter.executors) if each.tier])
         self._restoring = Restoring(executor.tier, scheduler, drafter, self._open_draft) if executor.tier else None
+        self._recorder = Recorder(executor)
         self.reset_stats()
 
     @property
@@ -185,6 +188,8 @@ class Engine:
         with TraceAnnotation("commit"):
             self._counters.note_memory(self.drafter)
             taken = self.scheduler.update(batch, result)
+            if current.recorded:
+                self._recorder.record(current.recorded, batch, result, taken)
             self._observe(batch, result)
             self._counters.record(batch, current.proposals, taken)
             self._counters.note_memory(self.drafter)
@@ -199,6 +204,7 @@ class Engine:
     def _start(self, ahead: bool = False) -> _Round | None:
         """Issues a round, if one can run. One that is `ahead` of the last one's result can only be of width 1."""
         clock = self.executor.clock
+        self._recorder.begin()
         with TraceAnnotation("schedule"):
             load, batch = self._schedule(ahead)
         if not batch.entries:
@@ -209,12 +215,13 @@ class Engine:
             draft_seconds = clock.since(mark)
             typical = not load.copied or self._all_covered(batch)
             meanwhile = bool(proposals and batch.decoding) and self.drafter.needs_the_device
+            drafts = self._recorder.drafts(batch, proposals, self.drafter)
         with TraceAnnotation("verify" if batch.decoding else "prefill"):
             pending = self.executor.submit(batch._replace(drafts_meanwhile=meanwhile), proposals)
             if proposals and batch.decoding:
                 self.drafter.while_verifying(pending)
             pending.issue()
-        return _Round(load, batch, proposals, draft_seconds, typical, pending)
+        return _Round(load, batch, proposals, draft_seconds, typical, pending, self._recorder.issued(batch, drafts))
 
     def _may_run_ahead(self, current: _Round) -> bool:
         """Without drafts, the lengths after a round are known. A logits processor would need the tokens too."""
