@@ -8,7 +8,7 @@ from typing import Any
 from launch.vllm.rules import NoEffect, Outcome
 from specstream_jax.core import checks
 from specstream_jax.core.options import MAX_WIDTH, QUANTISATIONS
-from specstream_jax.serving.options import NEUTRAL_SAMPLING
+from specstream_jax.core.sampling_params import NEUTRAL_SAMPLING
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|\d+", re.IGNORECASE)
 _STORED_FORMATS = ("awq", "gptq", "auto_awq", "auto_gptq", "auto_round", "compressed_tensors", "moe_wna16", "gguf")

@@ -15,15 +15,13 @@ from specstream_jax.api.grammar import Grammar, Grammars, needs_grammar
 from specstream_jax.core import checks
 from specstream_jax.core.logits_processors import logits_processors_for
 from specstream_jax.core.request import Request
-from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.core.sampling_params import NEUTRAL_SAMPLING, SamplingParams
 from specstream_jax.text import ChatPrompt, ChatTemplate, Speller, Stops, TextStream, Tokenizer
 from specstream_jax.text.continuing import with_turn
 from specstream_jax.text.reply import END_THINK, THINK, Thinking
 from specstream_jax.text.tools import ToolRule
 
 MAX_UNTRUNCATED_TOKENS = 2**20  # a text is tokenised whole before it is cut
-
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class RequestMaker:
@@ -43,7 +41,7 @@ class RequestMaker:
         self._config = checkpoint.config
         self._longest_request = longest_request
         self.max_model_len = min(max_context, longest_request)
-        self._defaults = _NEUTRAL | dict(checkpoint.sampling_defaults)
+        self._defaults = NEUTRAL_SAMPLING | dict(checkpoint.sampling_defaults)
         ends = {tokenizer and tokenizer.eos_token_id, template and template.end_of_turn_id} - {None}
         self._stop_tokens: frozenset[int] = checkpoint.stop_token_ids | ends  # type: ignore[assignment]
         self._stop_strings = checkpoint.stop_strings

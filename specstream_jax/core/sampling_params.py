@@ -20,6 +20,9 @@ MAX_STOP_CHARACTERS = 4096
 MAX_SALT_CHARACTERS = 4096
 _MAX_ID = 2**31 - 1  # larger keys can be chosen to collide in a dict
 
+# The fields for which a model's generation_config.json has defaults, with the values that change nothing.
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
 
 def _field(description: str, check: Callable[[str, Any], Any], default: Any = None) -> Any:
     return checks.field(default, description, check)

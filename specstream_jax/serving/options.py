@@ -8,11 +8,8 @@ from functools import partial
 from typing import Any
 
 from specstream_jax.core import checks
-from specstream_jax.core.sampling_params import SamplingParams
+from specstream_jax.core.sampling_params import NEUTRAL_SAMPLING, SamplingParams
 from specstream_jax.core.sizes import parse_bytes
-
-# The fields for which a model's generation_config.json has defaults, with the values that change nothing.
-NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*?#@]+")
 _USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
