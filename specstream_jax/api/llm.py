@@ -54,16 +54,24 @@ class LLM:
 
     @_takes_sampling
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, **sampling: Any
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        trace: bool = False,
+        **sampling: Any,
     ) -> list[Result]:
-        """Continues each prompt, text or token ids, and returns the results in the same order, `n` for each."""
+        """Continues each prompt, text or token ids, and returns the results in the same order, `n` for each.
+
+        With `trace`, each result's `trace` has its rounds, and a notebook shows who drafted each token.
+        """
         sampling_params = with_sampling(sampling_params, sampling, LLM.generate)
         maker = self._llm_engine.requests
 
         def make(prompt: Prompt, params: SamplingParams | None) -> list[Request]:
             return maker.make_choices(maker.encode(prompt, truncated=_truncates(params)), params)
 
-        return self._run(_as_batch(prompts, numbers.Number), sampling_params, make)
+        return self._run(_as_batch(prompts, numbers.Number), sampling_params, make, trace=trace)
 
     @_takes_sampling
     def chat(
@@ -77,6 +85,7 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
+        trace: bool = False,
         conversations: Conversation | Sequence[Conversation] | None = None,
         **sampling: Any,
     ) -> list[Result]:
@@ -85,6 +94,7 @@ class LLM:
         A `tool_choice` of "required", or one that names a function as in OpenAI's API, makes the answer a call.
         `reasoning_effort` takes OpenAI's values, from "none" to "max".
         With `continue_final_message`, the output goes on with the last message's text.
+        With `trace`, each result's `trace` has its rounds, and a notebook shows who drafted each token.
         `conversations` is another name for `messages`.
         """
         sampling_params = with_sampling(sampling_params, sampling, LLM.chat)
@@ -99,7 +109,9 @@ class LLM:
             prompt = maker.encode_chat(conversation, tools, variables, truncated=_truncates(params))
             return maker.make_choices(prompt, params, rule)
 
-        return self._run(_as_batch(conversations if messages is None else messages, Mapping), sampling_params, make)
+        return self._run(
+            _as_batch(conversations if messages is None else messages, Mapping), sampling_params, make, trace=trace
+        )
 
     @_takes_sampling
     def stream(
@@ -212,7 +224,9 @@ class LLM:
         params: Params,
         make: Callable[[Any, SamplingParams | None], list[Request]],
         result_of: Callable[[Request], Any] = Request.result,
+        trace: bool = False,
     ) -> list[Any]:
+        checks.boolean("trace", trace)
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"There are {len(each)} SamplingParams for {len(prompts)} prompts. Give one, or one each.")
@@ -224,6 +238,9 @@ class LLM:
                 if len(prompts) == 1:
                     raise
                 raise ValueError(f"Prompt {index}: {error}") from None
+        if trace:
+            for request in requests:
+                request.record_rounds()
         with contextlib.closing(self._llm_engine.run(requests)) as ended:
             failed = [request for request in ended if request.error]
         results: list[Any] = [None if request.error else result_of(request) for request in requests]

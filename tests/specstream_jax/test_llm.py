@@ -69,6 +69,12 @@ def test_sampling_fields_are_keywords_that_replace_those_of_the_params(llm):
     assert [(len(result.token_ids), result.seed) for result in results] == [(5, 7), (3, 7)]
 
 
+def test_only_a_call_that_asks_gets_a_trace(llm):
+    assert llm.generate("a", SHORT)[0].trace is None
+    for [result] in (llm.generate("a", SHORT, trace=True), llm.chat(HELLO, SHORT, trace=True)):
+        assert result.trace is not None
+
+
 def test_the_tokenizer_gives_the_ids_that_generate_reads_and_the_text_that_it_returns(llm):
     tokenizer = llm.tokenizer
     text = "<|im_start|>Hi!"
