@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from specstream_jax.api.grammar import bare_strings
 from specstream_jax.api.grammar.budget import Budget
 from specstream_jax.api.grammar.schemas import DEFINITIONS, Schema, SchemaError
-from specstream_jax.text.calls.bare_values import Typing
+from specstream_jax.text.calls.bare_values import BARE_NAME, Typing
 from specstream_jax.text.calls.interface import literal
 from specstream_jax.text.references import Located
 
-_KEY = "[^>\n]{1,1024}"
 _OF_WHOLE_OBJECT = ("patternProperties", "minProperties", "maxProperties", "const", "enum")
 _REFERENCE = re.compile(rf'"\$ref": "{re.escape(DEFINITIONS)}(\w+)"')
 _MOST_ALTERNATIVES = 20_000
@@ -58,7 +57,7 @@ class Parameters:
         for key in keys:
             schemas = [rule.get("properties", {}).get(key, rule.get("additionalProperties", True)) for rule in rules]
             opening = self._layout.before_key + key + self._layout.after_key
-            value = self._value(schemas, opening) if re.fullmatch(_KEY, key) else None
+            value = self._value(schemas, opening) if re.fullmatch(BARE_NAME, key) else None
             if value:
                 items.append(f"({literal(opening)} {value}){'' if key in required else '?'}")
             elif key in required:

@@ -13,6 +13,7 @@ PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5'
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _FIRST_CHARACTERS = {"number": "-0123456789", "array": "[", "object": "{"}
 _LONGEST_WORD = len("false")
+BARE_NAME = "[^>\n]{1,1024}"  # of a function or a parameter: the grammar allows only what the reader reads
 _DEEPEST = 64  # of references and unions within one another
 
 

@@ -6,7 +6,7 @@ It only looks like XML: nothing is escaped.
 import re
 from collections.abc import Iterator
 
-from specstream_jax.text.calls.bare_values import BareValue, Typing
+from specstream_jax.text.calls.bare_values import BARE_NAME, BareValue, Typing
 from specstream_jax.text.calls.hermes import CALL, END_CALL
 from specstream_jax.text.calls.interface import (
     ArgumentRules,
@@ -25,10 +25,9 @@ _END_FUNCTION = "</function>"
 _PARAMETER = "<parameter="
 _END_PARAMETER = "</parameter>"
 
-_NAME = "[^>\n]{1,1024}"
-_TAG = re.compile(rf"\s*(?:({_FUNCTION}|{_PARAMETER})({_NAME})>|{_END_FUNCTION})")
+_TAG = re.compile(rf"\s*(?:({_FUNCTION}|{_PARAMETER})({BARE_NAME})>|{_END_FUNCTION})")
 _UNFINISHED_TAG = re.compile(
-    f"{beginnings(_FUNCTION, _PARAMETER, _END_FUNCTION)}?|({_FUNCTION}|{_PARAMETER})({_NAME})?"
+    f"{beginnings(_FUNCTION, _PARAMETER, _END_FUNCTION)}?|({_FUNCTION}|{_PARAMETER})({BARE_NAME})?"
 )
 # A value may hold its end tag, so that counts only before another tag.
 _END = rf"{_END_PARAMETER}\s{{0,32}}"
@@ -103,7 +102,7 @@ class _Reader:
 
 
 def _grammar(name: str, arguments: ArgumentRules) -> str:
-    if not re.fullmatch(_NAME, name):
+    if not re.fullmatch(BARE_NAME, name):
         raise ValueError(f"tools has a function named {name[:80]!r}, which this model cannot write. Rename it.")
     heading = f"{_FUNCTION}{name}>"
     parameters = arguments.as_parameters(heading, _PARAMETER, ">\n", f"\n{_END_PARAMETER}\n")
