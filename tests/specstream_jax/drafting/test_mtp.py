@@ -154,9 +154,10 @@ def test_self_drafting_gives_the_head_the_states_of_its_inner_passes(configure):
 def test_a_head_that_is_right_is_accepted_in_full(configure, counter, drafter):
     llm, _ = configure(counter, drafter, 4)
     prompts = [random_prompt(70), [5], random_prompt(70)[:50]]
-    for prompt, result in zip(prompts, llm.generate(prompts, GREEDY), strict=True):
+    for prompt, result in zip(prompts, llm.generate(prompts, GREEDY, trace=True), strict=True):
         assert result.token_ids == [following(token) for token in prompt[-1:] + result.token_ids[:-1]]
         assert result.rounds == 8
+        assert [source.removeprefix("suffix+") for source in result.trace.sources].count("mtp") == 24
 
 
 @pytest.mark.slow
