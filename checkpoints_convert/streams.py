@@ -21,6 +21,7 @@ from checkpoints_convert.staging import staged
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "streams.json"
+TRAINING_FILE = "training.json"
 _ITEM = "weights"
 _REMEDY = "Copy the folder again, or train the streams again."
 _SAMPLES = 1024  # of each tensor, for a fingerprint
@@ -29,8 +30,14 @@ Tensors = Mapping[str, np.ndarray]
 
 
 def write_streams(
-    output: Path, streams: Streams, tensors: Tensors, base_fingerprints: Mapping[str, str], base_name: str
+    output: Path,
+    streams: Streams,
+    tensors: Tensors,
+    base_fingerprints: Mapping[str, str],
+    base_name: str,
+    training: Mapping[str, object] | None = None,
 ) -> None:
+    """The record of their `training` is for people. Streams open without one."""
     manifest = {
         "format_version": FORMAT_VERSION,
         "streams": {name: size for name, size in asdict(streams).items() if size},
@@ -40,6 +47,8 @@ def write_streams(
     with staged(output) as folder:
         manifest["files"] = orbax_items.write(folder / _ITEM, tensors)
         (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1) + "\n")
+        if training:
+            (folder / TRAINING_FILE).write_text(json.dumps(training, indent=1) + "\n")
 
 
 def read_streams_config(folder: str | os.PathLike[str]) -> Streams:

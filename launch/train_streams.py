@@ -8,13 +8,11 @@ from launch import console, flag_sets
 from specstream_jax.core.options import Options
 from specstream_jax.files.requests import RequestFile
 from specstream_jax.training.columns import Columns
-from specstream_jax.training.options import TrainingOptions
-
-_MODEL_FLAGS = ("model", "revision", "tokenizer", "chat_template", "dtype", "max_context", "rope_scaling")
+from specstream_jax.training.options import MODEL_OPTIONS, TrainingOptions
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flag_sets.define_fields(values, Options, only=[*_MODEL_FLAGS, "gpu_memory_utilization"])
+    flag_sets.define_fields(values, Options, only=MODEL_OPTIONS)
     flag_sets.define_fields(values, TrainingOptions)
     flag_sets.define(values, "input", None, "JSON Lines or CSV of prompts, with or without their completions.")
     flag_sets.define(values, "prompt_columns", None, "Those of --input that make the prompt, as in context,question.")
@@ -32,7 +30,7 @@ def run(values: flags.FlagValues) -> None:
         values.input, template_kwargs=flag_sets.template_kwargs(values), prompts_are_messages=values.chat
     )
     columns = Columns(values.prompt_columns.split(",") if values.prompt_columns else (), values.completion_column)
-    from specstream_jax.training.trainer import train_streams
+    from specstream_jax.training.trainer import train
 
-    parameters = train_streams(options, training, pairs, Path(values.output).expanduser().resolve(), columns)
-    console.say(f"Wrote {parameters:,} parameters. To draft with them: --speculative_streams={values.output}")
+    trained = train(options, training, pairs, Path(values.output).expanduser().resolve(), columns)
+    console.say(f"Wrote {trained.parameters:,} parameters. To draft with them: --speculative_streams={values.output}")

@@ -6,6 +6,17 @@ from functools import partial
 from specstream_jax.core import checks
 
 MODES = ("lossless", "finetune")
+# Those of an engine's options that training takes.
+MODEL_OPTIONS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "chat_template",
+    "dtype",
+    "max_context",
+    "rope_scaling",
+    "gpu_memory_utilization",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

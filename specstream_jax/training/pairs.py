@@ -26,11 +26,21 @@ class Pair(NamedTuple):
 
 
 def read_pairs(
-    file: RequestFile, maker: RequestMaker, own_completions: bool = False, columns: Columns | None = None
+    file: RequestFile,
+    maker: RequestMaker,
+    own_completions: bool = False,
+    columns: Columns | None = None,
+    given: Sequence[Any] | None = None,
 ) -> list[Pair]:
-    """A bad line stops it, since training would take long and then be of less use."""
+    """A bad line stops it, since training would take long and then be of less use.
+
+    Records that are `given` take the place of the file's lines.
+    """
     columns = columns or Columns()
-    records, is_csv = json_or_csv_records(file.path, columns.is_header, NO_HEADER)
+    if given is None:
+        records, is_csv = json_or_csv_records(file.path, columns.is_header, NO_HEADER)
+    else:
+        records, is_csv = enumerate(given), False
     roles: dict[tuple[str, ...], Roles] = {}
     pairs = []
     for number, record in records:
@@ -42,9 +52,11 @@ def read_pairs(
                 record = roles[names].apply(record)
             pairs.append(_pair(file, number, record, maker, own_completions))
         except ValueError as error:
-            raise ValueError(f"{file.path}, line {number}: {error}") from None
+            place = f", line {number}" if given is None else f"[{number}]"
+            raise ValueError(f"{file.path}{place}: {error}") from None
     if not pairs:
-        raise ValueError(f"{file.path} holds no pairs. Give JSON Lines, or CSV with a header line.")
+        remedy = "Give JSON Lines, or CSV with a header line." if given is None else "Give some prompts."
+        raise ValueError(f"{file.path} holds no pairs. {remedy}")
     for each in dict.fromkeys(roles.values()):
         if not {*each.prompt, each.completion, *each.left_out} <= {"prompt", "completion", None}:
             _log.info("Reading %s.", each.describe())

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,6 +33,7 @@ from specstream_jax.training.columns import Columns
 from specstream_jax.training.forward import read_frozen
 from specstream_jax.training.learner import Learner, State
 from specstream_jax.training.options import TrainingOptions
+from specstream_jax.training.outcome import TrainedStreams, chance_of
 from specstream_jax.training.pairs import LONGEST_PAIR, Pair, hold_out, read_pairs
 from specstream_jax.training.workspace import Progress, Workspace, began_with
 
@@ -44,10 +46,15 @@ _PAIRS = "the pairs' checksum"
 _log = logging.getLogger("specstream")
 
 
-def train_streams(
-    options: Options, training: TrainingOptions, file: RequestFile, output: Path, columns: Columns | None = None
-) -> int:
-    """Returns the number of parameters that were learned."""
+def train(
+    options: Options,
+    training: TrainingOptions,
+    file: RequestFile,
+    output: Path,
+    columns: Columns | None = None,
+    records: Sequence[Any] | None = None,
+) -> TrainedStreams:
+    """Any `records` take the place of the file's lines."""
     check_stageable(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"{output} exists. Choose another output, or delete it.")
@@ -65,10 +72,10 @@ def train_streams(
     config = dataclasses.replace(base.config, streams=_streams(base.config, training))
     context = options.max_context or config.context_length
     maker = RequestMaker(base, tokenizer, template, context, context)
-    pairs = read_pairs(file, maker, training.own_completions, columns)
+    pairs = read_pairs(file, maker, training.own_completions, columns, records)
     if began_with(output, _PAIRS) == _digest(pairs[1:]):  # Release 0.1.0 took a first line in doubt for a header.
         as_begun = dataclasses.replace(columns or Columns(), first_line_is_header=True)
-        pairs = read_pairs(file, maker, training.own_completions, as_begun)
+        pairs = read_pairs(file, maker, training.own_completions, as_begun, records)
     if training.mode == "lossless" and any(pair.completion for pair in pairs):
         _log.info("Lossless streams guess what the model says. If that is unlike the file, add --own_completions.")
     base_fingerprints = fingerprints(base)
@@ -84,12 +91,28 @@ def train_streams(
         if config.schemes:
             _log.info("Training holds the quantised weights in %s, so it needs the plain model's memory.", model.dtype)
         with runtime.explaining_memory("batch_tokens or dtype: each device holds the whole model"):
-            learned = jax.device_get(_learn(model, devices, base, pairs, training, workspace).learned)
+            state, progress = _learn(model, devices, base, pairs, training, workspace)
+            learned = jax.device_get(state.learned)
         assert config.streams
         name = Path(options.model).resolve().name if Path(options.model).is_dir() else options.model
-        write_streams(output, config.streams, learned, base_fingerprints, name)
+        settings: dict[str, Any] = {"model": name, "revision": options.revision, "rope_scaling": options.rope_scaling}
+        settings |= {"dtype": model.dtype, "chat": file.prompts_are_messages, "pairs": len(pairs)}
+        settings |= {**progress.settings, "steps": progress.steps, "stream_layers": config.streams.layers}
+        settings["batch_tokens"] = _batch_tokens(training, devices)
+        kept, held = ([pair.completion for pair in part] for part in hold_out(pairs))
+        parameters = sum(tensor.size for tensor in learned.values())
+        chance = chance_of(kept, held or kept)
+        trained = TrainedStreams(output, parameters, settings, progress.losses, progress.accuracy, chance)
+        write_streams(output, config.streams, learned, base_fingerprints, name, trained.record())
         workspace.remove()
-    return sum(tensor.size for tensor in learned.values())
+    if trained.learned_nothing:
+        _log.warning(
+            "The streams learned nothing: the first is right %.0f%% of the time, and a blind guess %.0f%%. They will "
+            "not speed up decoding. Train for more steps, on more prompts, or with another learning_rate.",
+            100 * trained.accuracy[-1]["streams"][0],
+            100 * trained.chance,
+        )
+    return trained
 
 
 def _streams(config: ModelConfig, training: TrainingOptions) -> Streams:
@@ -97,6 +120,10 @@ def _streams(config: ModelConfig, training: TrainingOptions) -> Streams:
     if layers >= config.layers:
         raise ValueError(f"stream_layers={layers} leaves none of the model's {config.layers} layers below. Lower it.")
     return Streams(training.streams, layers, STREAM_RANK, EXIT_RANK, MAIN_RANK * (training.mode == "finetune"))
+
+
+def _batch_tokens(training: TrainingOptions, devices: Devices) -> int:
+    return training.batch_tokens or _BATCH_TOKENS[devices.platform] * devices.count
 
 
 def _digest(value: object) -> str:
@@ -128,15 +155,16 @@ def _learn(
     pairs: Sequence[Pair],
     training: TrainingOptions,
     workspace: Workspace,
-) -> State:
+) -> tuple[State, Progress]:
     (kept, held), shape = hold_out(pairs), fit_shape(pairs, training.streams)
-    tokens = training.batch_tokens or _BATCH_TOKENS[devices.platform] * devices.count
-    packs = devices.count * math.ceil(tokens / shape.rows / devices.count)
+    packs = devices.count * math.ceil(_batch_tokens(training, devices) / shape.rows / devices.count)
     sites = sum(len(pair.completion) for pair in kept)
     steps = training.steps or max(_FEWEST_STEPS, math.ceil(_EPOCHS * sites / (packs * shape.sites)))
     # The size of a step may change, as it must after memory has run out. Their number may not.
     settings = dataclasses.asdict(dataclasses.replace(training, batch_tokens=None))
-    (done, steps, _), leaves = workspace.saved(settings) or (Progress(0, steps, settings), [])
+    begun, leaves = workspace.saved(settings) or (Progress(0, steps, settings), [])
+    done, steps, evaluations = begun.done, begun.steps, list(begun.accuracy)
+    losses = list(begun.losses) or [None] * done
     _log.info("Learning from %d pairs for %d steps, on %d %s.", len(kept), steps, devices.count, devices.platform)
 
     def endless() -> Iterator[Pack]:
@@ -148,6 +176,15 @@ def _learn(
         state = devices.upload(jax.tree.unflatten(jax.tree.structure(state), leaves))
         _log.info("Resuming after step %d.", done)
     sampler, saved_at = VocabularySampler(kept, model.config.vocab_size, packs * shape.sites), time.monotonic()
+
+    def progress() -> Progress:
+        return Progress(done, steps, settings, losses, evaluations)
+
+    def evaluate() -> str:
+        following, *streams, early = learner.accuracy(state, batches(held or kept, shape, packs)).tolist()
+        evaluations.append({"step": done, "next_token": following, "streams": streams, "early_exit": early})
+        return _describe([following, *streams, early], bool(held))
+
     try:
         for batch in itertools.islice(endless(), done, steps):
             with deferring_interrupt():
@@ -155,20 +192,22 @@ def _learn(
                 state, loss = learner.step(state, done, batch, sample)
                 if not math.isfinite(loss):
                     raise ValueError(f"The loss is {loss} at step {done + 1}. Lower learning_rate.")
+                losses.append(loss)
                 done += 1
             report_progress("Training", done, steps, "step")
             if done % math.ceil(steps / _REPORTS) == 0 or done == steps:
-                accuracy = learner.accuracy(state, batches(held or kept, shape, packs))
-                _log.info("Step %d, loss %.3f. %s", done, loss, _describe(accuracy.tolist(), bool(held)))
+                _log.info("Step %d, loss %.3f. %s", done, loss, evaluate())
             if time.monotonic() - saved_at > SAVE_SECONDS or done == steps:
-                workspace.save(Progress(done, steps, settings), state)
+                workspace.save(progress(), state)
                 saved_at = time.monotonic()
     except KeyboardInterrupt:
         if not any(leaf.is_deleted() for leaf in jax.tree.leaves(state)):  # a second Ctrl-C cuts a step short
-            workspace.save(Progress(done, steps, settings), state)
+            workspace.save(progress(), state)
             _log.info("Saved step %d. The same command goes on from there.", done)
         raise
-    return state
+    if not evaluations or evaluations[-1]["step"] != steps:  # it was interrupted after its last step
+        _log.info("%s", evaluate())
+    return state, progress()
 
 
 def _describe(accuracy: list[float], held_out: bool) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,9 @@ class Progress(NamedTuple):
     done: int
     steps: int
     settings: Mapping[str, Any]
+    # As in `TrainedStreams`. Release 0.1.0 saved neither.
+    losses: Sequence[float | None] = ()
+    accuracy: Sequence[Mapping[str, Any]] = ()
 
 
 def began_with(output: Path, name: str) -> Any:

@@ -304,4 +304,9 @@ def test_the_command_learns_the_models_own_completions_and_resumes(tmp_path, cap
     assert not any(name.startswith("main") for name in whole) and all(np.any(tensor) for tensor in whole.values())
     losses = [float(line.split()[3][:-1]) for line in log.splitlines() if line.startswith("Step ")]
     assert losses[-1] < losses[0]
+    resumed, whole = (json.loads((tmp_path / name / "training.json").read_text()) for name in ("resumed", "whole"))
+    assert (
+        resumed == whole and len(whole["losses"]) == whole["settings"]["steps"] == whole["accuracy"][-1]["step"] == 12
+    )
+    assert whole["losses"][-1] == pytest.approx(losses[-1], abs=1e-3)
     assert run([*command, f"--output={tmp_path / 'whole'}"]) == 2
