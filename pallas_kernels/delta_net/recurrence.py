@@ -65,7 +65,7 @@ class Recurrence:
 
         taps = [*(_take(table, column) for column in parts.taps.T), table[: self.num_tokens]]
         convolved = sum(weight * tap.view(self.sizes.dtype) for weight, tap in zip(convolution, taps, strict=True))
-        tokens = Tokens(*self._heads(jax.nn.silu(convolved)), jnp.maximum(log_decay, _LEAST_LOG_DECAY), beta)
+        tokens = tokens_of(self.sizes, convolved, log_decay, beta)
 
         if runs:
             slots = jnp.where(lines.writes, lines.slot, -1)
@@ -82,14 +82,6 @@ class Recurrence:
         )
         real = jnp.arange(self.num_tokens) < lines.size.sum()
         return jnp.where(real[:, None, None], outputs, 0.0), memory
-
-    def _heads(self, convolved: Mixed) -> tuple[Array, Array, Array]:
-        sizes = self.sizes
-        key_channels = sizes.key_heads * sizes.key_dim
-        both = convolved[:, : 2 * key_channels].reshape(-1, 2, sizes.key_heads, sizes.key_dim)
-        both *= lax.rsqrt(jnp.square(both).sum(-1, keepdims=True) + _NORM_EPSILON)
-        values = convolved[:, 2 * key_channels :].reshape(-1, sizes.value_heads, sizes.value_dim)
-        return both[:, 0] * sizes.key_dim**-0.5, both[:, 1], values
 
     @functools.cached_property
     def _plan_shapes(self) -> Plan:
@@ -110,6 +102,15 @@ class Recurrence:
         shapes = self._plan_shapes
         bounds = itertools.pairwise([0, *itertools.accumulate(map(math.prod, shapes))])
         return Plan(*(flat[first:end].reshape(shape) for (first, end), shape in zip(bounds, shapes, strict=True)))
+
+
+def tokens_of(sizes: Sizes, convolved: Mixed, log_decay: Gate, beta: Gate) -> Tokens:
+    activated = jax.nn.silu(convolved)
+    key_channels = sizes.key_heads * sizes.key_dim
+    both = activated[:, : 2 * key_channels].reshape(-1, 2, sizes.key_heads, sizes.key_dim)
+    both *= lax.rsqrt(jnp.square(both).sum(-1, keepdims=True) + _NORM_EPSILON)
+    values = activated[:, 2 * key_channels :].reshape(-1, sizes.value_heads, sizes.value_dim)
+    return Tokens(both[:, 0] * sizes.key_dim**-0.5, both[:, 1], values, jnp.maximum(log_decay, _LEAST_LOG_DECAY), beta)
 
 
 def _take(array: Array, rows: Array) -> Array:

@@ -35,8 +35,8 @@ def look_up(weight: Packed, rows: Int[Array, "rows"]) -> Float[Array, "rows in"]
     return found[:, jnp.argsort(weight.arrays["order"])] if weight.layout.form.reordered else found
 
 
-@jax.jit  # so that a model's layers trace and lower each kernel once
-def _product(x: Array, weight: Packed, groups: Array | None) -> Array:
+@jax.custom_jvp
+def _multiply(x: Array, weight: Packed, groups: Array | None) -> Array:
     layout = weight.layout
     if x.shape[-1] != layout.inputs:  # a kernel indexes by arithmetic, and would misread them
         raise ValueError(f"Rows of {x.shape[-1]} values cannot multiply a matrix of {layout.inputs} inputs.")
@@ -53,6 +53,28 @@ def _product(x: Array, weight: Packed, groups: Array | None) -> Array:
         return products.at[index].set(tiles.multiply(x[index], _expert(weight, groups[index])))
 
     return lax.fori_loop(0, (groups >= 0).sum(), multiply, jnp.zeros((*x.shape[:2], layout.outputs), jnp.float32))
+
+
+@_multiply.defjvp
+def _multiply_jvp(inputs: tuple[Array, Packed, Array | None], changes: tuple) -> tuple[Array, Array]:
+    """The matrix is a constant."""
+    _, weight, groups = inputs
+    if groups is None:
+        change = _widened_product(changes[0], weight)
+    else:
+        by_tile = jax.checkpoint(lambda each: _widened_product(each[0], _expert(weight, each[1])))
+        change = lax.map(by_tile, (changes[0], groups))
+    return _product(*inputs), change
+
+
+_product = jax.jit(_multiply)  # so that a model's layers trace and lower each kernel once
+
+
+@jax.checkpoint  # so that a gradient keeps the matrix packed until it is needed
+def _widened_product(x: Float[Array, "rows in"], weight: Packed) -> Float[Array, "rows out"]:
+    layout = weight.layout
+    matrix = arrangement(layout).weights_of(layout, weight.arrays, jnp.arange(layout.outputs))
+    return jnp.matmul(x.astype(jnp.float32), matrix.T, precision=lax.Precision.HIGHEST)
 
 
 def _expert(weights: Packed, index: Array) -> Packed:

@@ -48,7 +48,7 @@ class RecurrentLayers:
         layer = DeltaNetLayer(executor.model, weights, executor.backend.grouped_matmul)
         mixed, log_decay, beta, gate = layer.before_recurrence(hidden)
         plan = flat[-recurrence.plan_size :]
-        outputs, memory = recurrence.apply(memory, plan, layer.convolution, mixed, log_decay, beta, runs=writes)
+        outputs, memory = recurrence.apply(memory, plan, layer.convolution[...], mixed, log_decay, beta, runs=writes)
         return layer.after_recurrence(hidden, outputs, gate), memory
 
 

@@ -13,7 +13,8 @@ from checkpoints_convert import ModelConfig
 from pallas_kernels import quantised
 from pallas_kernels.runtime import AXIS
 from specstream_jax.models.experts import GroupedMatmul
-from specstream_jax.models.layers import Linear, Matrix, RMSNorm, parts_of
+from specstream_jax.models.layers import Linear, Matrix, RMSNorm, held, parts_of
+from specstream_jax.models.matmul import matmul
 from specstream_jax.models.residual import FeedForward, Hidden, add_branch, scaled, sum_over_devices
 from specstream_jax.models.rope import rotate
 from specstream_jax.models.sharded_config import ShardedConfig
@@ -70,21 +71,22 @@ class Vocabulary(nnx.Module):
 
     def __init__(self, model: ShardedConfig, weights: Mapping[str, Any]) -> None:
         self.model = model
-        self.embedding = nnx.data(weights["embedding"])
+        self.embedding = held(weights["embedding"])
         self.norm = _final_norm(model.config, weights["final_norm"])
-        self.head = Linear(weights.get("head", weights["embedding"]))
+        self.head = Linear(weights["head"]) if "head" in weights else None  # if tied, so that one Param serves both
 
     def embed(self, tokens: Int[Array, "rows"]) -> Hidden:
         """A token past the table, which a target with more rows may show its draft, gives zeros."""
-        rows = self._look_up(self.embedding, tokens, self.model.host_embedding)
+        rows = self._look_up(parts_of(self.embedding)[0], tokens, self.model.host_embedding)
         return scaled(rows, self.model.config.multipliers.embedding)
 
     def head_rows(self, tokens: Int[Array, "rows"]) -> Hidden:
         """What gives these tokens' logits, from a normalised hidden state."""
-        return self._look_up(parts_of(self.head.weight)[0], tokens)
+        return self._look_up(parts_of(self.head.weight if self.head else self.embedding)[0], tokens)
 
     def logits(self, hidden: Hidden) -> Float[Array, "rows vocab"]:
-        logits = self.head(self.norm(hidden))
+        normal = self.norm(hidden)
+        logits = self.head(normal) if self.head else matmul(normal, parts_of(self.embedding)[0])
         if self.model.devices.count > 1:
             logits = lax.all_gather(logits, AXIS, axis=1, tiled=True)
         return logits[:, : self.model.config.vocab_size]

@@ -29,7 +29,7 @@ class DeltaNetLayer(nnx.Module):
         self.input_norm = RMSNorm.of(config, weights["attention_norm"])
         self.qkvz = Linear(weights["qkvz"])
         self.ab = Linear(weights["ab"])
-        self.convolution = nnx.data(weights["conv"])  # [taps, channels], for the caller
+        self.convolution = nnx.Param(weights["conv"])  # [taps, channels], for the caller
         self.a_log = nnx.Param(weights["a_log"])
         self.dt_bias = nnx.Param(weights["dt_bias"])
         self.output_norm = RMSNorm(weights["delta_norm"], config.norm_eps)  # the one norm that is never zero-centred

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from checkpoints_convert import Experts
 from pallas_kernels import quantised, sort_into_tiles
-from specstream_jax.models.layers import MLP, Linear, Matrix, inputs_for, parts_of, swiglu
+from specstream_jax.models.layers import MLP, Linear, Matrix, held, inputs_for, parts_of, swiglu
 
 GroupedMatmul = Callable[[Array, Array, Array], Array]  # as `Backend.grouped_matmul`
 
@@ -32,12 +32,12 @@ class MixtureOfExperts(nnx.Module):
         """It is `split` if several devices share it."""
         self.experts, self.matmuls = experts, matmuls
         self.router = Linear(weights["router"])
-        self.gate_up, self.down = nnx.data(weights["gate_up"]), nnx.data(weights["down"])
+        self.gate_up, self.down = held(weights["gate_up"]), held(weights["down"])
         self.split = split
         self.shared = SharedExpert(weights, split) if experts.shared_size else None
 
     def __call__(self, x: Float[Array, "rows hidden"]) -> Float[Array, "rows hidden"]:
-        experts, gate_up, down = self.experts, parts_of(self.gate_up), self.down
+        experts, gate_up, (down,) = self.experts, parts_of(self.gate_up), parts_of(self.down)
         shares, chosen = lax.top_k(jax.nn.softmax(self.router(x)), experts.per_token)
         if experts.normalize:
             shares /= shares.sum(-1, keepdims=True)

@@ -18,8 +18,19 @@ Matrix = Array | Packed
 Fused = Matrix | tuple[Matrix, ...]  # several where they are not quantised alike. Their outputs follow each other
 
 
-def parts_of(weight: Fused) -> tuple[Matrix, ...]:
-    return weight if isinstance(weight, tuple) else (weight,)
+def held(weight: Fused) -> Any:
+    """As a module's attribute. A plain matrix is a Param; a quantised one cannot be learned, and is only data."""
+
+    def one(matrix: Matrix) -> Any:
+        return matrix if isinstance(matrix, Packed) else nnx.Param(matrix)
+
+    return nnx.data(tuple(map(one, weight)) if isinstance(weight, tuple) else one(weight))
+
+
+def parts_of(attribute: Any) -> tuple[Matrix, ...]:
+    """The matrices of what `held` gave."""
+    parts = attribute if isinstance(attribute, tuple) else (attribute,)
+    return tuple(part[...] if isinstance(part, nnx.Variable) else part for part in parts)
 
 
 def inputs_for(weight: Fused, x: Float[Array, "*rows in"], split_inputs: bool) -> Float[Array, "*rows inputs"]:
@@ -51,7 +62,7 @@ class Linear(nnx.Module):
         adapters: Sequence[LowRank] = (),
         split_inputs: bool = False,
     ) -> None:
-        self.weight, self.adapters = nnx.data(weight), nnx.List(adapters)
+        self.weight, self.adapters = held(weight), nnx.List(adapters)
         self.split_inputs = split_inputs
         self.bias = None if bias is None else nnx.Param(bias)
 

@@ -1,7 +1,12 @@
 """Rows times a weight matrix, in the form that each kind of processor runs fastest. Sums are in float32."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from pallas_kernels import MOST_SUMS, joint_sums, multiplies_bfloat16, quantised
@@ -16,12 +21,29 @@ def matmul(x: Float[Array, "rows in"], weight: Float[Array, "out in"] | quantise
     x = x.astype(weight.dtype)
     if weight.dtype == jnp.float32 or weight.size < _TILE_VALUES // 4:
         return _product(x, weight)
-    return lax.platform_dependent(x, weight, cpu=_on_cpu, default=_product)
+    return _fastest(x, weight)
+
+
+def exact_precision(operand: Array) -> lax.Precision | None:
+    return lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None  # a GPU's default is TF32
 
 
 def _product(left: Array, right: Array) -> Array:
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None  # a GPU's default is TF32
-    return lax.dot_general(left, right, (((1,), (1,)), ((), ())), precision, jnp.float32)
+    return lax.dot_general(left, right, (((1,), (1,)), ((), ())), exact_precision(left), jnp.float32)
+
+
+@jax.custom_jvp
+def _fastest(x: Array, weight: Array) -> Array:
+    return lax.platform_dependent(x, weight, cpu=_on_cpu, default=_product)
+
+
+@partial(_fastest.defjvp, symbolic_zeros=True)
+def _fastest_jvp(inputs: tuple[Array, Array], changes: tuple[Any, Any]) -> tuple[Array, Array]:
+    """A CPU's forms read the weights as bits, which would make their gradient zero."""
+    (x, weight), product = inputs, _fastest(*inputs)
+    factors = ((changes[0], weight), (x, changes[1]))
+    terms = [_product(*pair) for pair in factors if not any(isinstance(each, SymbolicZero) for each in pair)]
+    return product, sum(terms, jnp.zeros_like(product))
 
 
 def _on_cpu(x: Array, weight: Array) -> Array:

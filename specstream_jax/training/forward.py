@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from checkpoints_convert import Checkpoint, dequantised
 from specstream_jax.core.progress import report_progress
 from specstream_jax.models import DecoderLayer, ShardedConfig, StreamEnds, Vocabulary, read_plain_layer
+from specstream_jax.models.sequences import attend, grouped_matmul, masked_scores
 from specstream_jax.training.batches import Pack
 
 Tensors = Mapping[str, Any]  # arrays, on the host or the devices
@@ -61,7 +62,7 @@ def forward(model: ShardedConfig, frozen: Frozen, learned: Tensors, pack: Pack) 
     main_layer = partial(_main_layer, model, pack)
 
     def stream_layer(hidden: Array, inputs: tuple[Tensors, Array]) -> tuple[Array, None]:
-        layer = DecoderLayer(model, inputs[0], _grouped_matmul)
+        layer = DecoderLayer(model, inputs[0], grouped_matmul)
         queries, kv = layer.before_attention(hidden, pack.positions[sites] + numbers)
         return layer.after_attention(hidden, _attend_streams(queries, inputs[1], visible[pack.sites], kv)), None
 
@@ -90,9 +91,9 @@ def insertion_size(model: ShardedConfig, frozen: Frozen, pack: Pack) -> Float[Ar
 
 
 def _main_layer(model: ShardedConfig, pack: Pack, hidden: Array, weights: Tensors) -> tuple[Array, Array]:
-    layer = DecoderLayer(model, weights, _grouped_matmul)
+    layer = DecoderLayer(model, weights, grouped_matmul)
     queries, kv = layer.before_attention(hidden, pack.positions)
-    return layer.after_attention(hidden, _attend(queries, kv, _ancestors(pack))), kv
+    return layer.after_attention(hidden, attend(queries, kv, _ancestors(pack))), kv
 
 
 def _of_kind(learned: Tensors, prefix: str) -> Tensors:
@@ -108,20 +109,6 @@ def _ancestors(pack: Pack) -> Bool[Array, "rows rows"]:
     return (pack.enter <= pack.enter[:, None]) & (pack.enter[:, None] < pack.leave)
 
 
-def _scores(pattern: str, queries: Array, keys: Array, visible: Array) -> Array:
-    scores = jnp.einsum(pattern, queries, keys, preferred_element_type=jnp.float32) * queries.shape[-1] ** -0.5
-    return jnp.where(visible, scores, -jnp.inf)
-
-
-def _attend(
-    queries: Float[Array, "kv_heads rows group head_dim"],
-    kv: Float[Array, "rows 2 kv_heads head_dim"],
-    visible: Bool[Array, "rows rows"],
-) -> Float[Array, "kv_heads rows group head_dim"]:
-    weights = jax.nn.softmax(_scores("hqgd,khd->hqgk", queries, kv[:, 0], visible[:, None]))
-    return jnp.einsum("hqgk,khd->hqgd", weights.astype(kv.dtype), kv[:, 1], preferred_element_type=jnp.float32)
-
-
 def _attend_streams(
     queries: Float[Array, "kv_heads sites*streams group head_dim"],
     main: Float[Array, "rows 2 kv_heads head_dim"],
@@ -131,16 +118,9 @@ def _attend_streams(
     """A stream sees the main stream as far as its site, and its site's streams as far as itself."""
     own, shape = own.reshape(len(visible), -1, *own.shape[1:]), queries.shape
     queries = queries.reshape(shape[0], *own.shape[:2], *shape[2:])
-    to_main = _scores("hsjgd,khd->hsjgk", queries, main[:, 0], visible[:, None, None])
-    to_own = _scores("hsjgd,skhd->hsjgk", queries, own[:, :, 0], jnp.tri(own.shape[1], dtype=bool)[:, None])
+    to_main = masked_scores("hsjgd,khd->hsjgk", queries, main[:, 0], visible[:, None, None])
+    to_own = masked_scores("hsjgd,skhd->hsjgk", queries, own[:, :, 0], jnp.tri(own.shape[1], dtype=bool)[:, None])
     weights = jax.nn.softmax(jnp.concatenate([to_main, to_own], -1)).astype(main.dtype)
     attended = jnp.einsum("hsjgk,khd->hsjgd", weights[..., : len(main)], main[:, 1])
     attended += jnp.einsum("hsjgk,skhd->hsjgd", weights[..., len(main) :], own[:, :, 1])
     return attended.reshape(shape).astype(jnp.float32)
-
-
-def _grouped_matmul(tiles: Array, weights: Array, groups: Array) -> Array:
-    def multiply(inputs: tuple[Array, Array]) -> Array:
-        return jnp.einsum("ri,oi->ro", inputs[0], weights[inputs[1]], preferred_element_type=jnp.float32)
-
-    return lax.map(jax.checkpoint(multiply), (tiles, groups))

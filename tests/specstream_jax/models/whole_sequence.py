@@ -1,15 +1,12 @@
-"""The engine's layers over one whole sequence, with attention and the recurrence written as their definitions."""
+"""The engine's layers over one whole sequence, on any number of devices."""
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from pallas_kernels import choose_backend
 from pallas_kernels.runtime import Program
 from specstream_jax.models import DecoderLayer, MtpInput, Vocabulary, layer_specs, recurrent_layers, shared_specs
+from specstream_jax.models.sequences import grouped_matmul, through_layer
 
 
 def hidden_states(model, weights, tokens):
@@ -69,43 +66,10 @@ def _head(model, rows):
 
 @functools.cache
 def _block(model, form, rows):
-    matmuls = choose_backend("xla", "cpu").grouped_matmul
-
     def block(weights, hidden):
-        for recurrent in recurrent_layers(model, weights, matmuls):
-            inputs = recurrent.before_recurrence(hidden)
-            outputs = _delta_rule(model.delta_net, recurrent.convolution, inputs)
-            hidden = recurrent.after_recurrence(hidden, outputs, inputs.gate)
-        layer = DecoderLayer(model, weights, matmuls)
-        return layer.after_attention(hidden, _attend(*layer.before_attention(hidden, jnp.arange(rows))))
+        for layer in (*recurrent_layers(model, weights, grouped_matmul), DecoderLayer(model, weights, grouped_matmul)):
+            [hidden] = through_layer(layer, hidden[None])
+        return hidden
 
     hidden = _hidden_spec(model, rows)
     return Program("block", model.devices, block, (layer_specs(model, model.forms.index(form)), hidden), hidden)
-
-
-def _attend(queries, kv):
-    scores = jnp.einsum("hqgd,khd->hgqk", queries, kv[:, 0]) * queries.shape[-1] ** -0.5
-    shares = jax.nn.softmax(jnp.where(jnp.tri(len(kv), dtype=bool), scores, -jnp.inf))
-    return jnp.einsum("hgqk,khd->hqgd", shares, kv[:, 1])
-
-
-def _delta_rule(sizes, convolution, inputs):
-    rows = len(inputs.mixed)
-    padded = jnp.pad(inputs.mixed, ((len(convolution) - 1, 0), (0, 0)))
-    mixed = jax.nn.silu(sum(padded[tap : tap + rows] * convolution[tap] for tap in range(len(convolution))))
-    queries, keys, values = jnp.split(mixed, np.array([1, 2]) * sizes.key_heads * sizes.key_dim, 1)
-
-    def unit(x):
-        heads = x.reshape(rows, sizes.key_heads, -1).repeat(sizes.value_heads // sizes.key_heads, 1)
-        return heads * lax.rsqrt(jnp.sum(heads**2, -1, keepdims=True) + 1e-6)
-
-    def step(state, token):
-        query, key, value, log_decay, beta = token
-        state *= jnp.exp(log_decay)[:, None, None]
-        update = beta[:, None] * (value - jnp.einsum("hkv,hk->hv", state, key))
-        state += key[:, :, None] * update[:, None]
-        return state, jnp.einsum("hkv,hk->hv", state, query)
-
-    values = values.reshape(rows, sizes.value_heads, -1)
-    tokens = (unit(queries) * sizes.key_dim**-0.5, unit(keys), values, inputs.log_decay, inputs.beta)
-    return lax.scan(step, jnp.zeros((sizes.value_heads, sizes.key_dim, sizes.value_dim)), tokens)[1]
