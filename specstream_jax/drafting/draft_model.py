@@ -98,7 +98,8 @@ class DraftModel:
         """Runs one chunk of the requests' pending tokens, but for the last few of each. False if there is none."""
         behind = [request for request in leave if self.pending(request) > leave[request]]
         contexts = {request: self._contexts[request] for request in self._contexts.make_room(behind)}
-        ends = {request: len(context.tokens) - leave[request] for request, context in contexts.items()}
+        # Making room may have narrowed a window to fewer tokens than are to be left.
+        ends = {request: max(0, len(context.tokens) - leave[request]) for request, context in contexts.items()}
         # First what a repeat would find in the prefix cache, so that the rest is computed alike in both.
         cacheable = {}
         for request, context in contexts.items():

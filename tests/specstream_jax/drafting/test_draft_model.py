@@ -3,6 +3,8 @@
 import pytest
 
 from specstream_jax import SamplingParams
+from specstream_jax.core.request import Request
+from specstream_jax.drafting import DraftModel
 from tests import tiny
 from tests.tiny import random_prompt
 
@@ -42,3 +44,14 @@ def test_the_draft_model_keeps_its_kv_right(talking_model):
             SamplingParams(max_tokens=41, seed=0, ignore_eos=True, temperature=1, presence_penalty=1),
         )
         assert llm.stats().accept_length == 4
+
+
+def test_a_window_that_shrinks_below_the_tokens_to_leave_prefills_nothing(talking_model, tmp_path):
+    draft = tiny.variant(tmp_path, max_position_embeddings=64)
+    with tiny.load(talking_model, draft_model=draft, widths=4, **tiny.ALONE) as llm:
+        model = DraftModel(tiny.engine_of(llm).drafter.executors[0])
+        request = Request(random_prompt(60), GREEDY, 200)
+        model.open(request)
+        request.tokens += random_prompt(40)
+        assert not model.prefill({request: 60})
+        assert model.pending(request) <= 50
