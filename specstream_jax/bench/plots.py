@@ -48,13 +48,14 @@ def plot_report(report: Report) -> "Figure":
     colours = _colours(list(dict.fromkeys(entry["mode"] for entry in entries)))
     panels = _panels(report)
     notes = _notes(report)
-    rows = max(1, math.ceil(len(panels) / 3))
+    columns = 3 if len(panels) <= 6 else 4
+    rows = max(1, math.ceil(len(panels) / columns))
     heights = [rows * max(2.8, 0.3 * len(colours)), _LINE_INCHES * (len(colours) + 1)]
-    figure = Figure(figsize=(13, 0.6 + sum(heights) + _LINE_INCHES * len(notes)), layout="constrained")
+    figure = Figure(figsize=(4.2 * columns, 0.6 + sum(heights) + _LINE_INCHES * len(notes)), layout="constrained")
     charts, key = figure.subfigures(2, height_ratios=heights)
     sweep = len({entry["max_concurrency"] for entry in entries}) > 1
     for index, (field, (title, unit)) in enumerate(panels.items(), 1):
-        axes = charts.add_subplot(rows, 3, index)
+        axes = charts.add_subplot(rows, columns, index)
         (_lines if sweep else _bars)(axes, [_point(entry, field, unit) for entry in entries], colours)
         axes.set_title(title, fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
@@ -143,5 +144,6 @@ def _lines(axes: Any, points: Sequence[_Point], colours: dict[str, Any]) -> None
     axes.set_xticks(limits, map(str, limits))
     axes.set_xlabel("Concurrent requests")
     axes.update_datalim([(limits[0], 0)])
+    axes.autoscale_view()  # with zero counted in, so that the top has a margin
     axes.set_ylim(bottom=0)
     axes.grid(axis="y", alpha=0.3)
