@@ -9,22 +9,13 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from offload import movers
 from offload.draft_copy.directory import Listing
 from offload.draft_copy.refresh import Probes, Refresh, Visit, refresh_program
 from offload.draft_copy.table import Holdings, Table
 from offload.history import HostChunk
 from offload.layout import KVLayout
-from offload.movers import (
-    BY_LAYER,
-    Offloading,
-    allocation_program,
-    offload_program,
-    page_restoring_program,
-    page_saving_program,
-    read_program,
-    restore_program,
-    write_program,
-)
+from offload.movers import BY_LAYER, Offloading
 from offload.staging import Buffer, Copy, fetch
 from offload.state.layout import StateShape
 from offload.state.store import StateStore
@@ -78,7 +69,7 @@ class KVStore:
             with contextlib.suppress(RuntimeError):
                 array.block_until_ready()
         self.close()
-        allocate = allocation_program(self.layout, self.pool_pages, self.frontier_pages)
+        allocate = movers.allocation_program(self.layout, self.pool_pages, self.frontier_pages)
         for _ in range(self.layout.layers):
             pool, frontier = allocate()
             self.pool.append(pool)
@@ -108,7 +99,7 @@ class KVStore:
             pinned = self.layout.spec(self.layout.chunk_pages, host=True).sharding
             return HostCopy(tuple(jax.device_put(layer, pinned) for layer in self.read(pages)))
         size, behind = self._offloading
-        offload = offload_program(self.layout, self.pool_pages, self._offloading)
+        offload = movers.offload_program(self.layout, self.pool_pages, self._offloading)
         indices = self._upload(pages)
         if (leaving := self._leaving()) is not None:
             jax.block_until_ready(leaving)
@@ -125,27 +116,27 @@ class KVStore:
         return HostCopy(tuple(layers), flags if self.layout.packs else ())
 
     def copy_from_host(self, chunk: HostChunk, pages: Sequence[int]) -> None:
-        self._write(self._fetched(chunk), pages, write_program(self.layout, self.pool_pages))
+        self._write(self._fetched(chunk), pages, movers.write_program(self.layout, self.pool_pages))
 
     def read(self, pages: Sequence[int]) -> Iterator[Array]:
         """Each layer of a resident chunk, read only when it is asked for."""
-        read = read_program(self.layout, self.pool_pages)
+        read = movers.read_program(self.layout, self.pool_pages)
         indices = self._upload(pages)
         return (read(self.pool[layer], indices) for layer in range(self.layout.layers))
 
     def page_to_host(self, page: int) -> Array:
         """Waits for nothing."""
-        return page_saving_program(self.layout, self.pool_pages)(self.pool, self._upload(page))
+        return movers.page_saving_program(self.layout, self.pool_pages)(self.pool, self._upload(page))
 
     def restore(self, arrays: HostChunk, pages: Sequence[int], whole_chunk: bool) -> None:
         """From pinned memory, the layers of a chunk or else the one array of a page."""
         if not whole_chunk:
-            restore = page_restoring_program(self.layout, self.pool_pages)
+            restore = movers.page_restoring_program(self.layout, self.pool_pages)
             self.pool[:] = restore(self.pool, self._upload(pages[0]), *arrays)
         elif self.layout.is_raw(arrays[0]):
             self.copy_from_host(arrays, pages)
         else:
-            self._write(arrays, pages, restore_program(self.layout, self.pool_pages))
+            self._write(arrays, pages, movers.restore_program(self.layout, self.pool_pages))
 
     def refresh_copy(self, layer: int, holdings: Holdings, buffer: Buffer, visit: Visit, probes: Probes) -> None:
         assert self._refresh

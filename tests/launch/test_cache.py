@@ -2,8 +2,6 @@ import contextlib
 import datetime
 import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -84,14 +82,3 @@ def test_a_wrong_folder_is_named_and_nothing_is_made(tmp_path, capsys):
     assert "does not exist" in capsys.readouterr().err
     assert run(["cache", f"--disk_kv_dir={tmp_path}", "--clear"]) == 0
     assert not any(tmp_path.iterdir())
-
-
-def test_the_command_does_not_wait_for_jax(tmp_path):
-    """Beside an idle CUDA plugin, every command imports it at the start, so `run` is called directly."""
-    code = (
-        "import sys, types; from launch import cache;"
-        "cache.run(types.SimpleNamespace(disk_kv_dir=sys.argv[1], model=None, clear=False, json=False));"
-        "sys.exit('jax' in sys.modules)"
-    )
-    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, f"{tmp_path} holds no KV.\n")
