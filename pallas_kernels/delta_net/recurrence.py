@@ -65,7 +65,7 @@ class Recurrence:
 
         taps = [*(_take(table, column) for column in parts.taps.T), table[: self.num_tokens]]
         convolved = sum(weight * tap.view(self.sizes.dtype) for weight, tap in zip(convolution, taps, strict=True))
-        tokens = tokens_of(self.sizes, convolved, log_decay, beta)
+        tokens = tokens_of(self.sizes, jnp.asarray(convolved), log_decay, beta)
 
         if runs:
             slots = jnp.where(lines.writes, lines.slot, -1)

@@ -29,7 +29,7 @@ def whole_sequence(
         whole = jnp.pad(array, [(0, -length % size)] + [(0, 0)] * (array.ndim - 1))
         return whole.reshape(-1, size, *array.shape[1:]).swapaxes(1, 2).repeat(heads // array.shape[1], 1)
 
-    blocks = jax.tree.map(in_blocks, tokens_of(sizes, convolved, log_decay, beta))
+    blocks = jax.tree.map(in_blocks, tokens_of(sizes, jnp.asarray(convolved), log_decay, beta))
     start = jnp.zeros((heads, sizes.key_dim, sizes.value_dim), jnp.float32)
     _, outputs = lax.scan(jax.checkpoint(jax.vmap(_take_block)), start, blocks)
     return outputs.swapaxes(1, 2).reshape(-1, heads, sizes.value_dim)[:length]

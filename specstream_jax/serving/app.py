@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from specstream_jax import __version__
+from specstream_jax.core.version import __version__
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.fields import blaming_the_client
