@@ -52,7 +52,7 @@ def plot_report(report: Report) -> "Figure":
     rows = max(1, math.ceil(len(panels) / columns))
     heights = [rows * max(2.8, 0.3 * len(colours)), _LINE_INCHES * (len(colours) + 1)]
     figure = Figure(figsize=(4.2 * columns, 0.6 + sum(heights) + _LINE_INCHES * len(notes)), layout="constrained")
-    charts, key = figure.subfigures(2, height_ratios=heights)
+    charts, key = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
     sweep = len({entry["max_concurrency"] for entry in entries}) > 1
     for index, (field, (title, unit)) in enumerate(panels.items(), 1):
         axes = charts.add_subplot(rows, columns, index)
