@@ -1,5 +1,6 @@
 """A function compiled ahead of time, for fixed shapes."""
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 
 from pallas_kernels.runtime.devices import Devices
+from pallas_kernels.runtime.loaded import note_loaded
 
 # XLA's scheduler starts a copy as late as its guess at the duration allows, or in the wait for an all-reduce, and the
 # link idles until then. A barrier can only say where a copy ends. So this profile says that copies outlast everything.
@@ -24,6 +26,7 @@ _GPU_COPY_OPTIONS = {
 }
 
 _log = logging.getLogger("specstream.compile")
+_uses = itertools.count(1)
 
 
 class Program:
@@ -54,6 +57,7 @@ class Program:
             keep_unused=True,  # a buffer that is donated only to be overwritten must stay an argument
             compiler_options=options,
         )
+        self.last_use = 0
         self._executable: jax.stages.Compiled | None = None
         self._compiling = threading.Lock()
 
@@ -63,13 +67,25 @@ class Program:
 
     def compile(self) -> jax.stages.Compiled:
         with self._compiling:
-            if self._executable is None:
-                _log.info("Compiling %s", self.name)
-                self._executable = self.jitted.lower(*self.arguments).compile()
-                Program.compiled += 1
-        return self._executable
+            if executable := self._executable:
+                return executable
+            _log.info("Compiling %s", self.name)
+            executable = self._executable = self.jitted.lower(*self.arguments).compile()
+            self.touch()
+            Program.compiled += 1
+        note_loaded(self)
+        return executable
+
+    def touch(self) -> None:
+        self.last_use = next(_uses)
+
+    def unload(self) -> None:
+        """Its next call compiles it again, usually from the cache on disk."""
+        self._executable = None
+        self.jitted.clear_cache()
 
     def __call__(self, *arguments: Any) -> Any:
+        self.touch()
         return (self._executable or self.compile())(*arguments)
 
 

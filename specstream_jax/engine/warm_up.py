@@ -60,6 +60,8 @@ class WarmUp:
     def now(self, offloading: bool = True) -> None:
         """Compiles what is missing, while the caller waits."""
         wanted = self.programs.all if offloading else self.programs.resident
+        for program in wanted:
+            program.touch()  # or compiling the others might unload one that an earlier engine left
         missing = [program for program in wanted if not program.ready]
         if missing:
             report_progress("Compiling", 0, len(missing), "program")
