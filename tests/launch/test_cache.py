@@ -53,7 +53,9 @@ def test_a_model_whose_files_are_unreadable_is_listed(cache, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("chosen", "left"), [([], set()), (["org/big"], {"cc"}), (["--model=bbbbbbbb"], {"aa", "cc"})], ids=str
+    ("chosen", "left"),
+    [([], set()), (["org/big"], {"cc"}), (["--model=bbbbbbbb"], {"aa", "cc"})],
+    ids=["all", "name", "id"],
 )
 def test_clearing(cache, chosen, left):
     status, text = cache("--clear", *chosen)
