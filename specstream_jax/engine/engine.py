@@ -188,8 +188,7 @@ class Engine:
         with TraceAnnotation("commit"):
             self._counters.note_memory(self.drafter)
             taken = self.scheduler.update(batch, result)
-            if current.recorded:
-                self._recorder.record(current.recorded, batch, result, taken)
+            self._recorder.record(current.recorded, batch, result, taken)
             self._observe(batch, result)
             self._counters.record(batch, current.proposals, taken)
             self._counters.note_memory(self.drafter)

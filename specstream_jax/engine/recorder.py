@@ -49,11 +49,13 @@ class Recorder:
         self._bytes_before += streamed
         return Opened(drafts, self._began, streamed, len(batch.entries)) if drafts else None
 
-    def record(self, opened: Opened, batch: Batch, result: RoundResult, taken: Sequence[int]) -> None:
+    def record(self, opened: Opened | None, batch: Batch, result: RoundResult, taken: Sequence[int]) -> None:
         """The requests have just added the `taken` tokens to their outputs."""
         now = time.perf_counter()
-        seconds = now - max(opened.began, self._last_end)  # one that was issued ahead waited for the last
-        self._last_end = now
+        last_end, self._last_end = self._last_end, now
+        if opened is None:
+            return
+        seconds = now - max(opened.began, last_end)  # one that was issued ahead waited for the last, even a prefill
         for entry, accepted, count in zip(batch.entries, result.accepted, taken, strict=True):
             request = entry.request
             if not request.recording or entry.prefill:

@@ -82,6 +82,12 @@ def test_a_trace_adds_up_to_the_stats_and_changes_nothing(configure, calls, draf
         assert sum(each.streamed_bytes for each in rounds) == pytest.approx(stats.streamed_bytes, rel=0.05)
 
 
+def test_a_round_that_is_issued_ahead_of_the_first_token_does_not_count_the_prefill(configure):
+    [result] = configure("suffix", [1]).generate(random_prompt(3), GREEDY, max_tokens=3, trace=True)
+    first = result.trace.rounds[0]
+    assert first.ended - first.seconds >= result.first_token_seconds
+
+
 def copied(tokens, count):
     """What followed each of the longest earlier occurrences of the text's end, by brute force."""
     for length in range(len(tokens) - 1, 0, -1):
