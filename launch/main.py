@@ -22,7 +22,7 @@ COMMANDS = {
     "serve": "Serve OpenAI's and Anthropic's APIs.",
     "train_streams": "Train speculative streams, which draft with no draft model.",
     "bench": "Measure this engine, or any OpenAI-compatible server.",
-    "eval": "Score a model on GSM8K, LongBench v2 or MRCR.",
+    "eval": "Score a model on GSM8K, LongBench v2 or MRCR, or by perplexity.",
     "calibrate": "Measure how a draft and its target share the GPUs.",
     "tune": "Find the fastest kernel settings for a model on this GPU.",
     "plan": "Predict what fits on a GPU, and how fast it runs.",

@@ -24,7 +24,7 @@ def define_flags(values: flags.FlagValues) -> None:
         values,
         "accept_length",
         None,
-        "Tokens a round. By default 3 with a draft or an MTP head, 2 with streams, 20 self-drafted.",
+        "Tokens a round. By default 3 with a draft or an MTP head, 2 with streams, up to 20 self-drafted.",
         float,
     )
     flag_sets.define(values, "json", False, "Print the figures as JSON in place of text.", bool)
