@@ -170,6 +170,7 @@ def test_damage_is_named_on_opening(kept, damage, message):
         open_checkpoint(kept)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_model_which_stays_bfloat16(tmp_path):
     """With the layers of SmolLM2-1.7B, of 128 MiB each, from a sparse file of zeros."""
     widths = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 32}

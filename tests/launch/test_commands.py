@@ -109,4 +109,4 @@ assert [run([name, "--help"]) for name in {list(COMMANDS)}] == {[0] * len(COMMAN
 assert "jax" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "--tail_tokens: Newest tokens" in done.stdout
+    assert "--tail_tokens: A request's newest tokens" in done.stdout

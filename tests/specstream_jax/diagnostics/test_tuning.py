@@ -57,6 +57,7 @@ def script_times(monkeypatch, seconds):
     monkeypatch.setattr(contest, "_seconds", timed)
 
 
+@pytest.mark.slow
 def test_the_fastest_sound_settings_are_stored_where_the_engine_finds_them(folder, monkeypatch):
     default = planned().backend.launches(32, "float32")
     refused, wrong, fast = (default.decode._replace(stages=stages) for stages in (6, 7, 8))

@@ -36,6 +36,7 @@ def test_offloaded_chunks_are_in_pinned_host_memory(configure):
     stream.close()
 
 
+@pytest.mark.slow
 def test_requests_that_hold_five_times_the_device_budget(configure, plain):
     llm, prompts = configure("crowded"), [random_prompt(160 + 3 * index, 4) for index in range(24)]
     assert (

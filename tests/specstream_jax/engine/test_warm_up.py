@@ -59,6 +59,7 @@ def test_a_request_that_lacks_a_program_waits_alone(talking_model, plain, slow_c
     ]
 
 
+@pytest.mark.slow
 def test_a_second_question_on_a_document_compiles_nothing(talking_model, monkeypatch):
     monkeypatch.setattr(program_set, "CPU", tiny.small_gpu())
     document = random_prompt(200, 41)

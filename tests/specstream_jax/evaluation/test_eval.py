@@ -258,6 +258,7 @@ def test_help_imports_no_jax():
     subprocess.run([sys.executable, "-c", code + "assert not {'jax', 'pyarrow'} & set(sys.modules)"], check=True)
 
 
+@pytest.mark.slow
 def test_the_engine_answers_as_it_does_in_a_chat(command, output, talking_model):
     assert "gsm8k: 2 questions" in command("--limit=2", "--max_tokens=4", "--dtype=float32")
     dataset = DATASETS["gsm8k"]

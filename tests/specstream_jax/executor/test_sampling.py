@@ -61,6 +61,7 @@ def test_frequencies_follow_the_cut_distribution(cuts, search):
     assert (abs(found - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / draws)).all()
 
 
+@pytest.mark.slow
 def test_the_tail_of_a_large_vocabulary_gets_its_mass():
     """One token holds 99%. Given the tail's noise, the chance that the tail wins is known exactly."""
     size, rows = 152_000, 400

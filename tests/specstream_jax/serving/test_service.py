@@ -123,9 +123,8 @@ def test_the_key_the_limits_and_cancellation_hold_on_every_route(service, llm, m
 
 
 def test_the_vocabulary_is_indexed_before_any_request(llm, request, monkeypatch):
-    maker = llm._llm_engine.requests
-    vars(maker).pop("_grammars", None)
-    request.getfixturevalue("service")
+    vars(llm._llm_engine.requests).pop("_grammars", None)
+    maker = request.getfixturevalue("service")._maker
     monkeypatch.delattr("llguidance.LLTokenizer")
     assert maker.make([5], SamplingParams(response_format=FORMAT)).logits_processors
 
@@ -133,8 +132,8 @@ def test_the_vocabulary_is_indexed_before_any_request(llm, request, monkeypatch)
 @pytest.mark.parametrize(
     "slow", [{"response_format": FORMAT}, {"user": "u" * 100_000}], ids=["schemas", "large bodies"]
 )
-def test_slow_preparations_hold_up_no_quick_one_and_stop_when_nobody_waits(service, llm, monkeypatch, slow):
-    maker = llm._llm_engine.requests
+def test_slow_preparations_hold_up_no_quick_one_and_stop_when_nobody_waits(service, monkeypatch, slow):
+    maker = service._maker
     begun = queue.SimpleQueue()
 
     def make_choices(prompt, params, tools, count, cancelled, grammars, real=maker.make_choices):

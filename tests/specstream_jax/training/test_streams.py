@@ -266,6 +266,7 @@ def test_the_loss_is_the_papers_and_four_devices_step_like_one(tmp_path):
         np.testing.assert_allclose(moments[1][name], gradient, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_command_learns_the_models_own_completions_and_resumes(tmp_path, capsys):
     (tmp_path / "pairs").write_text("\n".join(json.dumps({"prompt_ids": prompt}) for prompt in PROMPTS[3:]))
     command = ["train_streams", str(QWEN3), f"--input={tmp_path / 'pairs'}", "--steps=12", "--max_tokens=12"]
