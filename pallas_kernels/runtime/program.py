@@ -82,7 +82,7 @@ class Program:
     def unload(self) -> None:
         """Its next call compiles it again, usually from the cache on disk."""
         self._executable = None
-        self.jitted.clear_cache()
+        self.jitted.clear_cache()  # type: ignore[attr-defined]
 
     def __call__(self, *arguments: Any) -> Any:
         self.touch()
