@@ -11,16 +11,19 @@ from launch import console, flag_sets
 from specstream_jax.api.interrupts import deferring_interrupt
 from specstream_jax.bench.plots import check_plot, save_plot
 from specstream_jax.bench.report import Report, digest, make_report, make_row, turn_of
-from specstream_jax.bench.saved import check_resumable, read_report, write_report
+from specstream_jax.bench.saved import check_resumable, format_report, is_stream, read_report, write_report
 from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.spread import speed_field
 from specstream_jax.bench.table import format_table
 from specstream_jax.core.options import Options
+from specstream_jax.files.journal import naming
 
 if TYPE_CHECKING:
     from specstream_jax.bench.by_url import ServerBenchmark
     from specstream_jax.bench.in_process import InProcessBenchmark
     from specstream_jax.executor import ProgramSet
+
+_STDOUT = 1
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -36,8 +39,8 @@ def run(values: flags.FlagValues, program_set: "ProgramSet | None" = None) -> in
     if values.report is not None:
         return _show_saved(values)
     settings = Settings(**flag_sets.given(values, Settings))
-    saved = _saved_report(values.output)
-    output = Path(values.output) if saved else _new_file("output", values.output)
+    output = None if values.output is None else Path(values.output).expanduser()
+    saved = _saved_report(output) if output else {}
     plot = _plot_file(values.plot, drawn=saved.get("plot"))
     if settings.trace:
         _make_folder(Path(settings.trace))
@@ -55,7 +58,7 @@ def run(values: flags.FlagValues, program_set: "ProgramSet | None" = None) -> in
     report = _measure(benchmark, settings, subject, saved, output)
     if plot:
         save_plot(report, plot)
-    print(format_table(report))
+    _show(report, output)
     return int(any(row["failed"] for row in report["runs"]))
 
 
@@ -75,6 +78,7 @@ def _measure(
     if not missing:
         return saved
     ids = [line.id for line in benchmark.workload]
+    file = output if output and not is_stream(output) else None
     report = saved
     try:
         for measured in benchmark.runs(missing):
@@ -82,17 +86,29 @@ def _measure(
                 row = make_row(measured, ids)
                 rows[turn_of(row)] = row
                 report = make_report(settings, subject, [rows[turn] for turn in turns if turn in rows])
-                if output:  # after every run, so that an interruption loses only one
-                    write_report(report, output)
+                if file:  # after every run, so that an interruption loses only one
+                    write_report(report, file)
             speed = row[speed_field(report["settings"])] or 0
             console.say(f"[{measured.mode}: {speed:.2f} tokens/s, run {turns.index(turn_of(row)) + 1} of {len(turns)}]")
     except KeyboardInterrupt:
         if report:
-            print(format_table(report))
-        if report and output:
+            _show(report, output)
+        if report and file:
             console.say("[Run the same command again to resume.]")
         raise
     return report
+
+
+def _show(report: Report, output: Path | None) -> None:
+    """A stream gets the report only now, and so only once. If that is stdout, the table goes to stderr."""
+    if output and is_stream(output):
+        if output.exists() and os.path.samestat(output.stat(), os.fstat(_STDOUT)):
+            print(format_report(report), end="", flush=True)
+            console.say(format_table(report))
+            return
+        with naming(output), output.open("a", encoding="utf-8") as stream:
+            stream.write(format_report(report))
+    print(format_table(report))
 
 
 def _show_saved(values: flags.FlagValues) -> int:
@@ -108,23 +124,24 @@ def _show_saved(values: flags.FlagValues) -> int:
     return 0
 
 
-def _saved_report(name: str | None) -> Report:
+def _saved_report(path: Path) -> Report:
     """Empty if there is none to resume."""
-    if name is None or not _has_content(Path(name)):
+    if not _has_content(path):
+        _check_new("output", path)
         return {}
     try:
-        return read_report(name)
+        return read_report(path)
     except ValueError as error:
-        raise ValueError(f"{name} exists. Choose another --output, or delete it. {error}") from None
+        raise ValueError(f"{path} exists. Choose another --output, or delete it. {error}") from None
 
 
 def _plot_file(name: str | None, drawn: str | None = None) -> Path | None:
     """Only the plot that was `drawn` of the same report is replaced."""
     if name is None:
         return None
-    path = Path(name)
+    path = Path(name).expanduser()
     if not (name == drawn and path.is_file()):
-        _new_file("plot", name)
+        _check_new("plot", path)
     check_plot(path)
     return path
 
@@ -146,18 +163,14 @@ def _benchmark(
 
 
 def _has_content(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0
+    return path.is_file() and not is_stream(path) and path.stat().st_size > 0
 
 
-def _new_file(flag: str, name: str | None) -> Path | None:
-    if name is None:
-        return None
-    path = Path(name)
+def _check_new(flag: str, path: Path) -> None:
     if path.is_dir() or _has_content(path):
         raise ValueError(f"{path} exists. Choose another --{flag}, or delete it.")
     if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise ValueError(f"{path.parent} is not a folder that can be written to. Create it, or change --{flag}.")
-    return path
 
 
 def _make_folder(path: Path) -> None:

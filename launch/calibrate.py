@@ -26,7 +26,7 @@ def run(values: flags.FlagValues) -> None:
     options = dataclasses.replace(flag_sets.options(values), draft_placement="process")
     if not values.input or not values.output:
         raise ValueError("Give --input and --output.")
-    output = Path(values.output)
+    output = Path(values.output).expanduser()
     picture = output.with_name(f"{output.stem}.png")
     if output.exists() or picture.exists() or picture == output or not output.parent.is_dir():
         raise ValueError(

@@ -8,30 +8,31 @@ from typing import Any
 
 from specstream_jax.bench.report import VERSION, Report
 from specstream_jax.bench.spread import speed_field, spread_of
+from specstream_jax.files.journal import replacing
 
 _FIELDS = {"model": str, "notes": list, "settings": dict, "runs": list, "same_tokens": bool | None}
 # The workload's digest stands for `input`, so the file may move.
 _MAY_CHANGE = ("repeats", "input", "disk_kv_dir", "disk_kv_bytes")
 
 
+def is_stream(path: Path) -> bool:
+    """Such as a pipe, which cannot be read back or replaced. /dev/stdout is one, even where it leads to a file."""
+    return path.absolute().parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
+
+
+def format_report(report: Report) -> str:
+    return json.dumps(report, indent=2) + "\n"
+
+
 def write_report(report: Report, path: Path) -> None:
     """Whole or not at all, so that a kill or a full disk loses no earlier run."""
-    text = json.dumps(report, indent=2) + "\n"
-    if path.exists() and not path.is_file():  # such as a pipe
-        path.write_text(text, encoding="utf-8")
-        return
-    path = path.resolve()
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        unfinished.write_text(text, encoding="utf-8")
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(format_report(report).encode())
 
 
 def read_report(path: str | os.PathLike[str]) -> Report:
     try:
-        report = json.loads(Path(path).read_bytes())
+        report = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

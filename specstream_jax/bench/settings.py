@@ -1,6 +1,7 @@
 """What a benchmark sends, to whom and how fast. The flags and their help come from here."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ _count = partial(checks.integer, low=1)
 def _path(name: str, value: Any) -> str:
     if not str(value):
         raise checks.invalid(name, value, "a path")
-    return str(value)
+    return os.path.expanduser(str(value))
 
 
 def _levels(name: str, value: Any) -> tuple[int, ...]:

@@ -1,6 +1,9 @@
 """The bench command against a mock of an OpenAI-compatible server."""
 
 import json
+import os
+import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +12,7 @@ import pytest
 
 from launch.main import run
 from specstream_jax.bench import by_url
+from specstream_jax.bench.settings import Settings
 
 PREFILL_SECONDS = 0.05
 
@@ -141,6 +145,34 @@ def test_only_the_same_benchmark_resumes_and_its_failed_runs_are_measured_again(
     assert "other requests" in capsys.readouterr().err
     assert len(server.seen) == 3
     assert len(bench(server, tmp_path, lines)[1]["runs"]) == 1 and len(server.seen) == 6
+
+
+def test_a_report_to_stdout_is_added_to_the_file_that_it_leads_to(server, tmp_path):
+    command = [sys.executable, "-m", "launch", "bench", server.flag, "--random_prompt_tokens=4", "--repeats=2"]
+    log = tmp_path / "log"
+    log.write_text("earlier\n")
+    with log.open("a") as stdout:
+        done = subprocess.run([*command, "--output=/dev/stdout"], stdout=stdout, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 0 and "Decode/s" in done.stderr
+    earlier, report = log.read_text().split("\n", 1)
+    assert (earlier, len(json.loads(report)["runs"])) == ("earlier", 2)
+    assert list(tmp_path.iterdir()) == [log]
+
+
+def test_a_pipe_gets_one_report(server, capsys):
+    reading, writing = os.pipe()
+    status = run(["bench", server.flag, "--random_prompt_tokens=4", "--repeats=2", f"--output=/dev/fd/{writing}"])
+    os.close(writing)
+    with open(reading) as pipe:
+        assert (status, len(json.load(pipe)["runs"])) == (0, 2)
+    assert "Decode/s" in capsys.readouterr().out
+
+
+def test_a_tilde_stands_for_the_home_folder(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run(["bench", server.flag, "--random_prompt_tokens=4", "--output=~/out.json"]) == 0
+    assert (tmp_path / "out.json").is_file() and run(["bench", "--report=~/out.json"]) == 0
+    assert Settings(random_prompt_tokens=4, trace="~/traces").trace == str(tmp_path / "traces")
 
 
 @pytest.mark.parametrize(
