@@ -11,7 +11,8 @@ from specstream_jax.core.progress import TIMED_LINES, Progress
 from specstream_jax.core.results import Result, Stats, summary
 from specstream_jax.core.sizes import format_bytes
 
-_JOB_UNITS = ("request", "question", "prompt", "step")  # their bars say how long is left, and must outlast the others
+# Their bars say how long is left, and must outlast the others.
+_JOB_UNITS = ("request", "question", "window", "prompt", "step")
 
 
 class _Console(logging.Handler):
