@@ -21,7 +21,7 @@ def serving(options: Mapping[str, Any]) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = [f"--{name}={value}" for name, value in options.items()]
-    environment = os.environ | {"SPECSTREAM_API_KEY": "", "VLLM_API_KEY": ""}
+    environment = os.environ | dict.fromkeys(("SPECSTREAM_API_KEY", "SPECSTREAM_API_KEYS", "VLLM_API_KEY"), "")
     with subprocess.Popen(
         [sys.executable, "-m", "launch", "serve", f"--port={port}", *flags], env=environment
     ) as server:
