@@ -27,7 +27,7 @@ _ESTIMATE_MARGIN = 0.1
 
 def define_flags(values: flags.FlagValues) -> None:
     description = "A text file to ask about. It is read once, and goes before every question."
-    flags.DEFINE_multi_string("document", None, description, flag_values=values, module_name="flags")
+    flag_sets.define(values, "document", None, description, list)
     flag_sets.define(values, "system", None, "A system message to open the conversation.")
 
 

@@ -17,6 +17,13 @@ from specstream_jax.core.options import Options
 from specstream_jax.core.sampling_params import SamplingParams
 
 _VLLM_DTYPES = {"half": "float16", "float": "float32"}
+_DEFINERS: dict[type, Any] = {
+    str: flags.DEFINE_string,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    bool: flags.DEFINE_boolean,
+    list: flags.DEFINE_multi_string,
+}
 
 
 class _Parser(flags.ArgumentParser):
@@ -58,9 +65,8 @@ def define_fields(
 
 
 def define(values: flags.FlagValues, name: str, default: Any, description: str, kind: type = str) -> None:
-    """A command's own flag."""
-    definer: Any = {str: flags.DEFINE_string, int: flags.DEFINE_integer, float: flags.DEFINE_float}.get(kind)
-    (definer or flags.DEFINE_boolean)(name, default, description, flag_values=values, module_name="flags")
+    """A command's own flag. One of the kind `list` may be repeated."""
+    _DEFINERS[kind](name, default, description, flag_values=values, module_name="flags")
 
 
 def given(values: flags.FlagValues, fields_of: Any) -> dict[str, Any]:

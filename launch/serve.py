@@ -11,13 +11,10 @@ from specstream_jax.serving.options import ServerOptions
 def define_flags(values: flags.FlagValues) -> None:
     flag_sets.define_fields(values, Options)
     flag_sets.define_fields(values, ServerOptions)
-    flags.DEFINE_multi_string(
-        "api_key",
-        None,
-        "A key that clients must send. Unlike SPECSTREAM_API_KEY, which it replaces, it shows in the process list.",
-        flag_values=values,
-        module_name="flags",
+    description = (
+        "A key that clients must send. Unlike SPECSTREAM_API_KEY, which it replaces, it shows in the process list."
     )
+    flag_sets.define(values, "api_key", None, description, list)
 
 
 def run(values: flags.FlagValues) -> int:

@@ -1,4 +1,4 @@
-"""The checks that tell a user whether a machine is right. This process never imports JAX."""
+"""The checks that tell a user whether a machine is right. Those that need JAX run in child processes."""
 
 from collections.abc import Iterator
 

@@ -1,12 +1,13 @@
-import importlib.util
 import sys
 
 import pytest
 
+from specstream_jax.core.cuda_notices import has_cuda_plugin
+
 
 @pytest.fixture(autouse=True, scope="session")
 def cuda_plugin():
-    if any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if has_cuda_plugin():
         return
     if sys.platform != "linux":
         pytest.skip("JAX's CUDA plugin, which compiles for absent GPUs, exists only for Linux")
