@@ -19,7 +19,7 @@ from specstream_jax.core.request import Request
 from specstream_jax.executor.clock import Clock, Mark
 from specstream_jax.executor.commit import commit
 from specstream_jax.executor.ends import head_program
-from specstream_jax.executor.forward import Feed, Forward, Kept, Started
+from specstream_jax.executor.forward import FROM_TOKENS, Feed, Forward, Kept, Started
 from specstream_jax.executor.frontier import Frontier
 from specstream_jax.executor.halves import HiddenBuffer
 from specstream_jax.executor.metadata import Segments, count_tokens
@@ -85,7 +85,7 @@ class Executor:
         streams: Weights | None = None,
         vocab_size: int | None = None,
         hooks: Hooks = NO_HOOKS,
-        feed: Feed | None = None,
+        feed: Feed = FROM_TOKENS,
     ) -> None:
         """`streams` are the weights of speculative streams. A draft model is given its target's `vocab_size`."""
         self.shape = shape
@@ -98,8 +98,8 @@ class Executor:
         self.cache = KVCache(self._store, tiering)
         self.tier = Tier(self.cache, self._store, hooks.chunk_store) if hooks.chunk_store else None
         parts = (shape, weights, self._store, self._staging, self.streaming)
-        self._forward = StreamForward(*parts, streams) if streams else Forward(*parts)
-        self._forward.feed = feed or Feed()
+        self._forward = StreamForward(*parts, streams) if streams else Forward(*parts, feed)
+        self._feed = feed
         self._sampler = Sampler(shape.model.devices, self.vocab_size, shape.program_set, hooks.script)
         self._timing = Timing(shape, self._staging, self.clock, costs_folder)
         self._frontier = Frontier(shape.max_requests)
@@ -266,7 +266,7 @@ class Executor:
 
     def _finish(self, target: Pass, segments: Segments) -> HiddenBuffer:
         hidden = target.finish()
-        self._forward.feed.last_hidden(segments, hidden)
+        self._feed.last_hidden(segments, hidden)
         return hidden
 
     def _score_prompts(

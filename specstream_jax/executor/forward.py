@@ -57,6 +57,9 @@ class Feed:
         """What that pass gave, before the final norm."""
 
 
+FROM_TOKENS = Feed()
+
+
 class Forward:
     """One row for each token, through all layers. The KV of all is left in the frontier.
 
@@ -64,14 +67,20 @@ class Forward:
     """
 
     def __init__(
-        self, shape: ExecutorShape, weights: Weights, store: KVStore, staging: Staging, streaming: Streaming
+        self,
+        shape: ExecutorShape,
+        weights: Weights,
+        store: KVStore,
+        staging: Staging,
+        streaming: Streaming,
+        feed: Feed = FROM_TOKENS,
     ) -> None:
         self._shape = shape
         self._weights = weights
         self._store = store
         self._staging = staging
         self._streaming = streaming
-        self.feed = Feed()
+        self._feed = feed
         self._stack_type = FusedStack if shape.program_set.fused else LayerwiseStack
         self._layers = range(shape.layout.layers)
 
@@ -148,7 +157,7 @@ class Forward:
         self._weights.layers.clear()
 
     def _whole(self, segments: Segments, uploaded: Uploaded) -> Pass:
-        return self.over(self._layers, uploaded, self._weights, self.feed.first_hidden(segments, uploaded.inputs))
+        return self.over(self._layers, uploaded, self._weights, self._feed.first_hidden(segments, uploaded.inputs))
 
 
 def whole_trees(entries: Sequence[Entry], proposals: Sequence[Proposal]) -> list[Proposal]:
