@@ -11,7 +11,7 @@ from specstream_jax.executor.pruning import branching_program
 from specstream_jax.executor.sampler_programs import SamplerPrograms, sampler_programs
 from specstream_jax.executor.shapes import ExecutorShape, PassShape
 from specstream_jax.executor.state_commit import state_commit_program
-from specstream_jax.executor.stream_forward import lower_buckets, split_layers
+from specstream_jax.executor.stream_forward import lower_buckets
 
 
 def resident_programs(shape: ExecutorShape, vocab_size: int) -> list[Program]:
@@ -76,7 +76,7 @@ def _pass_programs(shape: ExecutorShape, streamed: bool) -> list[Program]:
         if not shape.model.config.streams:
             programs += through(range(shape.layout.layers), bucket)
             continue
-        lower, upper = split_layers(shape.model)
+        lower, upper = shape.split_layers()
         programs += through(lower, bucket)
         programs += through(upper, bucket, streams=True)
         for lower_size in lower_buckets(size, buckets):

@@ -11,7 +11,7 @@ from offload import KVStore, read_tokens, write_tokens
 from pallas_kernels.runtime import Program
 from specstream_jax.core.proposal import NO_TOKEN
 from specstream_jax.executor.forest import Forest
-from specstream_jax.executor.program_set import bucket_for
+from specstream_jax.executor.program_set import cover
 from specstream_jax.executor.sampler_programs import Tokens, looked_up, sampled_spec
 from specstream_jax.executor.shapes import ExecutorShape
 
@@ -80,13 +80,10 @@ def commit_program(shape: ExecutorShape, num_tokens: int) -> Program:
 
 def commit(shape: ExecutorShape, store: KVStore, moves: Moves, sampled: Tokens, deferred_from: Tokens) -> None:
     """Waits for nothing."""
-    buckets = shape.program_set.commit_buckets
     columns = np.array([moves.rows, moves.slots, moves.orders], np.int32)
-    for first in range(0, len(moves.rows), buckets[-1]):
-        part = columns[:, first : first + buckets[-1]]
-        bucket = bucket_for(part.shape[1], buckets)
+    for bucket, run in cover(columns.T, shape.program_set.commit_buckets):
         plan = np.zeros(3 * bucket + 4 * shape.max_tokens, np.int32)
         plan[: 3 * bucket] = -1
-        plan[: 3 * bucket].reshape(3, -1)[:, : part.shape[1]] = part
+        plan[: 3 * bucket].reshape(3, -1)[:, : len(run)] = run.T
         plan[3 * bucket :].reshape(4, -1)[:, : len(moves.drafts.tokens)] = moves.drafts
         store.pool = commit_program(shape, bucket)(store.pool, store.frontier, plan, sampled, deferred_from)

@@ -9,7 +9,7 @@ from specstream_jax.core.batch import Entry
 from specstream_jax.core.proposal import Proposal, deferred
 from specstream_jax.core.request import Request
 from specstream_jax.executor.commit import Moves, commit
-from specstream_jax.executor.executor import DraftStep, Executor, KVView
+from specstream_jax.executor.executor import DraftStep, Executor
 from specstream_jax.executor.sampler import Nodes, Role
 
 
@@ -36,7 +36,7 @@ class DraftExecutor(Executor):
                 if index < length:
                     steps.append(DraftStep(entry, Proposal.chain([entry.known[-1], *drafts[entry.request]]), wanted=1))
             earlier = self._chained
-            tiles, nodes = self._draft_logits(steps, KVView.EXACT, earlier)
+            tiles, nodes = self._draft_logits(steps, earlier)
             self._chained = self._sampler.sample(tiles, Nodes.of(nodes), Role.DRAFT, earlier)
             for place, step in enumerate(steps, earlier.size):
                 drafts[step.entry.request].append(deferred(place))

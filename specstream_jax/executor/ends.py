@@ -12,6 +12,8 @@ from specstream_jax.executor.sampler_programs import Tokens, looked_up, sampled_
 from specstream_jax.executor.shapes import ExecutorShape
 from specstream_jax.models import Vocabulary, shared_specs
 
+PADDING_TOKEN = 1 << 30  # past any table, so that padding reads nothing of one in host memory
+
 
 @functools.cache
 def embedding_program(shape: ExecutorShape) -> Program:

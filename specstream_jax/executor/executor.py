@@ -157,7 +157,7 @@ class Executor:
 
     def score(self, steps: Sequence[DraftStep]) -> list[Children]:
         """For each wanted node in turn, its likeliest children."""
-        return self._sampler.rank(*self._draft_logits(steps, KVView.EXACT))
+        return self._sampler.rank(*self._draft_logits(steps))
 
     def score_rows(self, hidden: HiddenBuffer, rows: Sequence[int], nodes: Sequence[Node]) -> list[Children]:
         """As `score`, from hidden states that a round gave."""
@@ -295,9 +295,9 @@ class Executor:
         yield part
 
     def _draft_logits(
-        self, steps: Sequence[DraftStep], view: KVView, chained: Sampled | None = None
+        self, steps: Sequence[DraftStep], chained: Sampled | None = None
     ) -> tuple[Iterator[Tile], list[Node]]:
-        hidden, rows, nodes = self._draft_hidden(steps, view, chained)
+        hidden, rows, nodes = self._draft_hidden(steps, KVView.EXACT, chained)
         return self._logits(hidden, rows), nodes
 
     def _draft_hidden(

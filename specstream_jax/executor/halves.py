@@ -80,13 +80,11 @@ class Specs:
             self.copied = Copied(copy.table_spec(), copy.holdings_spec(), metadata)  # type: ignore[arg-type]
         self.work = spec(work_shape(shape.tiling, shape.large_batch), jnp.int32)
         self.shared = shared_specs(model)
+        self.layers = range(layout.layers)  # that these programs can run
         added = {}
-        first_layer = 0
         if streams:
-            assert model.config.streams
+            _, self.layers = executor.split_layers()
             added = stream_specs(model)[1] | {"stream_rows": spec((shape.num_tokens,), jnp.bool_)}
-            first_layer = layout.layers - model.config.streams.layers
-        self.layers = range(first_layer, layout.layers)  # that these programs can run
         self.examples = {model.forms[layer]: layer for layer in self.layers}  # one of them for each form
         self.forms = {form: layer_specs(model, layer) | added for form, layer in self.examples.items()}
         self.pool = layout.spec(executor.pool_pages)

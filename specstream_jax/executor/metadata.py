@@ -58,6 +58,11 @@ class Segments(NamedTuple):
         return self.forest.sizes - self.computed
 
     @property
+    def new_nodes(self) -> Int[np.ndarray, "rows"]:
+        """The places in the forest of the pass's rows."""
+        return (self.forest.nodes >= self.computed[self.forest.owners]).nonzero()[0]
+
+    @property
     def provisional(self) -> Int[np.ndarray, "segments"]:
         """The nodes that may yet be rejected, or that go with such nodes."""
         return np.where(self.certain, 0, self.forest.sizes)
@@ -207,7 +212,7 @@ class PassPlan:
         slots = segments.first_rows[forest.owners] + forest.nodes
         metadata.enter[slots] = forest.enter
         metadata.leave[slots] = forest.leave
-        new = (forest.nodes >= segments.computed[forest.owners]).nonzero()[0]
+        new = segments.new_nodes
         rows = slice(len(new))
         metadata.tokens[rows] = forest.tokens[new]
         metadata.positions[rows] = (self.lengths[forest.owners] + forest.depths)[new]

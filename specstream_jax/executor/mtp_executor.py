@@ -16,7 +16,8 @@ from pallas_kernels.runtime import release, zeros
 from specstream_jax.core.proposal import Node
 from specstream_jax.executor import mtp_programs
 from specstream_jax.executor.draft_executor import DraftExecutor
-from specstream_jax.executor.executor import DraftStep, KVView
+from specstream_jax.executor.ends import PADDING_TOKEN
+from specstream_jax.executor.executor import DraftStep
 from specstream_jax.executor.forward import Feed
 from specstream_jax.executor.halves import HiddenBuffer
 from specstream_jax.executor.metadata import Segments, unpack_metadata
@@ -27,7 +28,6 @@ from specstream_jax.executor.stack import Inputs
 from specstream_jax.models import Weights
 
 NOWHERE = -1
-_PADDING_TOKEN = 1 << 30  # past any table, so that padding reads nothing of one in host memory
 
 Column = Int[np.ndarray, "rows"]
 
@@ -60,7 +60,7 @@ class _HeadFeed(Feed):
 
     def first_hidden(self, segments: Segments, inputs: Inputs) -> HiddenBuffer:
         forest = segments.forest
-        new = _new_nodes(segments)
+        new = segments.new_nodes
         owners = forest.owners[new]
         parents = forest.parents[new]
         # The cost table's made-up history is a plain one.
@@ -73,14 +73,14 @@ class _HeadFeed(Feed):
         plan[0, : len(new)] = np.where(
             parents < 0, self._shape.max_tokens + tips, segments.first_rows[owners] + parents
         )
-        plan[1] = _PADDING_TOKEN
+        plan[1] = PADDING_TOKEN
         plan[1, : len(new)] = forest.tokens[new]
         mix = mtp_programs.input_program(self._shape, bucket.num_tokens)
         return mix(self._weights.shared, self.kept, plan, inputs.sampled)
 
     def last_hidden(self, segments: Segments, hidden: HiddenBuffer) -> None:
         forest = segments.forest
-        new = _new_nodes(segments)
+        new = segments.new_nodes
         places = np.full(self._shape.max_tokens, NOWHERE, np.int32)
         places[: len(new)] = segments.first_rows[forest.owners[new]] + forest.nodes[new]
         self.kept = mtp_programs.keep_program(self._shape)(self.kept, places, hidden)
@@ -104,7 +104,7 @@ class MtpExecutor(DraftExecutor):
         pool = self._store.pool
         tips = np.where(rows.tips == NOWHERE, NOWHERE, shape.max_tokens + rows.tips)
         needed = (rows.slots != NOWHERE) | (tips != NOWHERE)
-        padding = np.array([0, _PADDING_TOKEN, 0, NOWHERE, NOWHERE], np.int32)
+        padding = np.array([0, PADDING_TOKEN, 0, NOWHERE, NOWHERE], np.int32)
         for bucket, run in cover(np.column_stack(rows._replace(tips=tips))[needed], shape.program_set.commit_buckets):
             plan = padding[:, None].repeat(bucket, 1)
             plan[:, : len(run)] = run.T
@@ -113,7 +113,7 @@ class MtpExecutor(DraftExecutor):
 
     def score_nodes(self, steps: Sequence[DraftStep], nodes: Sequence[Node]) -> list[Children]:
         """As `score`, where the trees' roots may be drafts, and so do not tell which `nodes` are wanted."""
-        tiles, _ = self._draft_logits(steps, KVView.EXACT)
+        tiles, _ = self._draft_logits(steps)
         return self._sampler.rank(tiles, nodes)
 
     def recover(self) -> None:
@@ -124,9 +124,3 @@ class MtpExecutor(DraftExecutor):
     def close(self) -> None:
         super().close()
         release([self._head_feed.kept])
-
-
-def _new_nodes(segments: Segments) -> Int[np.ndarray, "rows"]:
-    """The places in the forest of the pass's rows."""
-    forest = segments.forest
-    return (forest.nodes >= segments.computed[forest.owners]).nonzero()[0]

@@ -103,7 +103,7 @@ def with_streams(
 def branching_program(lower: PassShape, upper: PassShape) -> Program:
     """Also moves the kept nodes' KV in the lower layers to the rows that they get in the top ones."""
     model = lower.executor.model
-    assert model.config.streams
+    lower_layers, _ = lower.executor.split_layers()
 
     def branch(
         frontiers: list[Array],
@@ -134,7 +134,7 @@ def branching_program(lower: PassShape, upper: PassShape) -> Program:
     spec = model.devices.spec
     below = Specs(lower, streams=False)
     above = Specs(upper, streams=False)
-    frontiers = [below.frontier] * (model.config.layers - model.config.streams.layers)
+    frontiers = [below.frontier] * len(lower_layers)
     guide = Guide(*(spec((size,), jnp.int32) for size in Guide.sizes(lower.num_tokens, upper.num_tokens)))
     arguments = (frontiers, below.shared, stream_specs(model)[0], below.hidden, below.metadata, above.metadata, guide)
     kept = spec((lower.num_tokens,), jnp.bool_)

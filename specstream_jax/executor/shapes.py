@@ -61,6 +61,13 @@ class ExecutorShape:
     def kv_bytes(self) -> int:
         return self.fixed_kv_bytes + self.pool_pages * self.layout.page_bytes
 
+    def split_layers(self) -> tuple[range, range]:
+        """The lower layers, and the top ones, in which speculative streams run."""
+        config = self.model.config
+        assert config.streams
+        first = config.layers - config.streams.layers
+        return range(first), range(first, config.layers)
+
     def exact_buckets(self, streamed: bool) -> Buckets:
         return self.program_set.streamed_buckets if streamed else self.program_set.buckets
 

@@ -11,13 +11,11 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from offload import NO_COPY, Buffer, Chunk, Copy, Holdings, KVStore, fetch
-from specstream_jax.executor.ends import embedding_program
+from specstream_jax.executor.ends import PADDING_TOKEN, embedding_program
 from specstream_jax.executor.halves import Attention, Copied, Halves, HiddenBuffer, Staged
 from specstream_jax.executor.refreshing import Directions
 from specstream_jax.executor.shapes import PassShape
 from specstream_jax.models import Weights
-
-_NO_TOKEN = 1 << 30  # past any table, so that padding reads nothing of one in host memory
 
 
 class Inputs(NamedTuple):
@@ -115,7 +113,7 @@ class Stack(abc.ABC):
     def embedded(self) -> HiddenBuffer:
         if self.hidden is None:
             executor = self.shape.executor
-            tokens = np.full(executor.max_tokens, _NO_TOKEN, np.int32)
+            tokens = np.full(executor.max_tokens, PADDING_TOKEN, np.int32)
             tokens[: self.shape.num_tokens] = self.inputs.tokens
             self.hidden = embedding_program(executor)(self.weights.shared, tokens, self.inputs.sampled)
         return self.hidden

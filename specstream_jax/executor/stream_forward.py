@@ -21,16 +21,9 @@ from specstream_jax.executor.program_set import Buckets, bucket_for
 from specstream_jax.executor.pruning import Guide, branching_program
 from specstream_jax.executor.shapes import ExecutorShape
 from specstream_jax.executor.streaming import Streaming
-from specstream_jax.models import ShardedConfig, Weights
+from specstream_jax.models import Weights
 
 _FREE_ROWS = 32  # a prefill chunk may grow to so many for the streams of a prompt's last token
-
-
-def split_layers(model: ShardedConfig) -> tuple[range, range]:
-    """The lower layers, and the top ones, in which the streams run."""
-    assert model.config.streams
-    first = model.config.layers - model.config.streams.layers
-    return range(first), range(first, model.config.layers)
 
 
 def lower_buckets(upper: int, buckets: Buckets) -> Buckets:
@@ -50,7 +43,7 @@ class StreamForward(Forward):
     ) -> None:
         super().__init__(shape, weights, store, staging, streaming)
         self._streams = streams
-        self._lower, self._upper = split_layers(shape.model)
+        self._lower, self._upper = shape.split_layers()
 
     def start(
         self, batch: Batch, proposals: Sequence[Proposal], sampled: Array, draft_copy: Directory | None = None
