@@ -12,7 +12,7 @@ from offload.packing import PACKABLE
 from offload.placement import Tiering
 from offload.staging import NO_COPY, Buffer, Copy, Link, Staging, fetch, fetch_program, staging_bytes
 from offload.state.layout import StateLayout, StateShape
-from offload.state.store import StateStore, state_programs
+from offload.state.store import state_programs
 from offload.store import HostCopy, KVStore
 from offload.tier.draining import Drain
 from offload.tier.tier import Tier
@@ -44,7 +44,6 @@ __all__ = [
     "Staging",
     "StateLayout",
     "StateShape",
-    "StateStore",
     "Table",
     "Tier",
     "Tiering",

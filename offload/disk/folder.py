@@ -150,13 +150,6 @@ class DiskFolder:
             if is_first:
                 self._writer.submit(self._write_uses, self._take_uses)
 
-    def discard(self, name: Name) -> None:
-        with self._lock:
-            if queued := self._queued.get(name):
-                self._dequeue(name, queued, 0)
-            self._ledger.forget(name)
-            self._writer.submit(partial(self._delete, name))
-
     def _holds(self, name: Name) -> bool:
         return name in self._queued or name in self._ledger
 
@@ -231,13 +224,6 @@ class DiskFolder:
                 del self._queued[name]
                 self._count(queued_bytes=-_size(record), written_bytes=written)
                 self._counts["writes" if written else "dropped_writes"] += 1
-
-    def _delete(self, name: Name, progress: Progress) -> None:
-        progress(0)
-        try:
-            self._space.delete(name, progress)
-        except OSError as error:
-            self._warn("undeletable", f"{self._tree.path(name)} cannot be deleted ({_reason(error)}), so it stays.")
 
     def _take_uses(self) -> dict[Name, int]:
         with self._lock:
@@ -316,9 +302,6 @@ class Records:
     def touch(self, keys: Iterable[bytes]) -> None:
         """Marks a use, which counts for the ancestors too."""
         self.folder.touch(map(self._name, keys))
-
-    def discard(self, key: bytes) -> None:
-        self.folder.discard(self._name(key))
 
     def _name(self, key: bytes) -> Name:
         name = Name(self._fingerprint, key)

@@ -1,6 +1,6 @@
 """How processes learn of each other's files, and of the folder's size, without listing it for each write.
 
-The ledger holds the size at the last count, and then an entry for each file that came or went. A count starts it anew,
+The ledger holds the size at the last count, and then an entry for each file that was written. A count starts it anew,
 under a new random generation. It is only a hint: without it, the folder is counted again.
 """
 
@@ -42,7 +42,7 @@ class Ledger:
 
     @property
     def needs_count(self) -> bool:
-        """It is missing or damaged, or mostly tells of files that have gone."""
+        """It is missing or damaged, or mostly tells of files that were written again."""
         return not self._start or self._changes > 2 * len(self._names) + _SPARE_CHANGES
 
     @contextlib.contextmanager
@@ -74,12 +74,12 @@ class Ledger:
             os.ftruncate(self._descriptor, _START.size)  # keeps its block, which a full disk would not give back
             os.pwrite(self._descriptor, start, 0)
 
-    def note(self, name: Name, gained: int, present: bool) -> None:
-        """Only after `catch_up`. It overwrites an entry that a killed writer left half done."""
+    def note(self, name: Name, gained: int) -> None:
+        """A written file. Only after `catch_up`. It overwrites an entry that a killed writer left half done."""
         with self._reading:
-            change = _CHANGE.pack(gained, present, *name)
+            change = _CHANGE.pack(gained, True, *name)
             os.pwrite(self._descriptor, change, _START.size + self._changes * _CHANGE.size)
-            self._apply(name, gained, present)
+            self._apply(name, gained, present=True)
 
     def _read(self) -> tuple[bytes, bytes]:
         """The start, which is empty if it is not sound, and the whole entries that are news."""

@@ -1,7 +1,6 @@
 """Keeps the folder under its cap, by deleting what was used least recently."""
 
 import errno
-import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from offload.disk.format import Name, Progress, read_header
 from offload.disk.ledger import Ledger
-from offload.disk.tree import FILE_WORK, Entry, Tree, unwatched
+from offload.disk.tree import FILE_WORK, Entry, Tree
 
 _MAX_MARGIN_BYTES = 16 << 30
 _EVICT_TO = 0.9  # of the cap, so that the folder is listed once for each tenth that is written
@@ -17,12 +16,6 @@ _EVICT_TO = 0.9  # of the cap, so that the folder is listed once for each tenth 
 
 class TooLong(Exception):
     """The record and its ancestors exceed the cap by themselves."""
-
-
-def default_max_bytes(path: str | os.PathLike[str]) -> int:
-    """The cap that this folder would have now. Nothing is created."""
-    tree = Tree(path)
-    return _cap(tree, None, sum(entry.size for entry in tree.scan(unwatched)))
 
 
 class Space:
@@ -56,15 +49,8 @@ class Space:
                 self._make_room(size - self._tree.size(name), parent, progress)
             replaced = self._tree.size(name)
             self._tree.publish(name, pieces, progress)
-            self._ledger.note(name, size - replaced, present=True)
+            self._ledger.note(name, size - replaced)
         return size
-
-    def delete(self, name: Name, progress: Progress) -> None:
-        with self._ledger.locked():
-            self._ledger.catch_up(progress)
-            size = self._tree.size(name)
-            self._tree.delete(name)
-            self._ledger.note(name, -size, present=False)
 
     def _make_room(self, size: int, parent: Name | None, progress: Progress) -> None:
         """Counts the folder, and evicts if `size` more bytes do not fit. `parent` and its ancestors stay."""

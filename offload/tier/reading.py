@@ -87,7 +87,7 @@ def _pinned(store: KVStore, span: Span, record: Record) -> HostChunk:
     elif span.kind == "page":
         specs = [layout.page_spec]
     else:
-        specs = [layout.host_spec() if arrays[0].ndim == 1 else layout.spec(layout.chunk_pages, host=True)] * len(
-            arrays
-        )
+        is_packed = arrays[0].ndim == 1
+        layer = layout.host_spec() if is_packed else layout.spec(layout.chunk_pages, host=True)
+        specs = [layer] * len(arrays)
     return tuple(jax.device_put(arrays, [spec.sharding for spec in specs]))

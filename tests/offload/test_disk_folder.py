@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from offload.disk import DiskFolder, default_max_bytes, format, space
+from offload.disk import DiskFolder, format, space
 from offload.disk.inventory import clear, list_models
 from offload.disk.ledger import Ledger
 from offload.disk.tree import Tree
@@ -318,10 +318,10 @@ def test_a_chain_longer_than_the_cap_keeps_its_start(opened, tmp_path, caplog):
 def test_the_default_cap_leaves_a_margin_and_gives_way(opened, tmp_path, monkeypatch):
     disk = SimpleNamespace(total=100 * SIZE, free=60 * SIZE)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
-    assert default_max_bytes(tmp_path / "new") == 30 * SIZE and not any(tmp_path.iterdir())
+    assert opened().folder.counters().max_bytes == 30 * SIZE
     disk.free = 13 * SIZE
-    assert default_max_bytes(tmp_path) == 3 * SIZE
     records = opened()
+    assert records.folder.counters().max_bytes == 3 * SIZE
     put(records, b"a", b"b")
     disk.free = 0
     put(records, b"c")
@@ -379,16 +379,6 @@ def test_only_our_files_are_deleted(opened, tmp_path, empty):
     links[1].symlink_to(tmp_path / "elsewhere")
     empty(tmp_path)
     assert not ours.exists() and all(path.exists() for path in theirs + links)
-
-
-def test_a_discarded_record_goes(opened, tmp_path):
-    records = opened()
-    put(records, b"a", b"b")
-    save(records, b"c")
-    records.discard(b"a")
-    records.discard(b"c")
-    assert not records.contains(b"a") and records.folder.flush()
-    assert stored(tmp_path) == {b"b"} and records.folder.counters().used_bytes == used(tmp_path)
 
 
 @pytest.mark.parametrize("cap", [20, 200])
