@@ -42,9 +42,14 @@ def _without_devices(layout: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """For JSON. Every field of a dataclass counts, so that one added later cannot be forgotten here."""
+    """For JSON. Every field of a dataclass counts, so that one added later cannot be forgotten here.
+
+    A field at its default is left out, so that adding one keeps the KV that users have stored. In return, a default
+    may change only together with ARITHMETIC_VERSION.
+    """
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, frozenset):
         return sorted(value)
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    fields = dataclasses.fields(value)
+    return {field.name: getattr(value, field.name) for field in fields if getattr(value, field.name) != field.default}

@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from checkpoints_convert.config import Experts, ModelConfig, Multipliers, Rope, Streams
+from checkpoints_convert.quantised.scheme import Scheme, Schemes
+from offload import KVLayout
 from offload.disk import DiskFolder
 from pallas_kernels.quantised import packing
 from specstream_jax.core.options import Options
@@ -116,6 +119,38 @@ def test_budgets_and_drafters_keep_the_key(keys):
     assert len({keys(QWEN, **change)[0] for change in changes}) == 1
 
 
+def test_a_new_field_of_the_config_keeps_the_key_while_it_is_at_its_default():
+    options = Options(model=QWEN, **SMALL)
+    config = open_models(options).target.config
+    shape = plan_for_this_machine(options, config, None).target
+    later = dataclasses.make_dataclass("Later", [("window", int, 0)], bases=(type(config),), frozen=True)
+    fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+
+    def key(config):
+        model = dataclasses.replace(shape.model, config=config)
+        return fingerprint.fingerprint(dataclasses.replace(shape, model=model), "target", b"weights")
+
+    assert key(config) == key(later(**fields)) != key(later(**fields, window=64))
+
+
+def test_the_defaults_that_stored_keys_leave_out_keep_their_meaning():
+    """Another default would give another model the key of this one. New fields follow these, and may be added."""
+    assert fingerprint.ARITHMETIC_VERSION == 1
+    defaults = {
+        ModelConfig: [False] * 3 + [None] * 3 + [("attention",), None, 1, set(), False, False, Multipliers(), False],
+        Rope: ["default", 1, 0, 1, 32, 1, True, 1, 4],
+        Multipliers: [1, 1, None, 1],
+        Experts: [0],
+        Streams: [0],
+        Scheme: ["constant", 0, False, 0, False],
+        Schemes: [()],
+        KVLayout: [False],
+    }
+    for kind, expected in defaults.items():
+        found = [field.default for field in dataclasses.fields(kind) if field.default is not dataclasses.MISSING]
+        assert found[: len(expected)] == expected
+
+
 def test_max_context_counts_where_it_changes_rope(keys):
     model = tiny.TINY / "dynamic_ntk"
     trained = open_models(Options(model=model)).target.config.rope.original_length
@@ -124,7 +159,7 @@ def test_max_context_counts_where_it_changes_rope(keys):
 
 
 def test_adapters_of_the_main_stream_change_the_key(keys, tmp_path):
-    from checkpoints_convert import Streams, open_checkpoint
+    from checkpoints_convert import open_checkpoint
     from checkpoints_convert.shapes import stream_shapes
     from checkpoints_convert.streams import fingerprints, write_streams
 
