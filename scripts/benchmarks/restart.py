@@ -2,16 +2,18 @@
 
 PYTHONPATH=. python scripts/benchmarks/restart.py --document=report.txt
 
-Each measurement has a fresh process, and the best of the repeats counts. Loading includes neither the imports nor the
-programs and the cost table, which are timed apart.
+Each measurement has a fresh process, and the median of the repeats counts. Loading includes neither the imports nor
+the programs and the cost table, which are timed apart.
 """
 
 import argparse
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +23,8 @@ from specstream_jax.engine.engine import Engine
 from specstream_jax.executor import Executor
 
 FIRST, SECOND = "What is this text about?", "What is its main point?"
+WAYS = ("restore", "read", "cat")
 SPEED_REPEATS = 5
-LOAD_REPEATS = 3
 
 
 class Answer(NamedTuple):
@@ -124,9 +126,9 @@ def restore(executor: Executor, prompt: list[int]) -> None:
     executor.cache.close(history)
 
 
-def speeds(arguments: argparse.Namespace, folder: Path) -> dict[tuple[str, str], float]:
-    """In bytes a second, by the state of the page cache and the way of reading."""
-    best: dict[tuple[str, str], float] = {}
+def speeds(arguments: argparse.Namespace, folder: Path) -> dict[tuple[str, str], list[float]]:
+    """In GB a second, by the state of the page cache and the way of reading."""
+    rates = defaultdict(list)
     with load(arguments, folder) as llm:
         warm_up(llm)
         engine = engine_of(llm)
@@ -140,15 +142,15 @@ def speeds(arguments: argparse.Namespace, folder: Path) -> dict[tuple[str, str],
             return engine.disk.counters().read_bytes - before
 
         for page_cache in ("dropped", "warm") * SPEED_REPEATS:
-            for name, way in (("restore", restore_all), ("read", read_into_memory), ("cat", read_and_discard)):
+            for name, way in zip(WAYS, (restore_all, read_into_memory, read_and_discard), strict=True):
                 if name == "restore":
                     llm.reset_prefix_cache()
                     engine.executor.wait()
                 if page_cache == "dropped":
                     drop_from_page_cache(folder)
                 size, seconds = timed(lambda way=way: way(folder))
-                best[page_cache, name] = max(size / seconds, best.get((page_cache, name), 0))
-    return best
+                rates[page_cache, name].append(size / seconds / 1e9)
+    return rates
 
 
 def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -158,44 +160,50 @@ def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
     return result
 
 
+def show(what: str, turns: Iterable[float]) -> float:
+    """Prints the median with the range, and returns it."""
+    values = sorted(turns)
+    median = statistics.median(values)
+    print(f"{what}: {median:.2f} ({values[0]:.2f} to {values[-1]:.2f})")
+    return median
+
+
+def prefill_speeds(answers: list[Answer]) -> list[float]:
+    return [each.prompt_tokens / each.first_token_seconds for each in answers]
+
+
 def report(
     plain: list[Answer],
     writing: list[Answer],
-    restarted: Answer,
-    rates: dict[tuple[str, str], float],
+    restarted: list[Answer],
+    rates: dict[tuple[str, str], list[float]],
     loads: list[list[float]],
 ) -> bool:
     """Whether every goal is met."""
-    cold = min(each.first_token_seconds for each in plain)
-    sooner = cold / restarted.first_token_seconds
-    same = restarted.token_ids == plain[0].token_ids
-    print(f"After a restart, {restarted.cached_tokens} of {restarted.prompt_tokens} tokens came from the disk.")
-    print(
-        f"First token: {restarted.first_token_seconds:.2f} s, cold {cold:.2f} s: {sooner:.1f} times sooner (goal 20)."
-    )
-    print(f"Programs and costs, apart: {restarted.warm_up_seconds:.2f} s. Same tokens as cold: {same}.")
+    same = all(each.token_ids == plain[0].token_ids for each in restarted)
+    print(f"After a restart, {restarted[0].cached_tokens} of {restarted[0].prompt_tokens} tokens came from the disk.")
+    print(f"Same tokens as cold: {same}.")
+    cold = show("First token, cold, s", (each.first_token_seconds for each in plain))
+    warm = show("First token, restarted, s", (each.first_token_seconds for each in restarted))
+    show("Programs and costs, apart, s", (each.warm_up_seconds for each in restarted))
+    print(f"That is {cold / warm:.1f} times sooner (goal 20).")
 
     shares = []
     for page_cache in ("dropped", "warm"):
-        restored, read, cat = (rates[page_cache, name] / 1e9 for name in ("restore", "read", "cat"))
-        shares.append(restored / read)
-        print(
-            f"Page cache {page_cache}: restore {restored:.2f} GB/s, reading into memory {read:.2f} GB/s: "
-            f"{shares[-1]:.0%} (goal 70%). Reading and discarding: {cat:.2f} GB/s."
-        )
+        rate = {way: show(f"Page cache {page_cache}, {way}, GB/s", rates[page_cache, way]) for way in WAYS}
+        shares.append(rate["restore"] / rate["read"])
+        print(f"A restore has {shares[-1]:.0%} of the speed of reading into memory (goal 70%).")
 
-    without, with_writes = (min(a.first_token_seconds / a.prompt_tokens for a in runs) for runs in (plain, writing))
-    slower = with_writes / without - 1
-    print(
-        f"Prefill: {1 / with_writes:.1f} tokens/s writing, {1 / without:.1f} not: {slower:+.1%} time (goal under 5%)."
-    )
-    print(f"Closing after the writes: {max(each.close_seconds for each in writing):.2f} s.")
+    without = show("Prefill, tokens/s", prefill_speeds(plain))
+    with_writes = show("Prefill while writing, tokens/s", prefill_speeds(writing))
+    slower = without / with_writes - 1
+    print(f"Writing changes its time by {slower:+.1%} (goal under 5%).")
+    show("Closing after the writes, s", (each.close_seconds for each in writing))
 
-    bare, hashed = map(min, zip(*loads, strict=True))
-    print(
-        f"Loading: {hashed:.2f} s with the fingerprint, {bare:.2f} s bare: {hashed / bare - 1:+.1%} (goal under 10%)."
-    )
-    return same and sooner >= 20 and min(shares) >= 0.7 and slower < 0.05 and hashed < 1.1 * bare
+    bare = show("Loading, s", (pair[0] for pair in loads))
+    hashed = show("Loading with the fingerprint, s", (pair[1] for pair in loads))
+    print(f"The fingerprint changes that time by {hashed / bare - 1:+.1%} (goal under 10%).")
+    return same and cold >= 20 * warm and min(shares) >= 0.7 and slower < 0.05 and hashed < 1.1 * bare
 
 
 def main() -> None:
@@ -204,20 +212,20 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=3000, help="of the document, from its start")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft_model")
-    parser.add_argument("--repeats", type=int, default=1, help="of each cold read")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="on the disk to measure; by default the temporary one")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as parent:
         folders = [Path(parent, str(repeat)) for repeat in range(arguments.repeats)]
         fresh(prime, arguments, folders[0])
-        plain, writing = [], []
+        plain, writing, restarted = [], [], []
         for folder in folders:
             plain.append(fresh(answer, arguments, None, SECOND))
             writing.append(fresh(answer, arguments, folder, FIRST))
+            drop_from_page_cache(folder)
+            restarted.append(fresh(answer, arguments, folder, SECOND))
         rates = fresh(speeds, arguments, folders[0])
-        drop_from_page_cache(folders[0])
-        restarted = fresh(answer, arguments, folders[0], SECOND)
-        loads = [[fresh(load_seconds, arguments, each) for each in (None, folders[0])] for _ in range(LOAD_REPEATS)]
+        loads = [[fresh(load_seconds, arguments, each) for each in (None, folder)] for folder in folders]
     raise SystemExit(not report(plain, writing, restarted, rates, loads))
 
 
