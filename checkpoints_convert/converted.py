@@ -12,10 +12,9 @@ from checkpoints_convert import orbax_items
 from checkpoints_convert.config import ModelConfig
 from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.quantised import storage
-from checkpoints_convert.quantised.matrix import QuantisedMatrix, Tensor
-from checkpoints_convert.quantised.reading import check_finite
+from checkpoints_convert.quantised.matrix import QuantisedMatrix, Tensor, check_finite
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
-from checkpoints_convert.settings import Settings
+from checkpoints_convert.settings import Settings, read_manifest
 from checkpoints_convert.shapes import MATRICES, Shape, layer_shapes, shared_shapes, whole_mtp_shapes
 
 FORMAT_VERSION = 2
@@ -83,13 +82,7 @@ def write_manifest(folder: Path, items: Mapping[str, Any], about: Mapping[str, A
 
 
 def _read_manifest(folder: Path) -> Settings:
-    manifest = Settings.read(folder / MANIFEST_FILE)
-    if (version := manifest.count("format_version")) > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade specstream-jax, or convert the model again."
-        )
-    return manifest
+    return read_manifest(folder / MANIFEST_FILE, FORMAT_VERSION, "convert the model again")
 
 
 def read_items(folder: Path) -> Settings:

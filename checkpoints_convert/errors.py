@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -11,6 +12,11 @@ class CheckpointError(ValueError):
 
 def damaged(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(f"Cannot read {path}: {cause}. Repair the file or download it again.")
+
+
+def first_of(names: Sequence[str]) -> str:
+    """For a message: the first, and how many more there are."""
+    return f"{names[0]} and {len(names) - 1} more" if names[1:] else names[0]
 
 
 @functools.cache

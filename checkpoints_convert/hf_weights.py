@@ -20,11 +20,11 @@ from checkpoints_convert.hf_layout import (
     holds_mtp,
     is_vision,
 )
-from checkpoints_convert.quantised.formats import CONFIG_KEYS, declared_schemes, read_format
+from checkpoints_convert.quantised.formats import config_key, declared_schemes, read_format
 from checkpoints_convert.quantised.matrix import QuantisedMatrix, Tensor, dequantised
 from checkpoints_convert.quantised.reading import Module, Source
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
-from checkpoints_convert.shapes import MATRICES, Shape
+from checkpoints_convert.shapes import MATRICES, TABLES, Shape
 from checkpoints_convert.stored import StoredTensor, same_values
 from checkpoints_convert.tensor_pool import TensorPool
 
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
 
 def untie_own_head(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> ModelConfig:
     """As in transformers, a head that differs from the embedding is used, whatever the config says."""
-    names = map(Layout.of(config, tensors).shared_name, ("embedding", "head"))
+    names = map(Layout.of(config, tensors).shared_name, TABLES)
     embedding, head = (tensors.get(name) or _packed(name, tensors) for name in names)
     if config.tied_embeddings and embedding and head and not (head.dtype in DTYPES and same_values(embedding, head)):
         return replace(config, tied_embeddings=False)
@@ -67,7 +67,7 @@ class HuggingFaceWeights:
         self.config = replace(config, schemes=schemes, has_mtp=bool(self._mtp))
         if declared_dtype(settings) is None:
             self.config = replace(self.config, dtype=self._stored_dtype())
-        key = next((key for key in CONFIG_KEYS if settings.get(key)), None)
+        key = config_key(settings)
         if key and self._format and not self.config.schemes and declared_schemes(self._format, layout):
             raise CheckpointError(
                 f"The config.json of {folder} has a {key}, but none of its weights is quantised. "
@@ -123,7 +123,7 @@ class HuggingFaceWeights:
         if len(module.shape) == 1:
             return self._find_plain(module.weight, module.shape)
         matrix = self._find_matrix(module)
-        if name in (*MATRICES, "embedding", "head"):
+        if name in (*TABLES, *MATRICES):
             return matrix
         return Source(None, lambda: dequantised(matrix.load()))  # too small to be worth a kernel
 

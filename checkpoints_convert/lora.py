@@ -17,14 +17,14 @@ from checkpoints_convert.hf_config import ADAPTER_FILE
 from checkpoints_convert.hf_layout import Layout
 from checkpoints_convert.hub import SIDE_FILES, download, local_folder
 from checkpoints_convert.settings import Settings
+from checkpoints_convert.shapes import TABLES
 from checkpoints_convert.shards import list_file
-from checkpoints_convert.stored import StoredTensor, cast
+from checkpoints_convert.stored import StoredTensor, add_product, cast
 
 _log = logging.getLogger("specstream")
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<side>[AB])\.weight|embedding_(?P<embedding_side>[AB]))")
-_ROWS_AT_ONCE = 1024
 
 # Settings under which the adapted weight is something other than W + scale x B A.
 _VARIANTS = {
@@ -84,7 +84,7 @@ class Adapter:
         layout = Layout.of(config, base)
         factors = {layout.renamed(name): name for name in self._factors}
         whole = {layout.renamed(name): tensor for name, tensor in self._whole.items()}
-        tables = (layout.shared_name("embedding"), layout.shared_name("head"))
+        tables = [layout.shared_name(name) for name in TABLES]
         changed_tables = [name for name in tables if name in factors or name in whole]
         if config.tied_embeddings and changed_tables:
             if len(changed_tables) == 1 and self._settings.flag("ensure_weight_tying"):
@@ -159,12 +159,3 @@ def _read_settings(path: Path) -> Settings:
 
 def _rounded(name: str, tensor: StoredTensor, dtype: str) -> StoredTensor:
     return replace(tensor, dtype=dtype, load=lambda: cast(name, tensor.load(), dtype))
-
-
-def add_product(name: str, weight: np.ndarray, left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
-    """Sums in float32 and rounds once, to `dtype`, without a float32 copy of the whole weight."""
-    merged = np.empty(weight.shape, DTYPES[dtype])
-    for start in range(0, len(weight), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        merged[rows] = cast(name, weight[rows].astype(np.float32) + left[rows] @ right, dtype)
-    return merged

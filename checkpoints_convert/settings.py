@@ -89,3 +89,14 @@ class Settings:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def read_manifest(path: Path, newest_version: int, remedy: str) -> Settings:
+    """That of one of our own formats. The `remedy` is how to make its folder anew."""
+    manifest = Settings.read(path)
+    if (version := manifest.count("format_version")) > newest_version:
+        raise CheckpointError(
+            f"{path.parent} has format version {version}, and this release reads up to {newest_version}. "
+            f"Upgrade specstream-jax, or {remedy}."
+        )
+    return manifest

@@ -6,6 +6,7 @@ Shape = tuple[int, ...]
 
 # Those of a layer that may be quantised. The others are small, and a rounding error in them would reach far.
 MATRICES = ("q", "q_gate", "k", "v", "z", "o", "gate", "up", "down", "shared_gate", "shared_up", "shared_down")
+TABLES = ("embedding", "head")  # those outside the layers that may be
 
 
 def shared_shapes(config: ModelConfig) -> dict[str, Shape]:

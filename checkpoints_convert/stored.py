@@ -18,6 +18,7 @@ STORED_DTYPES = DTYPES | {name: np.dtype(name) for name in ("int8", "int32", "in
 STORED_DTYPES["float8_e4m3fn"] = np.dtype(ml_dtypes.float8_e4m3fn)
 
 _BLOCK = 2**18  # values
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -55,3 +56,12 @@ def cast(name: str, array: np.ndarray, dtype: str | None) -> np.ndarray:
     if np.count_nonzero(np.isinf(result)) > np.count_nonzero(np.isinf(array)):
         raise CheckpointError(f"{name} holds values too large for {dtype}. Pass --dtype=float32.")
     return result
+
+
+def add_product(name: str, weight: np.ndarray, left: np.ndarray, right: np.ndarray, dtype: str) -> np.ndarray:
+    """Sums in float32 and rounds once, to `dtype`, without a float32 copy of the whole weight."""
+    merged = np.empty(weight.shape, DTYPES[dtype])
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        merged[rows] = cast(name, weight[rows].astype(np.float32) + left[rows] @ right, dtype)
+    return merged

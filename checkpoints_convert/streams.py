@@ -13,11 +13,11 @@ from checkpoints_convert import orbax_items
 from checkpoints_convert.checkpoint import Checkpoint, Weights
 from checkpoints_convert.config import DTYPES, ModelConfig, Streams
 from checkpoints_convert.errors import CheckpointError
-from checkpoints_convert.lora import add_product
 from checkpoints_convert.quantised.matrix import Tensor, arrays_of, dequantised
-from checkpoints_convert.settings import Settings
+from checkpoints_convert.settings import Settings, read_manifest
 from checkpoints_convert.shapes import layer_shapes, projections, stream_shapes
 from checkpoints_convert.staging import staged
+from checkpoints_convert.stored import add_product
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "streams.json"
@@ -151,13 +151,7 @@ def _manifest(folder: Path) -> Settings:
             f"{folder} holds no {MANIFEST_FILE}. Set speculative_streams to the --output of a `specstream "
             "train_streams` that has finished."
         )
-    manifest = Settings.read(folder / MANIFEST_FILE)
-    if (version := manifest.count("format_version")) > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade specstream-jax, or train the streams again."
-        )
-    return manifest
+    return read_manifest(folder / MANIFEST_FILE, FORMAT_VERSION, "train the streams again")
 
 
 def _fingerprint(tensors: Mapping[str, Tensor]) -> str:

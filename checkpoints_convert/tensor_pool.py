@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from checkpoints_convert.config import DTYPES
-from checkpoints_convert.errors import CheckpointError
+from checkpoints_convert.errors import CheckpointError, first_of
 from checkpoints_convert.shapes import Shape
 from checkpoints_convert.stored import StoredTensor
 
@@ -45,8 +45,7 @@ class TensorPool:
     def refuse_unused(self, prefixes: tuple[str, ...]) -> None:
         unused = sorted(name for name in self.unused if name.startswith(prefixes) and "rotary_emb" not in name)
         if unused:
-            more = f" and {len(unused) - 1} more" if unused[1:] else ""
             raise CheckpointError(
-                f"{self.folder} holds the tensor {unused[0]}{more}, which the model in config.json has no place for. "
+                f"{self.folder} holds the tensor {first_of(unused)}, which the model in config.json has no place for. "
                 f"{_REMEDY}."
             )

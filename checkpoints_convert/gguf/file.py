@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from checkpoints_convert.errors import CheckpointError, damaged
+from checkpoints_convert.errors import CheckpointError, damaged, first_of
 from checkpoints_convert.gguf.header import Header, TensorInfo
 from checkpoints_convert.gguf.names import HEADER_SUFFIX, MAGIC, part_names
 from checkpoints_convert.settings import LFS_CAUSE, LFS_POINTER, Settings
@@ -27,8 +27,7 @@ def open_file(path: Path) -> GGUFFile:
     """`path` may be any part of a split model."""
     parts = [path.with_name(name) for name in part_names(path.name)]
     if missing := [part.name for part in parts if not part.exists()]:
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise CheckpointError(f"{path} is a part of a split model, and needs {missing[0]}{more} beside it.")
+        raise CheckpointError(f"{path} is a part of a split model, and needs {first_of(missing)} beside it.")
     headers = [_read_header(part) for part in parts]
     tensors: dict[str, TensorInfo] = {}
     for number, (part, header) in enumerate(zip(parts, headers, strict=True)):

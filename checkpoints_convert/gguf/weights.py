@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from checkpoints_convert.config import DTYPES
-from checkpoints_convert.errors import CheckpointError, damaged
+from checkpoints_convert.errors import CheckpointError, damaged, first_of
 from checkpoints_convert.gguf.blocks import BLOCK_TYPES
 from checkpoints_convert.gguf.config import EMBEDDING, HEAD, config_settings
 from checkpoints_convert.gguf.file import open_file
 from checkpoints_convert.gguf.header import TensorInfo
 from checkpoints_convert.gguf.rope import DIVISORS
 from checkpoints_convert.hf_config import parse_config
-from checkpoints_convert.quantised.matrix import Tensor, dequantised
-from checkpoints_convert.quantised.reading import check_finite
+from checkpoints_convert.quantised.matrix import Tensor, check_finite, dequantised
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
-from checkpoints_convert.shapes import MATRICES, Shape, layer_shapes, shared_shapes
+from checkpoints_convert.shapes import MATRICES, TABLES, Shape, layer_shapes, shared_shapes
 
 _PLAIN_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _SHARED_NAMES = {"embedding": EMBEDDING, "final_norm": "output_norm.weight", "head": HEAD}
@@ -35,7 +34,7 @@ _EXPERT_NAMES = {
     "router": "ffn_gate_inp.weight",
     **{name: f"ffn_{name}_exps.weight" for name in ("gate", "up", "down")},
 }
-_MATRICES = {"embedding", "head", *MATRICES}  # the rest are always plain arrays
+_MATRICES = {*TABLES, *MATRICES}  # the rest are always plain arrays
 # For these, llama.cpp rotates neighbouring pairs of a head, and so stores its two halves interleaved.
 _INTERLEAVED = ("llama", "internlm2")
 
@@ -51,9 +50,8 @@ class GGUFWeights:
         self._shared = self._find("", _SHARED_NAMES, shared_shapes(config))
         self._layers = [self._find(f"blk.{index}.", names, layer_shapes(config)) for index in range(config.layers)]
         if self._unused:
-            more = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
             raise CheckpointError(
-                f"{file.path} holds the tensor {min(self._unused)}{more}, "
+                f"{file.path} holds the tensor {first_of(sorted(self._unused))}, "
                 f"which a {config.family} model has no place for. Choose a model without it."
             )
         self.config = replace(config, schemes=Schemes.of(_schemes(self._shared), map(_schemes, self._layers)))

@@ -11,7 +11,7 @@ from checkpoints_convert.quantised.gptq import Gptq
 from checkpoints_convert.quantised.reading import REMEDY, Format, Module
 from checkpoints_convert.quantised.scheme import Scheme, Schemes
 from checkpoints_convert.settings import Settings
-from checkpoints_convert.shapes import MATRICES
+from checkpoints_convert.shapes import MATRICES, TABLES
 
 GPTQ_FILE = "quantize_config.json"  # where early GPTQ releases keep their settings
 CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -20,11 +20,16 @@ _MODELOPT_FILE = "hf_quant_config.json"
 FORMAT_FILES = (GPTQ_FILE, _MODELOPT_FILE)  # all that `read_format` opens
 
 
+def config_key(settings: Settings) -> str | None:
+    """The section of config.json that describes the quantisation, if there is one."""
+    return next((key for key in CONFIG_KEYS if settings.get(key)), None)
+
+
 def read_format(folder: Path, settings: Settings, dtype: str) -> Format | None:
     """`settings` are those of config.json, and `dtype` is the model's."""
     if settings.get("quantization"):
         raise settings.unsupported("quantization", "weights quantised for MLX", REMEDY)
-    if key := next((key for key in CONFIG_KEYS if settings.get(key)), None):
+    if key := config_key(settings):
         return _by_method(settings.section(key), None, dtype)
     if (folder / GPTQ_FILE).exists():
         return _by_method(Settings.read(folder / GPTQ_FILE), "gptq", dtype)
@@ -47,7 +52,7 @@ def declared_schemes(stored_as: Format, layout: Layout, tensor_names: Collection
         }
         return {name: scheme for name, module in modules.items() if (scheme := stored_as.declared(module))}
 
-    shared = declared(layout.shared(), ("embedding", "head"))
+    shared = declared(layout.shared(), TABLES)
     layers = (declared(layout.layer(index), MATRICES) for index in range(layout.config.layers))
     return Schemes.of(shared, layers, declared(layout.mtp(), MATRICES) if layout.config.has_mtp else None)
 

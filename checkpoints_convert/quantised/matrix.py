@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from jaxtyping import Float32, Int, Int32, Shaped, UInt8
 
+from checkpoints_convert.errors import CheckpointError
 from checkpoints_convert.quantised.scheme import Scheme
 
 FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)  # by code
@@ -58,9 +59,6 @@ class QuantisedMatrix:
     def rows(self, index: slice | Int[np.ndarray, " picked"]) -> Self:
         """Those outputs, of every expert. A slice gives views."""
         return self._with_rows(lambda array: array[..., index, :])
-
-    def expert(self, index: int) -> Self:
-        return type(self)(self.scheme, **{name: array[index] for name, array in self.arrays.items()})
 
     def row_piece(self, index: int, size: int) -> Self:
         """The `index`-th run of `size` outputs, with weights of zero past the end."""
@@ -142,6 +140,14 @@ def dequantised(tensor: Tensor) -> np.ndarray:
 def arrays_of(tensor: Tensor) -> list[np.ndarray]:
     """All that a checksum needs, in a fixed order."""
     return list(tensor.arrays.values()) if isinstance(tensor, QuantisedMatrix) else [tensor]
+
+
+def check_finite(scales: np.ndarray, name: str, path: object) -> np.ndarray:
+    if not np.isfinite(scales.astype(np.float32)).all():
+        raise CheckpointError(
+            f"{name} in {path} holds a scale that is not finite. Download the model again, or choose another release."
+        )
+    return scales
 
 
 def row_blocks(shape: Sequence[int], values: int = _BLOCK) -> Iterator[slice]:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Int32
 
-from checkpoints_convert.errors import CheckpointError, damaged
-from checkpoints_convert.quantised.matrix import Tensor
+from checkpoints_convert.errors import damaged
+from checkpoints_convert.quantised.matrix import Tensor, check_finite
 from checkpoints_convert.quantised.scheme import Scheme
 from checkpoints_convert.settings import Settings, is_number
 from checkpoints_convert.shapes import Shape
@@ -100,14 +100,6 @@ def compile_pattern(settings: Settings, key: str, pattern: str) -> re.Pattern[st
 
 def load_scales(name: str, tensor: StoredTensor) -> np.ndarray:
     return check_finite(tensor.load(), name, tensor.path)
-
-
-def check_finite(scales: np.ndarray, name: str, path: object) -> np.ndarray:
-    if not np.isfinite(scales.astype(np.float32)).all():
-        raise CheckpointError(
-            f"{name} in {path} holds a scale that is not finite. Download the model again, or choose another release."
-        )
-    return scales
 
 
 def find_order(pool: TensorPool, name: str, module: Module, group: int) -> Callable[[], np.ndarray] | None:

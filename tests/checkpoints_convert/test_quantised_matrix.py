@@ -60,7 +60,8 @@ def test_rows_are_cut_joined_and_stacked(matrix):
     weights = matrix.dequantise()
     joined = QuantisedMatrix.join_rows([matrix.row_piece(index, 4) for index in range(3)])
     np.testing.assert_array_equal(joined.dequantise(), np.pad(weights, ((0, 0), (0, 6), (0, 0))))
-    stacked = QuantisedMatrix.stack(2, lambda index: matrix.expert(1 - index))
+    experts = [{name: array[index] for name, array in matrix.arrays.items()} for index in (1, 0)]
+    stacked = QuantisedMatrix.stack(2, lambda index: QuantisedMatrix(matrix.scheme, **experts[index]))
     np.testing.assert_array_equal(stacked.rows(np.array([4, 0])).dequantise(), weights[::-1, [4, 0]])
 
 
