@@ -71,7 +71,7 @@ ARCHITECTURES = {  # by compute capability
 _FLOAT32 = Launches(*[Launch(32, 16, 1)] * 3)
 _WIDE_FLOAT32 = Launches(*[Launch(16, 16, 1)] * 3)
 _WIDEST_USUAL_HEAD = 128
-_DEFAULT = 89  # it asks for the least shared memory
+DEFAULT_CAPABILITY = 89  # for a card that is not listed: it asks for the least shared memory
 _INTERPRETED_LINES = 4  # they run in turn: just enough to exercise the split
 
 
@@ -158,7 +158,7 @@ class BlockedBackend(abc.ABC):
 
     @property
     def _table_row(self) -> Architecture:
-        return ARCHITECTURES.get(self.architecture, ARCHITECTURES[_DEFAULT])
+        return ARCHITECTURES.get(self.architecture, ARCHITECTURES[DEFAULT_CAPABILITY])
 
 
 def is_new(state: SoftmaxState) -> bool:
@@ -183,4 +183,4 @@ def _in_launches(sources: Sequence[Source], work: Work, new_state: bool) -> Iter
 def _local_capability() -> int:
     """A machine that only plans for a GPU has none."""
     device = jax.local_devices()[0]
-    return int(device.compute_capability.replace(".", "")) if device.platform == "gpu" else _DEFAULT
+    return int(device.compute_capability.replace(".", "")) if device.platform == "gpu" else DEFAULT_CAPABILITY

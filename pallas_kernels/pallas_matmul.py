@@ -10,6 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.precision import exact_precision
+
 Ref = Any
 
 BLOCK = 64  # outputs of a thread block, and inputs of a step
@@ -17,7 +19,7 @@ BLOCK = 64  # outputs of a thread block, and inputs of a step
 
 def exact_dot(left: Array, right: Array, trans_b: bool = False) -> Array:
     """Accumulates in float32, and keeps float32 inputs from being rounded to TF32."""
-    return plt.dot(left, right, trans_b=trans_b, precision=lax.Precision.HIGHEST if left.dtype == jnp.float32 else None)
+    return plt.dot(left, right, trans_b=trans_b, precision=exact_precision(left))
 
 
 def grouped_matmul(

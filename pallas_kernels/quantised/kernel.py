@@ -84,9 +84,9 @@ def _kernel(
 
 def _block(index: Array, length: int, size: int, unit: int | None = None) -> tuple[Any, Array | None]:
     """The `index`-th block of an axis, and which of its places lie inside the axis, unless it is whole `unit`s."""
-    return pl.ds(index * length, length), index * length + jnp.arange(length) < size if size % (
-        unit or length
-    ) else None
+    block = pl.ds(index * length, length)
+    inside = index * length + jnp.arange(length) < size if size % (unit or length) else None
+    return block, inside
 
 
 def _mask(*axes: Array | None) -> Array | None:

@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.blocks import ARCHITECTURES
+from pallas_kernels.blocks import ARCHITECTURES, DEFAULT_CAPABILITY
 from pallas_kernels.quantised import words
 from pallas_kernels.quantised.forms import Layout
 from pallas_kernels.quantised.words import STEP
 
 _HOPPER = 90
 _WARP_GROUPS = (90, 100)  # their tensor cores serve four warps at once, and read the rows in shared memory
-_USUAL = 89  # it has the least shared memory
 _SHARED_KIB = {80: 163, 90: 227, 100: 227}  # of a thread block. Other cards have 99
 _FEW_ROWS = 32  # up to which reading the weights takes longest
 _LEAST_STEPS = 4  # of a split
@@ -29,7 +28,7 @@ class Launch(NamedTuple):
 
 def choose_launch(layout: Layout, rows: int, tile: int | None = None) -> Launch:
     """Experts fix the `tile`."""
-    capability = layout.target.capability if layout.target.capability in ARCHITECTURES else _USUAL
+    capability = layout.target.capability if layout.target.capability in ARCHITECTURES else DEFAULT_CAPABILITY
     launch, resident = _shape(layout, capability, tile or rows)
     launch = launch._replace(tile=tile or launch.tile)
     blocks = -(-rows // launch.tile) * -(-layout.outputs // launch.block)

@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.cpu_sums import multiplies_bfloat16
+from pallas_kernels.precision import exact_precision
 from pallas_kernels.quantised import lanes
 from pallas_kernels.quantised.forms import Layout, Packed
 
@@ -46,8 +47,7 @@ def _tile_outputs(layout: Layout) -> int:
 
 
 def _exact_product(left: Array, right: Array) -> Array:
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None  # a GPU's default is TF32
-    return jnp.matmul(left, right, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.matmul(left, right, precision=exact_precision(left), preferred_element_type=jnp.float32)
 
 
 def _product_dtype(layout: Layout) -> str:

@@ -18,7 +18,7 @@ Tensors = Mapping[str, Tensor]
 @dataclass(frozen=True)
 class Weight:
     shape: tuple[int, ...]  # on one device
-    split: int | None
+    split: int | None  # the axis that devices share, or None if each holds it whole
     cut: Callable[[Tensors, int], Tensor]  # from a checkpoint's tensors and the device's index
     scheme: Scheme | None = None  # of the piece, if it stays quantised
     host: bool = False  # in pinned host memory

@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from pallas_kernels import MOST_SUMS, joint_sums, multiplies_bfloat16, quantised
+from pallas_kernels import MOST_SUMS, exact_precision, joint_sums, multiplies_bfloat16, quantised
 
 _TILE_VALUES = 1 << 20  # of the weights that are widened at once: they stay in the cache, and keep all cores busy
 _MANY_ROWS = 128
@@ -22,10 +22,6 @@ def matmul(x: Float[Array, "rows in"], weight: Float[Array, "out in"] | quantise
     if weight.dtype == jnp.float32 or weight.size < _TILE_VALUES // 4:
         return _product(x, weight)
     return _fastest(x, weight)
-
-
-def exact_precision(operand: Array) -> lax.Precision | None:
-    return lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None  # a GPU's default is TF32
 
 
 def _product(left: Array, right: Array) -> Array:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import delta_net
+from pallas_kernels import delta_net, exact_precision
 from specstream_jax.models.decoder import DecoderLayer
 from specstream_jax.models.delta_net import DeltaNetLayer
-from specstream_jax.models.matmul import exact_precision, matmul
+from specstream_jax.models.matmul import matmul
 
 Sequences = Float[Array, "batch length hidden"]
 Queries = Float[Array, "kv_heads rows group head_dim"]

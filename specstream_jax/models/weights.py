@@ -72,7 +72,7 @@ def host_weight_bytes(model: ShardedConfig) -> int:
 def load_weights(
     model: ShardedConfig, checkpoint: Checkpoint, label: str, digest: "WeightDigest | None" = None
 ) -> Weights:
-    """The host holds one layer at a time."""
+    """The host holds one layer at a time, besides the arrays that the `digest` has yet to hash."""
     weights = Weights(load_shared(model, checkpoint, digest), [])
     for block, layers in enumerate(model.config.blocks):
         weights.layers.append(load_layer(model, checkpoint, block, digest))
@@ -95,6 +95,7 @@ def load_shared(model: ShardedConfig, checkpoint: Checkpoint, digest: "WeightDig
 
 
 def load_layer(model: ShardedConfig, checkpoint: Checkpoint, block: int, digest: "WeightDigest | None" = None) -> Named:
+    """An attention layer, with any recurrent layers before it."""
     layers = model.config.blocks[block]
     return _block(
         [_place(model, inventory.layer(model, index), checkpoint.read_layer(index), digest) for index in layers]
