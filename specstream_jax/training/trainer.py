@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from checkpoints_convert import Checkpoint, ModelConfig, Streams
+from checkpoints_convert.provenance import public_name
 from checkpoints_convert.staging import check_stageable
 from checkpoints_convert.streams import fingerprints, write_streams
 from pallas_kernels.runtime import Devices
@@ -94,7 +95,7 @@ def train(
             state, progress = _learn(model, devices, base, pairs, training, workspace)
             learned = jax.device_get(state.learned)
         assert config.streams
-        name = Path(options.model).resolve().name if Path(options.model).is_dir() else options.model
+        name = Path(options.model).resolve().name if Path(options.model).is_dir() else public_name(options.model)
         settings: dict[str, Any] = {"model": name, "revision": options.revision, "rope_scaling": options.rope_scaling}
         settings |= {"dtype": model.dtype, "chat": file.prompts_are_messages, "pairs": len(pairs)}
         settings |= {**progress.settings, "steps": progress.steps, "stream_layers": config.streams.layers}

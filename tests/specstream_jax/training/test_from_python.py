@@ -7,8 +7,9 @@ import pytest
 
 from checkpoints_convert import add_streams, open_checkpoint
 from specstream_jax import train_streams
+from specstream_jax.training.learner import State
 from specstream_jax.training.outcome import TrainedStreams, chance_of
-from specstream_jax.training.workspace import Workspace
+from specstream_jax.training.workspace import Progress, Workspace
 from tests import tiny
 
 QWEN3 = tiny.TINY / "qwen3"
@@ -27,6 +28,15 @@ def test_streams_of_random_text_warn_and_keep_their_losses_and_settings(tmp_path
     tensors = add_streams(open_checkpoint(QWEN3), trained).stream_tensors
     assert trained.parameters == sum(tensor.size for tensor in tensors.values())
     assert all("completion_ids" in pair for pair in pairs)
+
+
+def test_streams_name_a_gguf_file_without_its_local_path(tmp_path, monkeypatch):
+    learned = State({"embeddings": np.ones(2)}, None), Progress(1, 1, {}, [1.0], [{"streams": [1.0]}])
+    monkeypatch.setattr("specstream_jax.training.trainer._learn", lambda *_: learned)
+    pairs = [{"prompt_ids": [5], "completion_ids": [6, 7]}]
+    trained = train_streams(tiny.TINY / "qwen3_gguf" / "model.gguf", pairs, tmp_path / "streams")
+    manifest = json.loads((trained.path / "streams.json").read_text())
+    assert manifest["base_model"] == trained.settings["model"] == "model.gguf"
 
 
 @pytest.mark.parametrize(
