@@ -97,6 +97,16 @@ class Request:
         """The most whose KV may come from the prefix cache, which holds no logits."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
+    def count_cached(self, tokens: int) -> None:
+        """KV that it finds again after a preemption, once it has output, is its own work."""
+        if not self.output_length:
+            self.cached_tokens += tokens
+
+    def lose_kv(self) -> None:
+        """It is to read its tokens again. With no output yet, only what it finds then counts as cached."""
+        if not self.output_length:
+            self.cached_tokens = 0
+
     def record_rounds(self) -> None:
         """Before it runs. Its result will have a trace."""
         self.recording = Recording()

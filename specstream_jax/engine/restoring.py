@@ -64,8 +64,7 @@ class Restoring:
         waits = self._restorer.advance(history, request.reusable_tokens)
         if history.length > start:
             self._settled[history] = False
-            if not request.output_length:
-                request.cached_tokens += history.length - start
+            request.count_cached(history.length - start)
         if not (waits or self._settled[history]):
             self._open_draft(request, history)
             waits = self._drafter.restore(request, history.length)

@@ -65,6 +65,8 @@ class Scheduler:
 
     def requeue_all(self) -> None:
         """For when the cache has lost its contents."""
+        for request in self.running:
+            request.lose_kv()
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
         # Even one that waited may be done, if it was preempted with its last token in flight.
@@ -247,9 +249,7 @@ class Scheduler:
     def _reuse_prefixes(self, histories: Mapping[Request, History]) -> None:
         """Before every chunk, since another request may have computed the same prefix meanwhile."""
         for request, history in histories.items():
-            reused = self.cache.reuse_prefix(history, request.reusable_tokens)
-            if not request.output_length:
-                request.cached_tokens += reused
+            request.count_cached(self.cache.reuse_prefix(history, request.reusable_tokens))
 
     def _entries(self, widths: dict[Request, int], chunks: prefill.Tokens) -> list[Entry]:
         """Reserves room for so many more tokens of each request, the oldest first. Gives those that got it."""
@@ -334,8 +334,7 @@ class Scheduler:
         self.waiting.appendleft(request)
         self.preemptions += 1
         self._just_preempted = True
-        if not request.output_length:
-            request.cached_tokens = 0
+        request.lose_kv()
 
     def _fits(self, candidate: Request) -> bool:
         together = {request: self._keys[request] for request in (*self.running, candidate)}

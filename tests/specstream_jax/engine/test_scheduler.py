@@ -36,6 +36,18 @@ def test_a_cancelled_prefill_stays_cached():
     assert (again.cached_tokens, run.prefilled) == (512, 1000)
 
 
+def test_a_prompt_that_starts_over_counts_its_cached_tokens_once():
+    run = Simulation(pool_pages=60, host_chunks=0)
+    run.add([0] * 641, 1)
+    run.drain()
+    request = run.add([0] * 640 + [2] * 300, 1)
+    run.step()
+    assert request.cached_tokens == 640
+    run.scheduler.requeue_all()
+    run.drain()
+    assert request.cached_tokens == 640 + 128  # this cache has kept its contents, as a disk would
+
+
 def test_a_system_prompt_shorter_than_a_chunk_is_reused_by_page():
     for share, cached in ((True, 192), (False, 0)):
         run = Simulation(pool_pages=20, host_chunks=0, share=share, chunk_tokens=512)
