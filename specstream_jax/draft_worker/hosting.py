@@ -1,11 +1,9 @@
 """Makes a draft worker of a loaded model, alone in its process or beside a server's own engine."""
 
-import ipaddress
-
 from pallas_kernels.runtime import compile_together
 from specstream_jax.core.options import Options
 from specstream_jax.draft_worker.chains import Chains
-from specstream_jax.draft_worker.transport import Endpoint, full_address
+from specstream_jax.draft_worker.transport import Endpoint, is_local
 from specstream_jax.draft_worker.worker import DraftWorker
 from specstream_jax.engine.assembly import draft_model
 from specstream_jax.executor import ExecutorShape, catalogue
@@ -15,24 +13,13 @@ from specstream_jax.text import Tokenizer
 
 def check_listening(address: str, key_file: str | None, has_api_key: bool) -> None:
     """For a server, before its weights load. Whoever connects can run the model, so that needs a lock of its own."""
-    if key_file is None and (has_api_key or not _is_local(full_address(address))):
+    if key_file is None and (has_api_key or not is_local(address)):
         who = "Those who lack the API key" if has_api_key else "Other machines"
         raise ValueError(
             f"{who} could use this model through draft_listen={address}. Set draft_key to a secret file, here and on "
             "each target. To make one: head -c 32 /dev/urandom > draft.key"
         )
     Endpoint(address, key_file, listen=True).close()  # a bad key file or a taken port fails now
-
-
-def _is_local(address: str) -> bool:
-    scheme, _, place = address.partition("://")
-    if scheme != "tcp":
-        return scheme == "ipc"
-    host = place.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host in ("localhost", "lo")
 
 
 def draft_worker(

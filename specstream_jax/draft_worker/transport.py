@@ -1,6 +1,7 @@
 """ZeroMQ sockets with bounded queues that never block their owner, and optional CURVE encryption."""
 
 import hashlib
+import ipaddress
 import logging
 import math
 from collections.abc import Iterator
@@ -14,7 +15,6 @@ from specstream_jax.draft_worker.protocol import MAX_MESSAGE_BYTES, Message, enc
 
 QUEUE_LENGTH = 256  # messages, in each direction
 _SHORTEST_KEY = 16
-_LOCAL = ("ipc://", "tcp://127.", "tcp://localhost:", "tcp://[::1]:")
 
 _log = logging.getLogger("specstream")
 
@@ -24,6 +24,18 @@ def full_address(address: str) -> str:
     if "://" in address:
         return address
     return f"tcp://127.0.0.1:{address}" if address.isdecimal() else f"tcp://{address}"
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach it."""
+    scheme, _, place = full_address(address).partition("://")
+    if scheme != "tcp":
+        return scheme == "ipc"
+    host = place.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host in ("localhost", "lo")
 
 
 class Endpoint:
@@ -49,7 +61,7 @@ class Endpoint:
                 socket.curve_server = True
             else:
                 socket.curve_serverkey = self._public
-        elif not address.startswith(_LOCAL):
+        elif not is_local(address):
             _log.warning(
                 "Prompts travel unencrypted at %s, and anyone may connect. Set draft_key on both sides.", address
             )
