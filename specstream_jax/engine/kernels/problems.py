@@ -49,6 +49,35 @@ class Problem(Protocol):
         """The backend's and XLA's, from every device, each as [rows, values]."""
 
 
+class TwoWays:
+    """A problem that a kernel's program and one of XLA's solve whole. XLA's takes the `plain` arguments."""
+
+    def __init__(self, name: str, program: Program, reference: Program, arguments: Any, plain: Any) -> None:
+        self.name = name
+        self.program = program
+        self.reference = reference
+        self._arguments = arguments
+        self._plain = plain
+
+    def run(self) -> Array:
+        return self.program(*self._arguments)
+
+    def answers(self) -> tuple[np.ndarray, np.ndarray]:
+        return by_row(np.asarray(self.run())), by_row(np.asarray(self.reference(*self._plain)))
+
+
+class AgainstXla(TwoWays):
+    """One function, which takes the backend first, on a backend and on XLA."""
+
+    def __init__(self, name: str, devices: Devices, backend: Backend, solve: Callable[..., Array], inputs: Any) -> None:
+        arguments = devices.upload(inputs)
+        program, reference = (
+            program_of(f"{name} ({each.name})", devices, functools.partial(solve, each), arguments)
+            for each in (backend, XlaBackend())
+        )
+        super().__init__(name, program, reference, arguments, arguments)
+
+
 class Form(enum.Enum):
     RESIDENT = "resident KV"
     STREAMED = "streamed KV"
@@ -216,10 +245,8 @@ class Attention:
         return splits.work(spans[:, :2], first=True), splits.work(second), splits.merges(rows)
 
 
-class ExpertsMatmul:
+class ExpertsMatmul(AgainstXla):
     """Both matrices of a few experts, at each size of tile that the buckets give."""
-
-    name = "the experts' matmul"
 
     def __init__(self, shape: ExecutorShape) -> None:
         model = shape.model
@@ -235,27 +262,20 @@ class ExpertsMatmul:
             products = [backend.grouped_matmul(each, weights, groups) for tiles, weights in operands for each in tiles]
             return jnp.concatenate([each[:_EXPERTS].reshape(_EXPERTS, -1) for each in products], 1)[None]
 
-        self._arguments = model.devices.upload((operands, groups))
-        self.program, self.reference = (
-            program_of(f"{self.name} ({each.name})", model.devices, functools.partial(multiply, each), self._arguments)
-            for each in (shape.backend, XlaBackend())
-        )
+        super().__init__("the experts' matmul", model.devices, shape.backend, multiply, (operands, groups))
 
-    def run(self) -> Array:
-        return self.program(*self._arguments)
 
-    def answers(self) -> tuple[np.ndarray, np.ndarray]:
-        return by_row(np.asarray(self.run())), by_row(np.asarray(self.reference(*self._arguments)))
+def all_buckets(shape: ExecutorShape) -> list[int]:
+    program_set = shape.program_set
+    return sorted({*program_set.buckets, *program_set.streamed_buckets, *program_set.quantised_buckets})
 
 
 def expert_tiles(shape: ExecutorShape) -> list[int]:
     """The sizes of tile that the experts' matmul gets. A dense model has none."""
     if not (experts := shape.model.config.experts):
         return []
-    program_set = shape.program_set
     sort = functools.partial(sort_into_tiles, groups=experts.count)
-    buckets = {*program_set.buckets, *program_set.streamed_buckets, *program_set.quantised_buckets}
-    routings = [Spec((rows * experts.per_token,), jnp.int32) for rows in buckets]
+    routings = [Spec((rows * experts.per_token,), jnp.int32) for rows in all_buckets(shape)]
     return sorted({jax.eval_shape(sort, routing).members.shape[1] for routing in routings})
 
 

@@ -1,25 +1,20 @@
 """A random problem for the kernels of a hybrid model's recurrent layers."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from pallas_kernels import Backend
 from pallas_kernels.delta_net import Memory, Sizes
 from pallas_kernels.delta_net.exercise import Exercise
 from pallas_kernels.runtime import Devices
-from pallas_kernels.xla_fold import XlaBackend
-from specstream_jax.engine.kernels.problems import by_row, program_of
+from specstream_jax.engine.kernels.problems import AgainstXla
 
 _ROW_VALUES = 1024  # of the answer. Enough that some are large
 
 
-class RecurrenceProblem:
-    name = "the DeltaNet recurrence"
-
+class RecurrenceProblem(AgainstXla):
     def __init__(self, devices: Devices, sizes: Sizes, backend: Backend) -> None:
         exercise = Exercise(sizes)
 
@@ -28,14 +23,4 @@ class RecurrenceProblem:
             values = jnp.concatenate([part.ravel().astype(jnp.float32) for part in parts])
             return jnp.resize(values, (1, len(values) // _ROW_VALUES + 1, _ROW_VALUES))
 
-        self._arguments = devices.upload(exercise.arguments)
-        self.program, self.reference = (
-            program_of(f"{self.name} ({each.name})", devices, functools.partial(solve, each), self._arguments)
-            for each in (backend, XlaBackend())
-        )
-
-    def run(self) -> Array:
-        return self.program(*self._arguments)
-
-    def answers(self) -> tuple[np.ndarray, np.ndarray]:
-        return by_row(np.asarray(self.run())), by_row(np.asarray(self.reference(*self._arguments)))
+        super().__init__("the DeltaNet recurrence", devices, backend, solve, exercise.arguments)

@@ -16,7 +16,7 @@ from pallas_kernels.quantised.launches import Launch, choose_launch
 from pallas_kernels.quantised.reference import exact_weights, random_plain
 from pallas_kernels.quantised.words import STEP
 from pallas_kernels.runtime import Devices, Program
-from specstream_jax.engine.kernels.problems import by_row, expert_tiles, program_of, repeated_normal
+from specstream_jax.engine.kernels.problems import TwoWays, all_buckets, expert_tiles, program_of, repeated_normal
 from specstream_jax.executor import ExecutorShape
 from specstream_jax.models import ShardedConfig, layer_specs, shared_specs
 
@@ -32,11 +32,10 @@ class MatmulUse(NamedTuple):
 
 
 def matmul_uses(shape: ExecutorShape) -> list[MatmulUse]:
-    model, program_set = shape.model, shape.program_set
-    buckets = sorted({*program_set.buckets, *program_set.streamed_buckets, *program_set.quantised_buckets})
+    model = shape.model
     layers = [layer_specs(model, model.forms.index(form)) for form in dict.fromkeys(model.forms)]
     found = []
-    for specs, sizes in ((shared_specs(model), program_set.head_buckets), (layers, buckets)):
+    for specs, sizes in ((shared_specs(model), shape.program_set.head_buckets), (layers, all_buckets(shape))):
         for layout in _layouts(specs):
             if len(layout.shape) == 2:
                 launches = [choose_launch(layout, rows) for rows in sizes]
@@ -60,21 +59,7 @@ def _small(layout: Layout, launch: Launch) -> MatmulUse:
     return MatmulUse(small, launch._replace(splits=min(launch.splits, 1 + (inputs > STEP))))
 
 
-class _TwoWays:
-    """A kernel's program, and one of XLA's that should give the same."""
-
-    def __init__(self, name: str, program: Program, reference: Program, arguments: Any, plain: Any) -> None:
-        self.name, self.program, self.reference = name, program, reference
-        self._arguments, self._plain = arguments, plain
-
-    def run(self) -> Array:
-        return self.program(*self._arguments)
-
-    def answers(self) -> tuple[np.ndarray, np.ndarray]:
-        return by_row(np.asarray(self.run())), by_row(np.asarray(self.reference(*self._plain)))
-
-
-def matmul_problem(devices: Devices, use: MatmulUse) -> _TwoWays:
+def matmul_problem(devices: Devices, use: MatmulUse) -> TwoWays:
     """Two tiles of rows. With experts, each has its own."""
     (layout, launch), random = use, np.random.default_rng(0)
     plain = random_plain(layout.form, layout.shape, random)
@@ -92,12 +77,12 @@ def matmul_problem(devices: Devices, use: MatmulUse) -> _TwoWays:
     name = f"{kind} {'matrices' if groups is None else 'experts'} in groups of {layout.form.group}, {launch.tile} rows"
     arguments = devices.upload((x, pack(layout, plain), groups))
     wide = devices.upload((x, weights if groups is None else weights[groups]))
-    return _TwoWays(
+    return TwoWays(
         name, program_of(name, devices, by_kernel, arguments), _reference(name, devices, by_xla, wide), arguments, wide
     )
 
 
-def host_rows_problem(model: ShardedConfig) -> _TwoWays:
+def host_rows_problem(model: ShardedConfig) -> TwoWays:
     devices, name = model.devices, "the embedding table in host memory"
     table = repeated_normal(np.random.default_rng(0), (_TABLE_ROWS, model.config.hidden_size), model.dtype)
     rows = np.array([_TABLE_ROWS - 1, 0, -1, 7, 7, _TABLE_ROWS], np.int32)
@@ -112,7 +97,7 @@ def host_rows_problem(model: ShardedConfig) -> _TwoWays:
         return table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False).reshape(1, 1, -1)
 
     program = Program(name, devices, by_kernel, specs, devices.spec((1,), jnp.float32, split=0))
-    return _TwoWays(name, program, _reference(name, devices, by_xla, plain), arguments, plain)
+    return TwoWays(name, program, _reference(name, devices, by_xla, plain), arguments, plain)
 
 
 def _reference(name: str, devices: Devices, function: Callable[..., Array], arguments: Any) -> Program:
