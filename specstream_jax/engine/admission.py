@@ -27,7 +27,7 @@ class Limits:
 def longest_request(layout: KVLayout, pool_pages: int, tiering: Tiering, limits: Limits) -> int:
     """Most tokens that a request can hold with both tiers to itself."""
     on_device = pool_pages * layout.page_tokens
-    if on_device < _most_resident(layout, tiering, limits) + limits.prefill_chunk_tokens:
+    if on_device < most_resident_tokens(layout, tiering, limits) + limits.prefill_chunk_tokens:
         return on_device
     return on_device + tiering.host_chunks * layout.chunk_tokens
 
@@ -35,7 +35,7 @@ def longest_request(layout: KVLayout, pool_pages: int, tiering: Tiering, limits:
 def fit_together(requests: Mapping[Request, PrefixKeys], cache: KVCache, limits: Limits) -> bool:
     """Whether all their tokens so far, and a little growth, fit. Future output reserves nothing."""
     layout = cache.layout
-    most_resident = _most_resident(layout, cache.tiering, limits)
+    most_resident = most_resident_tokens(layout, cache.tiering, limits)
     chunks: set[bytes] = set()
     other_pages = 0  # than those of `chunks`
     tail_pages = 0
@@ -86,6 +86,6 @@ def about_to_offload(
     return found
 
 
-def _most_resident(layout: KVLayout, tiering: Tiering, limits: Limits) -> int:
+def most_resident_tokens(layout: KVLayout, tiering: Tiering, limits: Limits) -> int:
     """Of one request's tokens, those that cannot be offloaded."""
     return tiering.tail_tokens + layout.chunk_tokens + limits.max_width

@@ -92,12 +92,17 @@ class MemoryPlan:
     def longest_request(self) -> int:
         return longest_request(self.target.layout, self.target.pool_pages, self.tiering, self.limits)
 
+    @property
+    def longest_context(self) -> int:
+        """Within both the budgets and the model's context."""
+        return min(self.longest_request, self.target.model.max_context)
+
     def describe(self) -> str:
         model = self.target.model
         return (
             f"KV capacity: {self.device_tokens:,} tokens on the device ({format_bytes(self.device_kv_bytes)} on each "
             f"of {model.devices.count} {model.devices.platform}) and {self.host_tokens:,} in host memory "
-            f"({format_bytes(self.host_kv_bytes)}). Longest request: {min(self.longest_request, model.max_context):,} "
+            f"({format_bytes(self.host_kv_bytes)}). Longest request: {self.longest_context:,} "
             f"tokens. Attention: {self.target.backend.name}.{self._describe_state()}"
         )
 
@@ -157,7 +162,7 @@ def plan_memory(
             layout = wide.target.layout
             table_pages = -(-wide.target.copy.table_bytes // layout.page_bytes) if wide.target.copy else 0
             longest = wide.longest_request + table_pages * layout.page_tokens
-            if longest >= min(narrow.longest_request, target.max_context):
+            if longest >= narrow.longest_context:
                 return wide
     return narrow
 

@@ -4,7 +4,7 @@ from offload import Tiering
 from offload.draft_copy.sizing import AMPLE_PAGE_SHARE
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
-from specstream_jax.engine.admission import Limits
+from specstream_jax.engine.admission import Limits, most_resident_tokens
 from specstream_jax.executor import ExecutorShape
 
 # Of the pools' room, for a draft model beside a draft copy that is short of it. Its window only sets how fast the
@@ -33,7 +33,7 @@ def pool_pages(
     draft = shapes[1]
     draft_page_bytes = draft.layout.page_bytes
     draft_usable = limits.max_requests * layout.pages_for(draft.model.max_context)
-    essential_tokens = tiering.tail_tokens + layout.chunk_tokens + limits.max_width + limits.prefill_chunk_tokens
+    essential_tokens = most_resident_tokens(layout, tiering, limits) + limits.prefill_chunk_tokens
     essential = layout.pages_for(min(essential_tokens, target.model.max_context))
     share = int(room * min(0.5, 2 * draft_page_bytes / page_bytes))
     if target.copy:
@@ -73,7 +73,7 @@ def _usable_pages(target: ExecutorShape, limits: Limits, tiering: Tiering) -> in
     everything = limits.max_requests * layout.pages_for(target.model.max_context)
     if not tiering.eager:
         return everything
-    tail = layout.pages_for(tiering.tail_tokens + layout.chunk_tokens + limits.max_width + layout.page_tokens)
+    tail = layout.pages_for(most_resident_tokens(layout, tiering, limits) + layout.page_tokens)
     tails = limits.max_requests * tail + layout.pages_for(limits.prefill_chunk_tokens)
     offloaded = min(everything, tiering.host_chunks * layout.chunk_pages)
     copies = target.copy.most_pages + limits.max_requests + 2 if target.copy else 0

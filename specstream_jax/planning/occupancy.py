@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from offload import KVLayout
 from offload.draft_copy.sizing import Division, best_division, divide
+from specstream_jax.engine.admission import most_resident_tokens
 from specstream_jax.engine.memory import MemoryPlan
 
 
@@ -24,7 +25,7 @@ class Occupancy:
         """Whether the pool holds what cannot be offloaded, whatever room the host has."""
         layout = self._layout
         limits = self.memory.limits
-        tail = self.memory.tiering.tail_tokens + layout.chunk_tokens + limits.max_width
+        tail = most_resident_tokens(layout, self.memory.tiering, limits)
         pages = self.requests * layout.pages_for(min(self.tokens, tail))
         if self.tokens > tail:
             pages += layout.pages_for(limits.prefill_chunk_tokens)

@@ -63,7 +63,7 @@ class Prediction:
 
     @property
     def longest_context(self) -> int:
-        return min(self.memory.longest_request, self.memory.target.model.max_context)
+        return self.memory.longest_context
 
     @property
     def host_tokens(self) -> int:
@@ -243,7 +243,7 @@ def context_limit(memory: MemoryPlan) -> str:
 
 def _request_tokens(memory: MemoryPlan, given: int | None) -> int:
     max_context = memory.target.model.max_context
-    longest = min(max_context, memory.longest_request)
+    longest = memory.longest_context
     tokens = min(REQUEST_TOKENS, longest) if given is None else checks.integer("request_tokens", given, 1)
     if tokens > longest:
         limit = "max_context" if tokens > max_context else context_limit(memory)
