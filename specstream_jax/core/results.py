@@ -95,7 +95,7 @@ class Stats:
     host_kv_used_bytes: int  # by running requests
     host_kv_cached_bytes: int  # kept for later requests, until the room is needed
     drafts: int = 0  # proposals verified: one for each request and round in which it had draft tokens
-    draft_copy_bytes: int = 0  # of device_kv_used_bytes: the 4-bit copies from which the target drafts for itself
+    draft_copy_bytes: int = 0  # of device_kv_used_bytes: the copy from which the target drafts for itself
     state_bytes: int = 0  # of device_kv_used_bytes: the recurrent state of a hybrid model's running requests
     snapshot_bytes: int = 0  # of host_kv_cached_bytes: states from which later requests can resume
     disk_kv_used_bytes: int = 0  # in disk_kv_dir, by all models and processes

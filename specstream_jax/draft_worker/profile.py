@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from specstream_jax.core.text_files import read_text
 from specstream_jax.draft_worker.admission import Estimate, Regime
 
 VERSION = 1
@@ -50,8 +51,6 @@ class _Versioned(Struct):
 
 
 def read_profile(path: str) -> Profile:
-    from specstream_jax.core.text_files import read_text
-
     text = read_text(path)
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:

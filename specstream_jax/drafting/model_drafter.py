@@ -34,7 +34,7 @@ class _Trial(NamedTuple):
 
 
 class ModelDrafter(Proposer):
-    """With `suffixes`, the tree starts as their chain, all of which a draft model then scores in one pass."""
+    """With `suffixes`, the tree starts as their chain. A draft model scores that in one pass, and a head by levels."""
 
     def __init__(self, model: Scorer, prompt_ratio: float, shape: str, suffixes: SuffixDrafter | None = None) -> None:
         """`shape` is the option `proposal_shape`."""

@@ -22,10 +22,11 @@ from specstream_jax.drafting import (
 from specstream_jax.drafting.scorer import Scorer
 from specstream_jax.drafting.width import WidthController, width_choices
 from specstream_jax.engine import runtime
+from specstream_jax.engine.device_budget import place_embeddings
 from specstream_jax.engine.engine import Engine
 from specstream_jax.engine.kernels import first_use, tuned
 from specstream_jax.engine.loading import USUAL_PARTS, Loader, Parts, loader_for
-from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, place_embeddings, plan_memory, without_pool
+from specstream_jax.engine.memory import NO_ROOM, MemoryPlan, Room, plan_memory, without_pool
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.engine.termination import finish_on_sigterm
 from specstream_jax.engine.warm_up import Programs, WarmUp, planned_programs

@@ -3,18 +3,16 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from checkpoints_convert import Checkpoint
+from offload.disk import DiskFolder
 from specstream_jax.core.options import Options
 from specstream_jax.core.sizes import format_bytes
 from specstream_jax.drafting import Drafter
 from specstream_jax.engine.fingerprint import fingerprint
 from specstream_jax.executor import ExecutorShape, Hooks
 from specstream_jax.models import ShardedConfig, Weights, load_mtp_weights, load_weights
-
-if TYPE_CHECKING:
-    from offload.disk import DiskFolder
 
 _log = logging.getLogger("specstream")
 
@@ -55,11 +53,9 @@ class Loader:
 class DiskLoader(Loader):
     """A folder that cannot be used is refused before any weights are read."""
 
-    disk: "DiskFolder"
+    disk: DiskFolder
 
     def __init__(self, parts: Parts, options: Options, folder: str) -> None:
-        from offload.disk import DiskFolder
-
         super().__init__(parts)
         if parts.weights is not load_weights or parts.head_weights is not load_mtp_weights:
             raise ValueError("A benchmark supplies its own weights, and stores no KV on disk. Leave out disk_kv_dir.")

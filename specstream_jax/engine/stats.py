@@ -1,8 +1,8 @@
 """What the engine counts, and the `Stats` that it reports."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from offload.disk import DiskFolder
 from specstream_jax.core.batch import Batch
 from specstream_jax.core.proposal import Proposal
 from specstream_jax.core.results import Stats
@@ -10,14 +10,11 @@ from specstream_jax.drafting import Drafter
 from specstream_jax.engine.scheduler import Scheduler
 from specstream_jax.executor import Executor
 
-if TYPE_CHECKING:
-    from offload.disk import DiskFolder
-
 
 class Counters:
     """Since it was made."""
 
-    def __init__(self, executor: Executor, scheduler: Scheduler, disk: "DiskFolder | None" = None) -> None:
+    def __init__(self, executor: Executor, scheduler: Scheduler, disk: DiskFolder | None = None) -> None:
         self._executor = executor
         self._scheduler = scheduler
         self._disk = disk
