@@ -96,7 +96,7 @@ class DiskLoader(Loader):
         weights = load(digest)
         target = self._fingerprints["target"] if role == "head" else b""
         self._fingerprints[role] = fingerprint(shape, role, digest.finish(), target)
-        records = self.disk.records(self._fingerprints[role], _description(name, role, shape))
+        records = self.disk.records(self._fingerprints[role], description(name, role, shape))
         return weights, hooks._replace(chunk_store=records)
 
 
@@ -104,7 +104,7 @@ def loader_for(options: Options, parts: Parts) -> Loader:
     return DiskLoader(parts, options, options.disk_kv_dir) if options.disk_kv_dir else Loader(parts)
 
 
-def _description(name: str, role: str, shape: ExecutorShape) -> dict[str, str]:
+def description(name: str, role: str, shape: ExecutorShape) -> dict[str, str]:
     """What tells two fingerprints of one model apart in a listing. The usual values are left out."""
     model = shape.model
     described = {"model": name, "dtype": model.dtype}
