@@ -18,7 +18,7 @@ from specstream_jax.core.results import Delta, Result, Stats
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.text.continuing import with_turn
 from specstream_jax.text.effort import with_effort
-from specstream_jax.text.tools import ToolRule, tool_rule
+from specstream_jax.text.tools import rule_for
 
 if TYPE_CHECKING:
     from specstream_jax.api.llm_engine import LLMEngine
@@ -100,8 +100,7 @@ class LLM:
         sampling_params = with_sampling(sampling_params, sampling, LLM.chat)
         if (messages is None) == (conversations is None):
             raise ValueError("chat needs its messages once. Pass a list of them, or a list of such lists, as messages.")
-        variables = with_effort(chat_template_kwargs, reasoning_effort)
-        variables = with_turn(variables, add_generation_prompt, continue_final_message)
+        variables = _variables(chat_template_kwargs, reasoning_effort, add_generation_prompt, continue_final_message)
         maker = self._llm_engine.requests
         rule = rule_for(tools, tool_choice)
 
@@ -129,15 +128,14 @@ class LLM:
     ) -> Iterator[Delta]:
         """Yields the output of one prompt or conversation as it comes. Closing the iterator cancels the request."""
         sampling_params = with_sampling(sampling_params, sampling, LLM.stream)
-        variables = with_effort(chat_template_kwargs, reasoning_effort)
-        variables = with_turn(variables, add_generation_prompt, continue_final_message)
-        requests = self._llm_engine.requests
+        variables = _variables(chat_template_kwargs, reasoning_effort, add_generation_prompt, continue_final_message)
+        maker = self._llm_engine.requests
         ids: list[int]
         if _is_conversation(prompt, variables, tools):
-            ids = requests.encode_chat(prompt, tools, variables, truncated=_truncates(sampling_params))
+            ids = maker.encode_chat(prompt, tools, variables, truncated=_truncates(sampling_params))
         else:
-            ids = requests.encode(prompt, truncated=_truncates(sampling_params))
-        return self._stream(requests.make(ids, sampling_params, rule_for(tools, tool_choice)))
+            ids = maker.encode(prompt, truncated=_truncates(sampling_params))
+        return self._stream(maker.make(ids, sampling_params, rule_for(tools, tool_choice)))
 
     @_takes_sampling
     def prefill(
@@ -214,7 +212,7 @@ class LLM:
         tenants.add(llm_engine)
         weakref.finalize(self, llm_engine.close).atexit = False
 
-    def _stream(self, request: Any) -> Iterator[Delta]:
+    def _stream(self, request: Request) -> Iterator[Delta]:
         """A method, so that this LLM lives for as long as the stream does."""
         yield from self._llm_engine.stream(request)
 
@@ -255,13 +253,9 @@ class LLM:
         return results
 
 
-def rule_for(tools: Any, tool_choice: Any = None) -> ToolRule | None:
-    """Tools that only the template reads may have any shape. They are checked beside a tool_choice or `strict`."""
-    for tool in tools if isinstance(tools, list | tuple) else ():
-        match tool:
-            case {"function": {"strict": True}}:
-                return tool_rule(tools, tool_choice)
-    return None if tool_choice is None else tool_rule(tools, tool_choice)
+def _variables(template_kwargs: Any, effort: Any, add_generation_prompt: Any, continue_final_message: Any) -> Any:
+    """All the keywords that reach the chat template."""
+    return with_turn(with_effort(template_kwargs, effort), add_generation_prompt, continue_final_message)
 
 
 def _truncates(params: object) -> bool:

@@ -8,17 +8,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from specstream_jax.api.llm import rule_for
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
 from specstream_jax.core.structured_outputs import GUIDED, with_guided
 from specstream_jax.files.records import json_records, plain_name, plain_names
-from specstream_jax.text.effort import EFFORT, with_effort
+from specstream_jax.text.effort import EFFORT, with_effort, with_verbosity
+from specstream_jax.text.tools import ToolRule, rule_for
 
 if TYPE_CHECKING:
     from specstream_jax.api.prompts import RequestMaker
     from specstream_jax.core.request import Request
-    from specstream_jax.text.tools import ToolRule
 
 _PROMPTS = ("prompt", "prompt_ids", "messages")
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
@@ -93,8 +92,6 @@ class RequestLine:
         return fields
 
     def prompt(self, maker: "RequestMaker") -> list[int]:
-        from specstream_jax.protocols.conversation import with_verbosity  # its imports would slow down --help
-
         fields = self.fields()
         truncated = fields.get("truncate_prompt_tokens", self.file.params.truncate_prompt_tokens) is not None
         if "messages" in fields:
@@ -127,7 +124,7 @@ class RequestLine:
     def failure(self, message: str) -> dict[str, Any]:
         return self.answer({"error": message})
 
-    def _arguments(self, maker: "RequestMaker") -> tuple[list[int], SamplingParams, "ToolRule | None"]:
+    def _arguments(self, maker: "RequestMaker") -> tuple[list[int], SamplingParams, ToolRule | None]:
         fields = self.fields()
         own = {name: value for name, value in fields.items() if name in _SAMPLING}
         params = dataclasses.replace(self.file.params, **own)

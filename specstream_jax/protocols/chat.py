@@ -10,12 +10,12 @@ from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.choices import COMMON_FIELDS, Choices
-from specstream_jax.protocols.conversation import Conversation, with_verbosity
+from specstream_jax.protocols.conversation import Conversation
 from specstream_jax.protocols.generation import Step
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.logprobs import Entry, as_json
 from specstream_jax.text.calls.interface import MoreArguments, ToolCall
-from specstream_jax.text.effort import EFFORT, with_effort
+from specstream_jax.text.effort import EFFORT, with_effort, with_verbosity
 from specstream_jax.text.reply import Content, Part, Reasoning
 from specstream_jax.text.tools import ToolRule, tool_rule
 

@@ -1,14 +1,10 @@
 """What every chat API is parsed into."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from specstream_jax.api.prompts import RequestMaker
-from specstream_jax.core import checks
 from specstream_jax.text import ChatPrompt
 from specstream_jax.text.tools import ToolRule
-
-_VERBOSITIES = ("low", "medium", "high")
 
 
 class Conversation(NamedTuple):
@@ -34,14 +30,3 @@ class Conversation(NamedTuple):
             continue_final_message=self.continue_final_message,
             truncated=truncated,
         )
-
-
-def with_verbosity(template_kwargs: Any, verbosity: Any) -> Any:
-    """OpenAI's hint at an answer's length, as a variable. A template that does not know it passes over it."""
-    if verbosity is None:
-        return template_kwargs
-    if verbosity not in _VERBOSITIES:
-        raise checks.invalid("verbosity", verbosity, f"one of {', '.join(_VERBOSITIES)}")
-    if not isinstance(template_kwargs, Mapping | None):
-        return template_kwargs  # for the template to refuse
-    return {"verbosity": verbosity, **(template_kwargs or {})}

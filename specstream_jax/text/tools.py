@@ -73,6 +73,15 @@ def tool_rule(tools: Any, tool_choice: Any, parallel: bool = True) -> ToolRule |
     raise checks.invalid("tool_choice", tool_choice, wanted)
 
 
+def rule_for(tools: Any, tool_choice: Any = None) -> ToolRule | None:
+    """Tools that only the template reads may have any shape. They are checked beside a tool_choice or `strict`."""
+    for tool in tools if isinstance(tools, list | tuple) else ():
+        match tool:
+            case {"function": {"strict": True}}:
+                return tool_rule(tools, tool_choice)
+    return None if tool_choice is None else tool_rule(tools, tool_choice)
+
+
 def _chosen(tool: Any) -> str:
     match tool:
         case {"type": "function", "function": {"name": str(name)}}:

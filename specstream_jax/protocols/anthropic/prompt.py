@@ -65,9 +65,7 @@ def _template_variables(given: Json) -> Json:
         raise checks.invalid("thinking", thinking, '{"type": "enabled", "adaptive" or "disabled"}')
     variables: dict[str, Any] = {"enable_thinking": thinking["type"] != "disabled"}
     if (effort := fields.json_object(given, "output_config").get("effort")) is not None:
-        if effort not in LEVELS:
-            raise checks.invalid("output_config.effort", effort, f"one of {', '.join(LEVELS)}")
-        variables[EFFORT] = effort
+        variables[EFFORT] = checks.choice("output_config.effort", effort, LEVELS)
     return variables | fields.json_object(given, "chat_template_kwargs")
 
 

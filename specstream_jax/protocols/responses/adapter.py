@@ -8,7 +8,7 @@ from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
-from specstream_jax.protocols.conversation import Conversation, with_verbosity
+from specstream_jax.protocols.conversation import Conversation
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.generation import Generation, Step
 from specstream_jax.protocols.json_text import Json
@@ -19,7 +19,7 @@ from specstream_jax.protocols.responses.history import History
 from specstream_jax.protocols.responses.items import COMPLETED, IN_PROGRESS, INCOMPLETE, new_id
 from specstream_jax.protocols.responses.output import Output
 from specstream_jax.protocols.responses.tools import Toolbox
-from specstream_jax.text.effort import LEVELS, with_effort
+from specstream_jax.text.effort import LEVELS, with_effort, with_verbosity
 from specstream_jax.text.tools import tool_rule
 
 
