@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
-from specstream_jax.core.sampling_params import GUIDED, MAX_CHOICES, MAX_LOGPROBS, with_guided
+from specstream_jax.core.sampling_params import MAX_CHOICES, MAX_LOGPROBS
+from specstream_jax.core.structured_outputs import GUIDED, with_guided
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.generation import Generation, Step

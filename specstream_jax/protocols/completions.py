@@ -9,7 +9,7 @@ from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.choices import COMMON_FIELDS, Choices
-from specstream_jax.protocols.echo import prompt_entries, prompt_text
+from specstream_jax.protocols.echo import prompt_entries
 from specstream_jax.protocols.generation import Step
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.logprobs import Entry, bare_entries, finite
@@ -88,7 +88,7 @@ class Completion(Choices):
         kept = self._prompt_ids(-1)
         if isinstance(prompt, str) and len(kept) == len(ids):
             return prompt
-        return prompt_text(self._maker.tokenizer, kept) if self._maker.tokenizer else ""
+        return self._maker.tokenizer.decode(kept, skip_special=False) if self._maker.tokenizer else ""
 
     def _echo_in_parts(self, step: Step) -> Iterator[Json]:
         if self._alternatives is None:

@@ -1,4 +1,4 @@
-"""A prompt as a completion echoes it: its text, and each token's place and score."""
+"""A prompt as a completion echoes it: each token's place and score."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,12 +8,6 @@ from specstream_jax.text import Tokenizer
 from specstream_jax.text.stream import Utf8Decoder
 
 UNSCORED = float("nan")  # nothing predicts the first token
-
-
-def prompt_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
-    """Special tokens are spelled out, so that a prompt can be read back."""
-    text = b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
-    return text.removeprefix(" ") if tokenizer.dummy_prefix else text
 
 
 def prompt_entries(tokenizer: Tokenizer | None, ids: Sequence[int], text: str, scores: Delta) -> Iterator[Entry]:

@@ -2,6 +2,7 @@
 
 from specstream_jax.core.logits_processors import ConstraintError
 
+TOO_LONG = "context_length_exceeded"  # the code of a prompt that does not fit
 _LONGEST_TEXT = 4096  # a message may quote what a client sent
 
 
@@ -22,6 +23,10 @@ def _shortened(text: str) -> str:
 def request_failed(error: Exception) -> ApiError:
     """From a Request's `error`."""
     return ApiError(400 if isinstance(error, ConstraintError) else 500, str(error))
+
+
+def unsupported(name: str, remedy: str) -> ApiError:
+    return ApiError(400, f"{name} is not supported here. {remedy}", name, "unsupported_parameter")
 
 
 def queue_is_full() -> ApiError:

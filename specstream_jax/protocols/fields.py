@@ -9,7 +9,7 @@ from typing import Any
 
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import SamplingParams
-from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.errors import TOO_LONG, ApiError, unsupported
 
 # Not every API has a place for the answers to the others.
 SAMPLING = tuple(
@@ -55,7 +55,7 @@ def read(body: Mapping[str, Any], known: Collection[str], needed: Collection[str
     for name, value in given.items():
         if name not in known and value != _NEUTRAL.get(name):
             remedy = f"Use {_INSTEAD[name]}." if name in _INSTEAD else "Leave it out."
-            raise ApiError(400, f"{name} is not supported here. {remedy}", name, "unsupported_parameter")
+            raise unsupported(name, remedy)
     for name in needed:
         if name not in given:
             raise ApiError(400, f"{name} is missing.", name, "missing_required_parameter")
@@ -103,4 +103,4 @@ def refusal(error: ValueError, names: Collection[str]) -> ApiError:
     message = str(error)
     first_word = re.split(r"[ \[.]", message, maxsplit=1)[0]
     param = first_word if first_word in names else None
-    return ApiError(400, message, param, "context_length_exceeded" if "maximum context length" in message else None)
+    return ApiError(400, message, param, TOO_LONG if "maximum context length" in message else None)

@@ -4,7 +4,6 @@ from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core import checks
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.chat import TEMPLATE_FIELDS, conversation_of, without_special_tokens
-from specstream_jax.protocols.echo import prompt_text
 from specstream_jax.protocols.json_text import Json
 
 _OF_TEXT = ("prompt", "add_special_tokens")
@@ -37,7 +36,7 @@ def detokenize(body: Json, maker: RequestMaker) -> Json:
     pieces = [tokenizer.token_bytes(checks.integer("Each of tokens", token, 0)) for token in ids]
     if b"" in pieces:
         raise ValueError(f"tokens holds the id {ids[pieces.index(b'')]}, which is not in the vocabulary.")
-    return {"prompt": prompt_text(tokenizer, ids)}
+    return {"prompt": tokenizer.decode(ids, skip_special=False)}
 
 
 def _check_count(name: str, ids: list[int], maker: RequestMaker) -> None:

@@ -142,7 +142,7 @@ def _normalize(original: object, name: str) -> Message:
             raise ValueError(f"{name}.tool_calls holds a custom tool's call, which is not supported. Use a function.")
         message["tool_calls"] = list(map(_call, tool_calls))
     if message.get("images"):  # Ollama's form
-        raise _not_text(f"{name}.images", "an image")
+        raise not_text(f"{name}.images", "an image")
     if "function_call" in message:
         raise ValueError(f"{name}.function_call is not supported. Use tool_calls.")
     if "reasoning" in message:
@@ -182,11 +182,11 @@ def _part(part: object, name: str) -> str:
         case Mapping():
             kind = str(part.get("type") or list(part))
             if medium := next((_MEDIA[word] for word in _MEDIA if word in kind), None):
-                raise _not_text(name, medium)
+                raise not_text(name, medium)
     raise ValueError(f"{name} is {_show(part)}. Only text parts are supported: {{'type': 'text', 'text': '...'}}.")
 
 
-def _not_text(name: str, medium: str) -> ValueError:
+def not_text(name: str, medium: str) -> ValueError:
     return ValueError(
         f"{name} is {medium}, but SpecStream runs only a model's text part, even if it has others. "
         "Remove it, or put a description or a transcript in its place."

@@ -8,7 +8,7 @@ from specstream_jax.text.calls.hermes import HERMES
 from specstream_jax.text.calls.interface import CallFormat
 from specstream_jax.text.messages import normalize_tools
 
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _NAMED = '{"type": "function", "function": {"name": ...}}'
 
 
@@ -92,7 +92,7 @@ def _chosen(tool: Any) -> str:
 def _function(tool: Mapping[str, Any], place: str) -> tuple[str, Mapping[str, Any], bool]:
     match tool:
         case {"function": {"name": str(name)} as function} if name and tool.get("type", "function") == "function":
-            schema = function.get("parameters") or _NO_ARGUMENTS
+            schema = function.get("parameters") or NO_ARGUMENTS
             if not isinstance(schema, Mapping):
                 raise checks.invalid(f"{place}.function.parameters", schema, "a JSON schema")
             strict = function.get("strict")

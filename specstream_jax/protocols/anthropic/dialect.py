@@ -1,7 +1,7 @@
 """Errors and keep-alives in Anthropic's shape."""
 
 from specstream_jax.protocols.dialect import NamedEvents
-from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.errors import TOO_LONG, ApiError
 from specstream_jax.protocols.json_text import Json
 
 _TYPES = {
@@ -20,7 +20,7 @@ class AnthropicDialect(NamedEvents):
 
     def error(self, error: ApiError) -> Json:
         message = error.message
-        if error.code == "context_length_exceeded":
+        if error.code == TOO_LONG:
             message = f"prompt is too long: {message}"  # the words on which agents compact their history
         kind = _TYPES.get(error.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from specstream_jax.core import checks
 from specstream_jax.protocols.anthropic import signatures
 from specstream_jax.protocols.json_text import Json
-from specstream_jax.text.messages import Message, check_size
+from specstream_jax.text.messages import Message, check_size, not_text
 
 # Claude Code opens `system` with this line. It can differ in each request, and then no prefix would match.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -123,10 +123,7 @@ def _text_or_note(block: _Block) -> str:
 
 def _text(block: _Block) -> str:
     if medium := _medium(block):
-        raise ValueError(
-            f"{block.name} is {medium}, but SpecStream runs only a model's text part, even if it has others. "
-            "Remove it, or put a description or a transcript in its place."
-        )
+        raise not_text(block.name, medium)
     match block.value:
         case {"type": "text", "text": str(text)}:
             return text

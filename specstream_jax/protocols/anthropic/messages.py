@@ -12,7 +12,7 @@ from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.anthropic.blocks import BlockStream, whole_blocks
 from specstream_jax.protocols.anthropic.dialect import AnthropicDialect
 from specstream_jax.protocols.anthropic.prompt import read_conversation, read_fields
-from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.errors import TOO_LONG, ApiError
 from specstream_jax.protocols.generation import Generation, Step
 from specstream_jax.protocols.json_text import Json
 
@@ -47,7 +47,7 @@ class Messages(Adapter):
         longest = self._maker.max_model_len - 1
         if len(prompt) > longest:
             message = f"{len(prompt)} tokens > {longest} maximum. Leave out or summarise the oldest turns."
-            raise ApiError(400, message, "messages", "context_length_exceeded")
+            raise ApiError(400, message, "messages", TOO_LONG)
         # Agents ask for tens of thousands of tokens in every turn, however little room is left.
         max_tokens = min(self._max_tokens, self._maker.max_model_len - len(prompt))
         self.generation.add_reply(prompt, self._params(max_tokens), self._conversation.rule)

@@ -9,12 +9,12 @@ from specstream_jax.core import checks
 from specstream_jax.protocols import fields
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.conversation import Conversation
-from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.errors import TOO_LONG, ApiError
 from specstream_jax.protocols.generation import Generation, Step
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.logprobs import Entry, as_json
 from specstream_jax.protocols.responses import settings
-from specstream_jax.protocols.responses.dialect import TOO_LONG, ResponsesDialect, cause
+from specstream_jax.protocols.responses.dialect import ResponsesDialect, cause
 from specstream_jax.protocols.responses.history import History
 from specstream_jax.protocols.responses.items import COMPLETED, IN_PROGRESS, INCOMPLETE, new_id
 from specstream_jax.protocols.responses.output import Output

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from specstream_jax.protocols.dialect import NamedEvents
-from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.errors import TOO_LONG, ApiError
 from specstream_jax.protocols.json_text import Json, encode_in_pieces
-
-TOO_LONG = "context_length_exceeded"
 
 _CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # Codex tries again after any code that it does not know
 

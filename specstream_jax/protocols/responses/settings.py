@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from specstream_jax.core import checks
 from specstream_jax.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from specstream_jax.protocols import fields
-from specstream_jax.protocols.errors import ApiError
+from specstream_jax.protocols.errors import unsupported
 from specstream_jax.protocols.json_text import Json
 from specstream_jax.protocols.responses.history import SEND_HISTORY
 from specstream_jax.text.messages import MAX_VALUES, check_values
@@ -36,7 +36,7 @@ def read(body: Json) -> Json:
     remedies = _STATEFUL | {name: f"Use {other}." for name, other in _INSTEAD.items()}
     for name, remedy in remedies.items():
         if body.get(name):
-            raise ApiError(400, f"{name} is not supported here. {remedy}", name, "unsupported_parameter")
+            raise unsupported(name, remedy)
     rest = {name: value for name, value in body.items() if name not in _HARMLESS and name not in _STATEFUL}
     return fields.read(rest, _FIELDS, needed=["input"])
 

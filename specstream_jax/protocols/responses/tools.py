@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from specstream_jax.core import checks
 from specstream_jax.protocols.json_text import Json
+from specstream_jax.text.tools import NO_ARGUMENTS
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 
@@ -168,7 +169,7 @@ def _paragraphs(*texts: str | None) -> str:
 
 
 def _plain_function(definition: Json, description: str | None, place: str) -> Json:
-    parameters = definition.get("parameters") or {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters = definition.get("parameters") or NO_ARGUMENTS
     if not isinstance(parameters, dict):
         raise checks.invalid(f"{place}.parameters", parameters, "a JSON schema")
     function: Json = {"description": description, "parameters": parameters}
