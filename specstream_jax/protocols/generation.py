@@ -18,8 +18,6 @@ from specstream_jax.text import ChatPrompt
 from specstream_jax.text.reply import Content, Part, ReplyParser, Thinking
 from specstream_jax.text.tools import ToolRule
 
-GENERATION = "specstream.generation"  # a call's own, in its ASGI scope
-
 MAX_PROMPT_TOKENS = 1 << 24  # of a call, in which each choice has its own copy: 128 of 131,072 tokens
 MAX_LISTED_IDS = 1 << 20  # of logit_bias and stop_token_ids, for which each prompt has its own tables
 MAX_PROMPT_SCORES = 1 << 22  # of a call, with their alternatives: about 100 bytes each

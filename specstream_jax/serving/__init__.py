@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. All but `options` needs the serve extra, and `cluster` the ray extra."""
+"""The HTTP server. All but `options` needs the serve extra, and `cluster` the ray extra."""

@@ -12,7 +12,6 @@ from specstream_jax.core.version import __version__
 from specstream_jax.protocols.adapter import Adapter
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.protocols.fields import blaming_the_client
-from specstream_jax.protocols.generation import GENERATION
 from specstream_jax.protocols.json_text import Json, encode_in_pieces, parse_body
 from specstream_jax.protocols.routes import ADAPTERS, QUERIES, AdapterClass, Query
 from specstream_jax.serving import clients
@@ -79,7 +78,6 @@ class Service:
             arrival = time.perf_counter()
             data = await request.body()
             adapter, names = await self._reading.run(len(data), lambda: read(data, request.scope.get(clients.KEY_ID)))
-            request.scope[GENERATION] = adapter.generation
             lanes = self._compiling if adapter.constrained else self._reading
             with contextlib.ExitStack() as held:
                 held.callback(adapter.generation.cancelled.set)

@@ -27,6 +27,7 @@ from specstream_jax.serving.guard import Guard
 from specstream_jax.serving.lanes import Lanes
 from specstream_jax.serving.metrics import CONTENT_TYPE
 from specstream_jax.serving.options import ServerOptions
+from specstream_jax.serving.paths import route_of
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 5
@@ -53,7 +54,7 @@ class Gateway:
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await Request(scope, receive).body()
         key_id = scope[clients.KEY_ID]
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_of(scope)
         key = self._documents.key(await self._lanes.run(len(body), lambda: self._fingerprints(path, body, key_id)))
         replicas = self._replicas.options(stream=True, session_id=key or "")
         inner = {"type": "http", "method": scope["method"], "path": path, "query_string": b"", "headers": []}

@@ -10,6 +10,7 @@ from specstream_jax.core.sizes import format_bytes
 from specstream_jax.protocols.errors import ApiError
 from specstream_jax.serving import clients
 from specstream_jax.serving.errors import error_response
+from specstream_jax.serving.paths import route_of
 
 BODY_SECONDS = 60.0  # how far a body may fall behind the slowest rate, and so its longest pause
 SLOWEST_BYTES_PER_SECOND = 8 << 10
@@ -32,7 +33,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        public = scope["path"].removeprefix(scope.get("root_path", "")) in _PUBLIC
+        public = route_of(scope) in _PUBLIC
         # Or those with no key could take up the room for bodies.
         limit = min(self._max_body_bytes, _SMALL_BYTES) if public else self._max_body_bytes
         try:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specstream_jax.core.request import Request
 from specstream_jax.serving.metrics import Timeline
+from specstream_jax.serving.paths import route_of
 
 _WORK = "specstream.work"  # in the ASGI messages from a replica to its gateway
 _HUNG_UP = 499  # nginx's status for a client that left before any was sent
@@ -90,7 +91,7 @@ class RequestLog:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         start = time.perf_counter()
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_of(scope)
         status = None
         ending = "hung up"
         reported = ""
