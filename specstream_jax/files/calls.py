@@ -18,6 +18,7 @@ from specstream_jax.protocols.routes import ADAPTERS, dialect_at
 _CHAT = "/v1/chat/completions"
 _COMPLETIONS = "/v1/completions"
 _RESPONSES = "/v1/responses"
+_MESSAGES = "/v1/messages"
 _UNSET = vars(SamplingParams())
 
 
@@ -47,6 +48,8 @@ def _with_flags(file: RequestFile, route: str, body: Json) -> Json:
         flags["chat_template_kwargs"] = dict(file.template_kwargs)
     if route == _RESPONSES and "max_tokens" in flags:
         flags["max_output_tokens"] = flags.pop("max_tokens")
+    if route == _MESSAGES and "stop" in flags:
+        flags["stop_sequences"] = list(flags.pop("stop"))
     if route == _CHAT and (top := flags.pop("logprobs", None)) is not None and body.get("logprobs") is None:
         flags |= {"logprobs": True, "top_logprobs": top}
     given = {name: value for name, value in body.items() if value is not None or name not in flags}

@@ -12,6 +12,11 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from launch.main import run
+from specstream_jax import SamplingParams
+from specstream_jax.files.calls import call_job
+from specstream_jax.files.openai_lines import OpenAILine
+from specstream_jax.files.requests import RequestFile
+from tests.specstream_jax.test_sampling_fields import maker_of
 
 FLAGS = ["--dtype=float32", "--chunk_tokens=32", "--host_kv_bytes=0", "--max_num_seqs=1", "--drafter=none"]
 FLAGS += ["--max_tokens=4", "--temperature=0", "--seed=1", "--ignore_eos"]
@@ -93,6 +98,14 @@ def test_a_refusal_is_the_servers(results):
     assert refused["response"]["status_code"] == 400
     assert ErrorObject.model_validate(refused["response"]["body"]["error"]).code == "context_length_exceeded"
     assert "line 12: The request needs" in BatchError.model_validate(refused["error"]).message
+
+
+@pytest.mark.parametrize(("own", "stops"), [({}, ["flag"]), ({"stop_sequences": ["own"]}, ["own"])])
+def test_the_stop_flag_reaches_a_line_for_anthropics_api(talking_model, own, stops):
+    file = RequestFile("in", SamplingParams(max_tokens=4, stop="flag"))
+    line = OpenAILine(file, 1, {"custom_id": "a", "url": "/v1/messages", "body": {"messages": HI, **own}})
+    (request,) = call_job(line, maker_of(talking_model), "m").requests
+    assert list(request.params.stop) == stops
 
 
 @pytest.mark.slow
