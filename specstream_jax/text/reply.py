@@ -137,7 +137,7 @@ class ReplyParser:
         return self._after_tag or not self._has_content or any("\n" in blanks for blanks in self._blanks)
 
     def _begin_call(self, bare: bool = False) -> None:
-        self._call = OpenCall(self._format, self._tools.functions, bare)
+        self._call = OpenCall(self._format, self._tools.functions, self._tools.strict, bare)
         self._call_start = len(self._parts)
 
     def _go_on_calling(self, call: OpenCall, piece: str) -> None:

@@ -19,6 +19,6 @@ HERMES = CallFormat(
     opening=CALL,
     closing=END_CALL,
     separator="\n",
-    reader=lambda _functions: JsonReader(),
+    reader=lambda _functions, _strict: JsonReader(),
     grammar=_grammar,
 )

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -61,7 +61,7 @@ class CallFormat:
     opening: str
     closing: str  # empty if there are no tags, and then only an answer's start can be a call
     separator: str
-    reader: Callable[[Functions], CallReader]
+    reader: Callable[[Functions, Collection[str]], CallReader]  # from the functions, and the names of the strict ones
     grammar: Callable[[str, ArgumentRules], str]  # the Lark for a call of this function, from after the opening
     may_end_thought: bool = False  # whether its models call before they close a thought
     bare_start: str = ""  # how a call starts if its model leaves out the opening

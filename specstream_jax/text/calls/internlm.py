@@ -19,6 +19,6 @@ INTERNLM = CallFormat(
     opening=_OPENING,
     closing=_CLOSING,
     separator="",
-    reader=lambda _functions: JsonReader(),
+    reader=lambda _functions, _strict: JsonReader(),
     grammar=_grammar,
 )

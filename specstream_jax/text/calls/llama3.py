@@ -49,6 +49,6 @@ LLAMA3 = CallFormat(
     opening="{",
     closing="",
     separator="; ",
-    reader=_Reader,
+    reader=lambda functions, _strict: _Reader(functions),
     grammar=_grammar,
 )

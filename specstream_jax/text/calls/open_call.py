@@ -1,5 +1,7 @@
 """A call that a model is still writing."""
 
+from collections.abc import Collection
+
 from specstream_jax.text.calls import FORMATS
 from specstream_jax.text.calls.interface import CallFormat, CallPart, Functions, MalformedCallError, ToolCall
 
@@ -10,10 +12,12 @@ class OpenCall:
     Their first characters differ, so only one reader gives anything.
     """
 
-    def __init__(self, call_format: CallFormat, functions: Functions, bare: bool = False) -> None:
+    def __init__(
+        self, call_format: CallFormat, functions: Functions, strict: Collection[str], bare: bool = False
+    ) -> None:
         """A `bare` call has no opening, so only an offered function's name tells it from text."""
         self._names = functions.keys() if bare else None
-        self._readers = [each.reader(functions) for each in FORMATS if each.opening == call_format.opening]
+        self._readers = [each.reader(functions, strict) for each in FORMATS if each.opening == call_format.opening]
         self._pieces = [] if bare else [call_format.opening]
 
     @property

@@ -113,6 +113,39 @@ def test_a_call_in_a_thought_counts_if_it_ends_the_thought(text, parts):
     assert parse([text], Thinking.OPEN, tools=rule()) == parse(text, Thinking.OPEN, tools=rule()) == parts
 
 
+THREE = ToolRule(
+    {"f": {"properties": {"s": STRING, "t": STRING, "n": {"type": "integer"}}}}, False, True, call_format=QWEN_XML
+)
+CLOSE = "</parameter>\n"
+MERGED = "a\n<parameter=t>\nb"
+
+
+@pytest.mark.parametrize("missing", [{0}, {1}, {2}, {0, 1}, {0, 1, 2}])
+def test_values_without_their_end_tags_are_told_apart(missing):
+    *values, end = xml_call("f", s="a\nb", n=2, t="c").split(CLOSE)
+    text = "".join(value + CLOSE * (index not in missing) for index, value in enumerate(values)) + end
+    for pieces in ([text], text, f"{text}\n"):
+        assert parse(pieces, tools=THREE) == [ToolCall("f", '{"s": "a\\nb", "n": 2, "t": "c"}')]
+
+
+@pytest.mark.parametrize(
+    ("values", "strict"),
+    [
+        ({"s": MERGED, "t": "c"}, ""),
+        ({"t": "c", "s": MERGED}, ""),
+        ({"t": MERGED}, ""),
+        ({"s": "a\n<parameter=other>\nb", "n": 1}, ""),
+        ({"s": "a <parameter=t>\nb"}, ""),
+        ({"s": "a\n</function>\n</tool_call>\n", "n": 1}, ""),
+        ({"s": MERGED}, "f"),
+    ],
+)
+def test_tags_in_a_closed_value_stay_text(values, strict):
+    text = xml_call("f", **values)
+    for pieces in ([text], text):
+        assert parse(pieces, tools=THREE._replace(strict=frozenset(strict))) == [ToolCall("f", json.dumps(values))]
+
+
 def test_a_call_that_no_grammar_held_to_its_strict_schema_is_text():
     assert parse(UNOPENED, tools=rule()._replace(strict=frozenset("f"))) == [UNOPENED]
 
@@ -149,6 +182,7 @@ def test_an_answer_in_json_is_not_held_back():
 
 XML_PIECES = ["<tool_call>", "<function=f>", "<parameter=s>", "</parameter>", "</function>", "</tool_call>"]
 PIECES = [*XML_PIECES, CALL, UNOPENED, CALL[:39], BARE, BARE[:-4], ACTION, "</think>", *'\n\n <{};"a', "null"]
+SLIPS = [*XML_PIECES, "\n<parameter=t>\n", "\n<parameter=n>", "\n</function>\n</tool_call>", "</think>", *"\n 1"]
 
 
 @given(st.lists(st.sampled_from(PIECES)), st.sampled_from(Thinking), st.sampled_from([QWEN_XML, INTERNLM, LLAMA3]))
@@ -156,3 +190,9 @@ def test_how_the_text_is_cut_changes_nothing(pieces, thinking, call_format):
     text = "".join(pieces)
     whole, by_character = (parse(each, thinking, tools=rule(call_format, NULLABLE)) for each in ([text], text))
     assert whole == by_character
+
+
+@given(st.lists(st.sampled_from(SLIPS)), st.sampled_from(Thinking))
+def test_nor_does_it_where_end_tags_are_missing(pieces, thinking):
+    text = CALL.replace("x\n</parameter>", "".join(pieces))
+    assert parse([text], thinking, tools=THREE) == parse(text, thinking, tools=THREE)
