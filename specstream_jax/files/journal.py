@@ -42,6 +42,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def is_stream(path: Path) -> bool:
+    """Such as a pipe, which cannot be read back or replaced. /dev/stdout is one, even where it leads to a file."""
+    return path.absolute().parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
+
+
 def encode_line(record: Mapping[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specstream_jax.files.journal import LineFile, encode_line, replacing
+from specstream_jax.files.journal import LineFile, encode_line, is_stream, replacing
 from specstream_jax.files.lines import Line, batch_lines
 from specstream_jax.files.requests import RequestFile
 from specstream_jax.files.results import Results, error_of
@@ -149,12 +149,12 @@ class ResumableResults(Results):
 
 
 def open_results(path: Path, requests: RequestFile) -> Results:
-    """Only files can be resumed. /dev/stdout is none, even where it leads to one."""
+    """Only files can be resumed."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Set output to a file, such as results.jsonl.")
     if path.is_file() and os.path.isfile(requests.path) and path.samefile(requests.path):
         raise ValueError(f"{path} is the input. Set output to another file.")
-    if path.absolute().parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file()):
+    if is_stream(path):
         return Results(path, requests)
     if os.path.isfile(requests.path):
         return ResumableResults(path, requests)
