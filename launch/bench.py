@@ -11,12 +11,12 @@ from launch import console, flag_sets
 from specstream_jax.api.interrupts import deferring_interrupt
 from specstream_jax.bench.plots import check_plot, save_plot
 from specstream_jax.bench.report import Report, digest, make_report, make_row, turn_of
-from specstream_jax.bench.saved import check_resumable, format_report, is_stream, read_report, write_report
+from specstream_jax.bench.saved import check_resumable, format_report, read_report, write_report
 from specstream_jax.bench.settings import Settings
 from specstream_jax.bench.spread import speed_field
 from specstream_jax.bench.table import format_table
 from specstream_jax.core.options import Options
-from specstream_jax.files.journal import naming
+from specstream_jax.files.journal import is_stream, naming
 
 if TYPE_CHECKING:
     from specstream_jax.bench.by_url import ServerBenchmark

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from offload.disk import DiskFolder, Records
 from specstream_jax.core.options import Options
 from specstream_jax.engine.fingerprint import fingerprint
+from specstream_jax.engine.loading import description
 from specstream_jax.executor import ExecutorShape
 from specstream_jax.models import Weights
 from specstream_jax.models.digest import WeightDigest
@@ -27,16 +28,14 @@ class PromptFolder:
     def records(self, target: ExecutorShape, draft: ExecutorShape | None) -> tuple[Records, Records | None]:
         """Once their weights are loaded."""
         own = fingerprint(target, "target", self._digests["target"])
-        described = {"model": self._options.model, "dtype": target.model.dtype}
-        records = self._disk.records(own, described)
+        records = self._disk.records(own, description(self._options.model, "target", target))
         if draft is None:
             return records, None
         if draft.model.is_mtp_head:
             drafts = fingerprint(draft, "head", self._digests["head"], own)
-            return records, self._disk.records(drafts, described | {"role": "MTP head"})
+            return records, self._disk.records(drafts, description(self._options.model, "head", draft))
         drafts = fingerprint(draft, "draft", self._digests["draft"])
-        described = {"model": str(self._options.draft_model), "dtype": draft.model.dtype, "role": "draft"}
-        return records, self._disk.records(drafts, described)
+        return records, self._disk.records(drafts, description(str(self._options.draft_model), "draft", draft))
 
     def flush(self) -> None:
         self._disk.flush()

@@ -15,11 +15,6 @@ _FIELDS = {"model": str, "notes": list, "settings": dict, "runs": list, "same_to
 _MAY_CHANGE = ("repeats", "input", "disk_kv_dir", "disk_kv_bytes")
 
 
-def is_stream(path: Path) -> bool:
-    """Such as a pipe, which cannot be read back or replaced. /dev/stdout is one, even where it leads to a file."""
-    return path.absolute().parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
-
-
 def format_report(report: Report) -> str:
     return json.dumps(report, indent=2) + "\n"
 
