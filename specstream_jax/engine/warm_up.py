@@ -34,7 +34,7 @@ def planned_programs(plan: MemoryPlan) -> Programs:
     if plan.draft:
         resident += catalogue.resident_programs(plan.draft, vocab_size)
     if plan.draft or target.model.config.streams:
-        resident.append(catalogue.scoring_program(target, vocab_size))
+        resident.append(catalogue.ranking_program(target, vocab_size))
     offloading = []
     if target.staging_slots:
         offloading += catalogue.streaming_programs(target)

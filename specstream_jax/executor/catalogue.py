@@ -33,7 +33,7 @@ def resident_programs(shape: ExecutorShape, vocab_size: int) -> list[Program]:
     return programs
 
 
-def scoring_program(shape: ExecutorShape, vocab_size: int) -> Program:
+def ranking_program(shape: ExecutorShape, vocab_size: int) -> Program:
     """What growing a tree adds, for a draft model or for speculative streams."""
     return _sampler(shape, vocab_size).rank
 
