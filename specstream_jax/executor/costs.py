@@ -1,12 +1,10 @@
 """The cost table: what a pass and the link take on this machine. It is measured once, and kept with the programs."""
 
 import dataclasses
-import hashlib
 import json
 import logging
 import os
 import platform
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ import numpy as np
 
 from checkpoints_convert import Experts, ModelConfig, Schemes
 from specstream_jax.core import checks
+from specstream_jax.core.cache_files import digest, write_json
 from specstream_jax.executor.shapes import ExecutorShape
 
 VERSION = 1  # a part of each file's name, so a file of another version is never read
@@ -101,20 +100,6 @@ def remembered(folder: Path | None, shape: ExecutorShape, kind: type[Costs], mea
             error,
         )
     return measured
-
-
-def write_json(path: Path, content: Any) -> None:
-    """Whole or not at all, since another process may be reading it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(json.dumps(content, separators=(",", ":")).encode())
-    os.chmod(file.name, 0o644)
-    os.replace(file.name, path)
-
-
-def digest(facts: object) -> str:
-    """For a file's name."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _read(path: Path, kind: type[Costs]) -> Costs | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import pallas_kernels
 from pallas_kernels.runtime import Devices
+from specstream_jax.core.cache_files import digest, write_json
 from specstream_jax.core.progress import clear_progress, report_progress
 from specstream_jax.engine.kernels import tuned
 from specstream_jax.engine.kernels.comparing import KernelError, Use, attention_problems, compare, uses
@@ -20,7 +21,6 @@ from specstream_jax.engine.kernels.problems import ExpertsMatmul, cell_bits, exp
 from specstream_jax.engine.kernels.recurrence import RecurrenceProblem
 from specstream_jax.engine.kernels.weights import MatmulUse, host_rows_problem, matmul_problem, matmul_uses
 from specstream_jax.executor import ExecutorShape
-from specstream_jax.executor.costs import digest, write_json
 
 VERSION = 1  # a part of each file's name, so a file of another version is never read
 

@@ -10,8 +10,8 @@ from typing import Any
 from pallas_kernels.blocks import SMALLEST_DOT, Launch, Launches
 from pallas_kernels.runtime import Devices
 from specstream_jax.core import checks
+from specstream_jax.core.cache_files import digest, write_json
 from specstream_jax.executor import ExecutorShape
-from specstream_jax.executor.costs import digest, write_json
 
 VERSION = 1
 PATTERN = "Tuned-*.json"
