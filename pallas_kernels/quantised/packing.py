@@ -1,6 +1,5 @@
 """Packs a matrix on the host, for whatever will multiply by it."""
 
-import math
 from types import ModuleType
 
 import jax
@@ -9,9 +8,9 @@ import numpy as np
 
 from pallas_kernels.quantised import lanes, words
 from pallas_kernels.quantised.forms import Layout, Packed, Plain
+from pallas_kernels.runtime.aligned import aligned_empty
 
 _BLOCK = 1 << 20  # codes that are packed at once, so that the temporaries stay in the cache
-_ALIGNMENT = 64  # bytes, as XLA wants
 
 
 def arrangement(layout: Layout) -> ModuleType:
@@ -45,10 +44,3 @@ def pack(layout: Layout, plain: Plain) -> Packed:
             parts = (None if part is None else part[expert][outputs] for part in plain._replace(order=None))
             arrangement(layout).pack(layout, Plain(*parts), arrays, outputs)  # type: ignore[arg-type]
     return packed
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An array that a CPU device can adopt without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -13,8 +13,9 @@ from jax.sharding import SingleDeviceSharding
 
 from checkpoints_convert import Checkpoint, QuantisedMatrix, Tensor, dequantised
 from checkpoints_convert.quantised.matrix import row_blocks
-from pallas_kernels.quantised.packing import aligned_empty, packed_shapes
+from pallas_kernels.quantised.packing import packed_shapes
 from pallas_kernels.runtime import Spec
+from pallas_kernels.runtime.aligned import aligned_empty
 from specstream_jax.core.progress import report_progress
 from specstream_jax.models import inventory
 from specstream_jax.models.cuts import Inventory, Tensors, Weight
