@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from checkpoints_convert.errors import damaged
-from checkpoints_convert.settings import LFS_CAUSE, LFS_POINTER
+from checkpoints_convert.lfs import refuse_lfs_pointer
 from checkpoints_convert.shapes import Shape
 from checkpoints_convert.stored import STORED_DTYPES, StoredTensor
 
@@ -43,15 +43,15 @@ def list_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     try:
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise damaged(path, LFS_CAUSE)
-            with safe_open(path, "numpy"):  # refuses overlaps, gaps, and bytes that are missing or left over
-                file.seek(0)
-                length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-                return json.loads(file.read(length)), _LENGTH_BYTES + length
+        refuse_lfs_pointer(path)
+        # safe_open refuses overlaps, gaps, and bytes that are missing or left over.
+        with path.open("rb") as file, safe_open(path, "numpy"):
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            return json.loads(file.read(length)), _LENGTH_BYTES + length
     except OSError as error:
         raise damaged(path, error.strerror or error) from error
+    except ValueError as error:
+        raise damaged(path, error) from error
     except SafetensorError as error:
         detail = str(error).removeprefix("Error while deserializing header: ")
         raise damaged(path, f"it is truncated, damaged or not a safetensors file ({detail})") from error

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from checkpoints_convert.errors import CheckpointError, damaged
-
-LFS_POINTER = b"version https://git-lfs"
-LFS_CAUSE = "it is a Git LFS pointer, which `git lfs pull` replaces with the file itself"
+from checkpoints_convert.lfs import refuse_lfs_pointer
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,8 @@ class Settings:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            data = path.read_bytes()
-            if data.startswith(LFS_POINTER):
-                raise ValueError(LFS_CAUSE)
-            values = json.loads(data)  # From bytes, json detects UTF-16 and byte-order marks.
+            refuse_lfs_pointer(path)
+            values = json.loads(path.read_bytes())  # From bytes, json detects UTF-16 and byte-order marks.
         except OSError as error:
             raise damaged(path, error.strerror) from error
         except (ValueError, RecursionError) as error:

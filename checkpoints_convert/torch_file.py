@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from checkpoints_convert.errors import CheckpointError, damaged
-from checkpoints_convert.settings import LFS_CAUSE, LFS_POINTER
+from checkpoints_convert.lfs import refuse_lfs_pointer
 from checkpoints_convert.stored import STORED_DTYPES, StoredTensor
 
 
@@ -36,9 +36,7 @@ def import_torch(needed_for: object) -> Any:
 def _open(path: Path) -> dict[str, Any]:
     torch = import_torch(path)
     try:
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise ValueError(LFS_CAUSE)
+        refuse_lfs_pointer(path)
         # The format from before PyTorch 1.6 is no zip archive, and cannot be mapped.
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:

@@ -9,7 +9,8 @@ from pathlib import Path
 from checkpoints_convert.errors import CheckpointError, damaged, first_of
 from checkpoints_convert.gguf.header import Header, TensorInfo
 from checkpoints_convert.gguf.names import HEADER_SUFFIX, MAGIC, part_names
-from checkpoints_convert.settings import LFS_CAUSE, LFS_POINTER, Settings
+from checkpoints_convert.lfs import refuse_lfs_pointer
+from checkpoints_convert.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,7 @@ def _parse(path: Path) -> Header:
     from checkpoints_convert.gguf.reader import parse_header
 
     try:
-        with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
-        if start == LFS_POINTER:
-            raise ValueError(LFS_CAUSE)
+        start = refuse_lfs_pointer(path)
         if not start.startswith(MAGIC):
             raise ValueError(f"it is not a GGUF file, as it begins with {start!r}" if start else "it is empty")
         return parse_header(path)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from checkpoints_convert.settings import LFS_CAUSE, LFS_POINTER
+from checkpoints_convert.lfs import refuse_lfs_pointer
 from specstream_jax.core import text_files
 
 
@@ -33,7 +33,7 @@ def reading(path: Path) -> Iterator[None]:
 
 def read_text(path: Path) -> str:
     with reading(path):
-        _refuse_lfs_pointer(path)
+        refuse_lfs_pointer(path)
     try:
         return text_files.read_text(path)
     except ValueError as error:  # It names the file, the cause and the remedy.
@@ -42,14 +42,8 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
-        _refuse_lfs_pointer(path)
+        refuse_lfs_pointer(path)
         value = json.loads(path.read_bytes())
     if not isinstance(value, dict):
         raise damaged(path, "it does not hold a JSON object")
     return value
-
-
-def _refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise ValueError(LFS_CAUSE)
