@@ -100,6 +100,12 @@ class Engine:
         """Hands the tiers' stores all that they had no room for. Any thread may call it."""
         self._drain.finish()
 
+    def close_disk(self) -> None:
+        """Finishes the writes first. Any thread may call it."""
+        self.finish_writes()
+        if self.disk:
+            self.disk.close()
+
     def reset_prefix_cache(self) -> bool:
         """Forgets all KV in memory, once the disk has it. False, with nothing forgotten, while a request is open."""
         if self.busy:
@@ -118,9 +124,7 @@ class Engine:
                 with self._drain.lock:
                     for request in list(self.scheduler.running):
                         self._free(request)  # which saves its last pages
-            self.finish_writes()
-            if self.disk:
-                self.disk.close()
+            self.close_disk()
         finally:
             with self._drain.lock:
                 self.drafter.shut_down()

@@ -31,9 +31,7 @@ def _terminate(*_: object) -> None:
 def _finish(engines: list[Engine], main_thread: int) -> None:
     try:
         for engine in engines:
-            engine.finish_writes()
-            if engine.disk:
-                engine.disk.close()
+            engine.close_disk()
     finally:
         _finished.set()
         signal.pthread_kill(main_thread, signal.SIGTERM)

@@ -223,19 +223,21 @@ def test_the_folder_stays_the_same_after_a_change_of_directory(tmp_path, monkeyp
 
 _TERMINATED = """
 import signal, sys, threading, time, types
+from specstream_jax.engine import engine
 from specstream_jax.engine.termination import finish_on_sigterm
 
 class Engine:
     lock = threading.Lock()
     disk = types.SimpleNamespace(close=lambda: print("closed", flush=True))
+    close_disk = engine.Engine.close_disk
 
     def finish_writes(self):
         with self.lock:
             print("handed over", flush=True)
 
-engine = Engine()
-finish_on_sigterm(engine)
-with engine.lock:
+stub = Engine()
+finish_on_sigterm(stub)
+with stub.lock:
     signal.raise_signal(signal.SIGTERM)
 time.sleep(50)
 """
