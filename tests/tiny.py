@@ -69,12 +69,17 @@ def random_prompt(length, seed=0, vocab_size=256):
     return np.random.default_rng([seed, length]).integers(3, vocab_size, length).tolist()
 
 
+def edit_json(path, **changes):
+    """Makes the file if there is none."""
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | changes))
+
+
 def variant(folder, *, of="qwen3", change=None, **config):
     """A copy of a tiny checkpoint, with other config fields, and with `change(name, tensor)` for each tensor."""
     from safetensors.numpy import load_file, save_file
 
     shutil.copytree(TINY / of, folder, dirs_exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    edit_json(folder / "config.json", **config)
     if change:
         tensors = sorted(load_file(folder / "model.safetensors").items())
         changed = {name: change(name, tensor.astype(np.float32)).astype(tensor.dtype) for name, tensor in tensors}

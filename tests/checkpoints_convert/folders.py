@@ -1,16 +1,14 @@
 """Making and comparing model folders. Files are written by the safetensors library, not by our code."""
 
-import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from checkpoints_convert import QuantisedMatrix
+from tests.tiny import TINY, edit_json
 
 DATA = Path(__file__).parent.parent / "data"
-TINY = DATA / "tiny"
 NAMES = ["dynamic_ntk", "internlm2", "linear_rope", "llama", "llama3_rope", "qwen2", "qwen3", "qwen3_moe", "qwen3_yarn"]
 LLAMA_SHAPED = ["granite", "granitemoehybrid", "internlm3", "mistral", "smollm3"]
 HYBRIDS = ["qwen3_5", "qwen3_5_moe", "qwen3_next"]
@@ -27,17 +25,6 @@ QUANTISED = [
     "qwen3_moe_w4a16_actorder",
     "qwen3_w4a16",
 ]
-
-
-def copy_tiny(name, folder, **config):
-    """A copy of a tiny checkpoint, with changes to its config.json."""
-    shutil.copytree(TINY / name, folder, dirs_exist_ok=True)
-    edit_json(folder / "config.json", **config)
-    return folder
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
 def tensors_of(name):

@@ -10,7 +10,8 @@ from checkpoints_convert import CheckpointError, Experts, Rope, Scheme, context_
 from checkpoints_convert import layer_shapes as layer
 from checkpoints_convert import shared_shapes as shared
 from checkpoints_convert.shapes import MATRICES
-from tests.checkpoints_convert.folders import NAMES, TINY, copy_tiny
+from tests import tiny
+from tests.checkpoints_convert.folders import NAMES, TINY
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
@@ -67,7 +68,9 @@ def test_qwen3_is_stretched_as_its_makers_advise(configs, name):
 
 
 def test_rope_scaling_added_to_a_transformers_5_file_wins_and_keeps_theta(tmp_path):
-    folder = copy_tiny("qwen2", tmp_path, rope_scaling=YARN, rope_parameters={"rope_type": "default", "rope_theta": 5})
+    folder = tiny.variant(
+        tmp_path, of="qwen2", rope_scaling=YARN, rope_parameters={"rope_type": "default", "rope_theta": 5}
+    )
     assert replace(read_config(folder).rope, attention_factor=1) == Rope(5, "yarn", 4, 32768)
 
 
@@ -100,12 +103,12 @@ def test_the_remedy_admits_the_request(name, tokens):
 
 def test_linear_rope_multiplies_the_context(tmp_path):
     assert read_config(TINY / "linear_rope").context_length == 4096
-    folder = copy_tiny("llama", tmp_path, max_position_embeddings=4096)
+    folder = tiny.variant(tmp_path, of="llama", max_position_embeddings=4096)
     assert read_config(folder, {"type": "linear", "factor": 4}).context_length == 16384
 
 
 def test_an_original_length_given_twice(tmp_path):
-    folder = copy_tiny("qwen3", tmp_path, rope_scaling=YARN, original_max_position_embeddings=512)
+    folder = tiny.variant(tmp_path, rope_scaling=YARN, original_max_position_embeddings=512)
     reference = pytest.importorskip("transformers").AutoConfig.from_pretrained(folder)
     reference.standardize_rope_params()  # as it does before it computes the frequencies
     assert read_config(folder).rope.original_length == reference.rope_parameters["original_max_position_embeddings"]
@@ -113,7 +116,7 @@ def test_an_original_length_given_twice(tmp_path):
 
 
 def test_a_window_as_long_as_the_context_is_none(tmp_path):
-    assert read_config(copy_tiny("llama", tmp_path, sliding_window=1024)) == read_config(TINY / "llama")
+    assert read_config(tiny.variant(tmp_path, of="llama", sliding_window=1024)) == read_config(TINY / "llama")
 
 
 def test_mistral_has_a_window_unless_its_config_says_null(tmp_path):
@@ -125,9 +128,9 @@ def test_mistral_has_a_window_unless_its_config_says_null(tmp_path):
 
 
 def test_layers_without_rope(tmp_path):
-    folder = copy_tiny("smollm3", tmp_path / "smol", no_rope_layers=None, layer_types=None, num_hidden_layers=9)
+    folder = tiny.variant(tmp_path / "smol", of="smollm3", no_rope_layers=None, layer_types=None, num_hidden_layers=9)
     assert read_config(folder).layers_without_rope == {3, 7}
-    folder = copy_tiny("granitemoehybrid", tmp_path / "granite", position_embedding_type="nope")
+    folder = tiny.variant(tmp_path / "granite", of="granitemoehybrid", position_embedding_type="nope")
     assert read_config(folder).layers_without_rope == {0, 1}
 
 
@@ -184,7 +187,7 @@ def test_dynamic_ntk_reaches_past_its_default():
 )
 def test_refusals_name_their_cause(tmp_path, name, changes, message):
     with pytest.raises(CheckpointError, match=re.escape(message)):
-        open_checkpoint(copy_tiny(name, tmp_path, **changes))
+        open_checkpoint(tiny.variant(tmp_path, of=name, **changes))
 
 
 @pytest.mark.parametrize(
@@ -196,7 +199,7 @@ def test_refusals_name_their_cause(tmp_path, name, changes, message):
     ],
 )
 def test_a_sliding_window_that_no_layer_uses_is_ignored(tmp_path, changes):
-    assert read_config(copy_tiny("qwen3", tmp_path, **changes)) == read_config(TINY / "qwen3")
+    assert read_config(tiny.variant(tmp_path, **changes)) == read_config(TINY / "qwen3")
 
 
 @pytest.mark.parametrize(

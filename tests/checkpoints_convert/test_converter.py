@@ -12,17 +12,17 @@ import numpy as np
 import pytest
 
 from checkpoints_convert import CheckpointError, convert, converted, open_checkpoint
+from tests import tiny
 from tests.checkpoints_convert.folders import (
     DATA,
     NAMES,
     TINY,
     all_weights,
     assert_same_weights,
-    copy_tiny,
-    edit_json,
     tensors_of,
     write_tensors,
 )
+from tests.tiny import edit_json
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_format_version_1_stays_readable(kept):
 
 
 def test_the_output_is_self_contained(tmp_path):
-    source = copy_tiny("llama", tmp_path / "source")
+    source = tiny.variant(tmp_path / "source", of="llama")
     edit_json(source / "generation_config.json", eos_token_id=5, top_k=3)
     (source / "modeling_llama.py").write_text("")
     (source / "blob").write_text("vocabulary")
@@ -70,7 +70,7 @@ def test_another_dtype(tmp_path, dtype):
 
 
 def test_a_dtype_that_cannot_hold_the_weights(tmp_path):
-    source = copy_tiny("qwen3", tmp_path / "source")
+    source = tiny.variant(tmp_path / "source")
     write_tensors(source, tensors_of("qwen3") | {"model.norm.weight": np.full(48, 1e5, np.float32)})
     with pytest.raises(CheckpointError, match="final_norm holds values too large for float16"):
         convert(source, tmp_path / "out", dtype="float16")
@@ -179,7 +179,7 @@ def test_memory_does_not_grow_with_the_model_which_stays_bfloat16(tmp_path):
     shapes |= {f"{name}_layernorm": [2048] for name in ("input", "post_attention")}
     for layers in (2, 7):
         config = widths | {"head_dim": 64, "num_hidden_layers": layers, "vocab_size": 256, "tie_word_embeddings": True}
-        folder, header, end = copy_tiny("llama", tmp_path / str(layers), **config, dtype="bfloat16"), {}, 0
+        folder, header, end = tiny.variant(tmp_path / str(layers), of="llama", **config, dtype="bfloat16"), {}, 0
         named = {f"layers.{index}.{name}": shape for index in range(layers) for name, shape in shapes.items()}
         for name, shape in (named | {"embed_tokens": [256, 2048], "norm": [2048]}).items():
             start, end = end, end + 2 * math.prod(shape)

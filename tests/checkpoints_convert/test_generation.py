@@ -5,7 +5,8 @@ import pytest
 from checkpoints_convert import CheckpointError, convert, open_checkpoint
 from checkpoints_convert.generation import ignored_settings
 from checkpoints_convert.settings import Settings
-from tests.checkpoints_convert.folders import copy_tiny, edit_json
+from tests import tiny
+from tests.tiny import edit_json
 
 OBEYED = (
     "bad_words_ids do_sample eos_token_id min_p repetition_penalty stop_strings suppress_tokens temperature top_k top_p"
@@ -22,12 +23,12 @@ HARMLESS = """
 
 
 def with_generation(folder, **settings):
-    edit_json(copy_tiny("qwen3", folder) / "generation_config.json", **settings)
+    edit_json(tiny.variant(folder) / "generation_config.json", **settings)
     return folder
 
 
 def test_generation_settings(tmp_path):
-    assert open_checkpoint(copy_tiny("qwen3", tmp_path)).sampling_defaults == {}
+    assert open_checkpoint(tiny.variant(tmp_path)).sampling_defaults == {}
     checkpoint = open_checkpoint(with_generation(tmp_path, eos_token_id=[7, 9], temperature=0.6, top_k=20, top_p=None))
     assert checkpoint.stop_token_ids == {2, 7, 9}
     assert checkpoint.sampling_defaults == {"temperature": 0.6, "top_k": 20}
@@ -64,7 +65,7 @@ def test_settings_are_obeyed_or_named_once_and_survive_conversion(tmp_path, capl
 
 
 def test_config_json_counts_only_where_there_is_no_generation_config(tmp_path):
-    checkpoint = open_checkpoint(copy_tiny("qwen3", tmp_path, top_k=3, suppress_tokens=[5]))
+    checkpoint = open_checkpoint(tiny.variant(tmp_path, top_k=3, suppress_tokens=[5]))
     assert (checkpoint.sampling_defaults, checkpoint.suppressed_token_ids) == ({"top_k": 3}, {5})
     edit_json(tmp_path / "generation_config.json", top_p=0.5)
     assert open_checkpoint(tmp_path).sampling_defaults == {"top_p": 0.5}

@@ -12,7 +12,8 @@ from gguf import GGMLQuantizationType as Type
 
 from checkpoints_convert import CheckpointError, QuantisedMatrix, Rope, open_checkpoint, random_checkpoint
 from checkpoints_convert.gguf.blocks import BLOCK_TYPES
-from tests.checkpoints_convert.folders import NAMES, TINY, all_weights, copy_tiny
+from tests import tiny
+from tests.checkpoints_convert.folders import NAMES, TINY, all_weights
 from tests.checkpoints_convert.gguf_files import TINY_FILE, edited, from_tiny, llama3_divisors, read, write
 
 
@@ -129,7 +130,7 @@ def test_ways_to_name_a_local_file(tmp_path):
     refused(tmp_path, f"Choose one of Q4_K_M, UD-Q4_K_M, a-Q8_0.gguf, b-Q8_0.gguf, as in {tmp_path}:Q4_K_M.")
     refused(f"{tmp_path}:Q8_0", "has 2 GGUF models named Q8_0")
     refused(tmp_path / "a-Q8.gguf", f"There is no file {tmp_path / 'a-Q8.gguf'}. Did you mean {tmp_path}/a-Q8_0.gguf?")
-    copy_tiny("qwen3", tmp_path)
+    tiny.variant(tmp_path)
     assert open_checkpoint(tmp_path).folder == tmp_path  # Its own weights come first.
 
 

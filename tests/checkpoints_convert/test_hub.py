@@ -13,7 +13,8 @@ from huggingface_hub import constants
 
 from checkpoints_convert import CheckpointError, convert, find_folder, open_checkpoint
 from checkpoints_convert.checkpoint import read_config
-from tests.checkpoints_convert.folders import DATA, TINY, assert_same_weights, copy_tiny, tensors_of, write_shards
+from tests import tiny
+from tests.checkpoints_convert.folders import DATA, TINY, assert_same_weights, tensors_of, write_shards
 from tests.checkpoints_convert.gguf_files import TINY_FILE, edited
 
 COMMIT = "c0ffee" + "0" * 34
@@ -83,7 +84,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_only_the_needed_files_are_fetched(hub, tmp_path):
-    folder = hub.models["model"] = copy_tiny("qwen3", tmp_path / "model")
+    folder = hub.models["model"] = tiny.variant(tmp_path / "model")
     write_shards(folder, tensors_of("qwen3"))
     weights = {path.name for path in folder.glob("model*")}
     (folder / "onnx").mkdir()
@@ -96,7 +97,7 @@ def test_only_the_needed_files_are_fetched(hub, tmp_path):
 
 
 def test_the_weights_that_the_config_names_are_fetched_and_their_source_is_recorded(hub, tmp_path):
-    folder = hub.models["model"] = copy_tiny("qwen3", tmp_path / "model", transformers_weights="v2/all.safetensors")
+    folder = hub.models["model"] = tiny.variant(tmp_path / "model", transformers_weights="v2/all.safetensors")
     (folder / "v2").mkdir()
     (folder / "v2/all.safetensors").hardlink_to(folder / "model.safetensors")
     manifest = json.loads((convert("org/model", tmp_path / "out") / "specstream.json").read_text())
@@ -119,7 +120,7 @@ def test_a_converted_checkpoint_on_the_hub(hub):
 
 
 def test_refusals_come_before_the_weights(hub, tmp_path):
-    hub.models["hqq"] = copy_tiny("qwen3", tmp_path / "hqq", quantization_config={"quant_method": "hqq"})
+    hub.models["hqq"] = tiny.variant(tmp_path / "hqq", quantization_config={"quant_method": "hqq"})
     with pytest.raises(CheckpointError, match="hqq"):
         open_checkpoint("org/hqq")
     with pytest.raises(CheckpointError, match="yran RoPE"):
@@ -128,7 +129,7 @@ def test_refusals_come_before_the_weights(hub, tmp_path):
 
 
 def test_a_modelopt_release_is_known_by_its_own_file_before_the_weights(hub, tmp_path):
-    folder = hub.models["model"] = copy_tiny("qwen3", tmp_path / "model")
+    folder = hub.models["model"] = tiny.variant(tmp_path / "model")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     with pytest.raises(CheckpointError, match=r"ModelOpt.*NVFP4"):
         open_checkpoint("org/model")

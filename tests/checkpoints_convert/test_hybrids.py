@@ -24,16 +24,16 @@ from checkpoints_convert import (
     read_config,
     shared_shapes,
 )
+from tests import tiny
 from tests.checkpoints_convert.folders import (
     HYBRIDS,
     TINY,
     assert_same_weights,
-    copy_tiny,
-    edit_json,
     tensors_of,
     write_shards,
     write_tensors,
 )
+from tests.tiny import edit_json
 
 # Name: (billions of parameters, attention layers, recurrent layers, value heads, tied).
 REAL = {
@@ -50,7 +50,7 @@ def settings_of(folder):
 
 
 def with_text_config(folder, name, **changes):
-    return copy_tiny(name, folder, text_config=settings_of(TINY / name)["text_config"] | changes)
+    return tiny.variant(folder, of=name, text_config=settings_of(TINY / name)["text_config"] | changes)
 
 
 def layers_and_head(checkpoint):
@@ -118,13 +118,13 @@ def test_the_names_that_transformers_5_5_saved(tmp_path, repeats):
 
     tensors = {saved(key): tensor for key, tensor in tensors_of("qwen3_5").items()}
     assert any("language_model.visual" in key for key in tensors)
-    write_shards(copy_tiny("qwen3_5", tmp_path), tensors)
+    write_shards(tiny.variant(tmp_path, of="qwen3_5"), tensors)
     assert_same_weights(open_checkpoint(tmp_path), open_checkpoint(TINY / "qwen3_5"))
 
 
 @pytest.mark.parametrize(("lost", "message"), [("mtp.", "lacks its family's MTP head"), ("mtp.fc", "mtp.fc.weight")])
 def test_a_model_that_lost_its_head_opens_without(tmp_path, caplog, lost, message):
-    folder = copy_tiny("qwen3_5", tmp_path / "model")
+    folder = tiny.variant(tmp_path / "model", of="qwen3_5")
     write_shards(folder, {key: tensor for key, tensor in tensors_of("qwen3_5").items() if not key.startswith(lost)})
     assert open_checkpoint(folder).config == replace(read_config(TINY / "qwen3_5"), has_mtp=False)
     assert message in caplog.text
@@ -198,8 +198,8 @@ def test_the_tensors_decide_what_is_quantised(tmp_path, name, quantised):
         stored[f"{key}_scale_inv"] = scales
         widened[key] = stored[key].astype(np.float32) * np.kron(scales, np.ones((24, 16), np.float32))[:rows]
     settings = {"quant_method": "fp8", "weight_block_size": [24, 16]}
-    write_tensors(copy_tiny(name, tmp_path / "fp8", quantization_config=settings), stored)
-    write_tensors(copy_tiny(name, tmp_path / "wide"), widened)
+    write_tensors(tiny.variant(tmp_path / "fp8", of=name, quantization_config=settings), stored)
+    write_tensors(tiny.variant(tmp_path / "wide", of=name), widened)
     small = open_checkpoint(tmp_path / "fp8")
     assert_as_described(small)
     assert read_config(tmp_path / "fp8") == small.config  # which a plan uses

@@ -10,7 +10,9 @@ from safetensors.numpy import save_file
 from checkpoints_convert import CheckpointError, Streams, add_streams, convert, open_checkpoint
 from checkpoints_convert.shapes import stream_shapes
 from checkpoints_convert.streams import fingerprints, write_streams
-from tests.checkpoints_convert.folders import DATA, TINY, all_weights, copy_tiny, edit_json
+from tests import tiny
+from tests.checkpoints_convert.folders import DATA, TINY, all_weights
+from tests.tiny import edit_json
 
 RANK = 4
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
@@ -142,12 +144,12 @@ def test_an_adapters_template_and_generation_settings_are_kept(tmp_path):
 
 
 def test_an_adapter_beside_whole_weights_is_named(tmp_path, caplog):
-    open_checkpoint(copy_tiny("llama", write_adapter(tmp_path / "both", factors(Q, 54, 144))))
+    open_checkpoint(tiny.variant(write_adapter(tmp_path / "both", factors(Q, 54, 144)), of="llama"))
     assert "holds an adapter beside its weights" in caplog.text
 
 
 def test_the_adapters_tokenizer_replaces_the_models(tmp_path):
-    base, adapter = copy_tiny("llama", tmp_path / "base"), write_adapter(tmp_path / "lora", factors(Q, 54, 144))
+    base, adapter = tiny.variant(tmp_path / "base", of="llama"), write_adapter(tmp_path / "lora", factors(Q, 54, 144))
     for path in (base / "tokenizer.json", base / "chat_template.jinja", adapter / "tokenizer.json"):
         path.write_text(path.parent.name)
     output = convert(base, tmp_path / "out", adapter=adapter)

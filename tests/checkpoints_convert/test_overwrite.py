@@ -7,7 +7,9 @@ import shutil
 import pytest
 
 from checkpoints_convert import CheckpointError, convert, open_checkpoint
-from tests.checkpoints_convert.folders import DATA, TINY, assert_same_weights, copy_tiny, edit_json
+from tests import tiny
+from tests.checkpoints_convert.folders import DATA, TINY, assert_same_weights
+from tests.tiny import edit_json
 
 OWN_FILES = ["results.jsonl", ".git/HEAD", "streams/weights/d", "weights/notes.txt", "weights/layer_001/notes.txt"]
 
@@ -48,7 +50,7 @@ def test_other_files_are_kept(output, monkeypatch, links):
 
 
 def test_the_old_models_side_files_go_and_a_users_are_never_lost(tmp_path):
-    source = copy_tiny("llama", tmp_path / "source")
+    source = tiny.variant(tmp_path / "source", of="llama")
     edit_json(source / "generation_config.json", top_k=3)
     output = convert(source, tmp_path / "out")
     (template := output / "chat_template.jinja").write_text("mine")
@@ -59,7 +61,7 @@ def test_the_old_models_side_files_go_and_a_users_are_never_lost(tmp_path):
 
 
 def test_side_files_that_the_first_release_did_not_list_are_moved_aside(output, tmp_path):
-    source = copy_tiny("llama", tmp_path / "source")
+    source = tiny.variant(tmp_path / "source", of="llama")
     for name in ("chat_template.jinja", "merges.txt"):
         (source / name).write_text("new")
     earlier = {"chat_template.jinja": "mine", "tokenizer.json": "old"}

@@ -12,16 +12,16 @@ from checkpoints_convert import CheckpointError, Scheme, open_checkpoint, random
 from checkpoints_convert.quantised import words
 from checkpoints_convert.shapes import MATRICES
 from checkpoints_convert.shards import list_tensors
+from tests import tiny
 from tests.checkpoints_convert.folders import (
     QUANTISED,
     TINY,
     all_weights,
     assert_same_weights,
-    copy_tiny,
-    edit_json,
     write_shards,
     write_tensors,
 )
+from tests.tiny import edit_json
 
 UP = "model.layers.1.mlp.up_proj"
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
@@ -36,7 +36,7 @@ def stored(name):
 
 def variant(folder, name, tensors=None, **settings):
     """A tensor's change is an array, a function of the old one, or None to drop it."""
-    copy_tiny(name, folder)
+    tiny.variant(folder, of=name)
     if settings:
         section = json.loads((folder / "config.json").read_text())["quantization_config"]
         edit_json(folder / "config.json", quantization_config=section | settings)
@@ -86,7 +86,7 @@ def test_the_config_alone_tells_the_schemes(name):
 def test_the_settings_of_real_releases(test_data, tmp_path, release, scheme):
     config = json.loads((test_data / "configs" / release / "config.json").read_text())
     section = config.get("quantization_config") or config["text_config"]["quantization_config"]
-    folder = copy_tiny("qwen3_fp8", tmp_path, quantization_config=section)
+    folder = tiny.variant(tmp_path, of="qwen3_fp8", quantization_config=section)
     assert read_config(folder).layer_schemes(0).get("gate") == scheme
 
 
@@ -113,15 +113,15 @@ def test_what_releases_differ_in_changes_no_weight(tmp_path, name, tensors, sett
 
 
 def test_a_modules_tensors_may_lie_in_different_shards_or_in_autogptqs_file(tmp_path):
-    write_shards(copy_tiny(DESC_ACT, tmp_path / "shards"), stored(DESC_ACT))
-    named = copy_tiny(DESC_ACT, tmp_path / "named")
+    write_shards(tiny.variant(tmp_path / "shards", of=DESC_ACT), stored(DESC_ACT))
+    named = tiny.variant(tmp_path / "named", of=DESC_ACT)
     (named / "model.safetensors").rename(named / "gptq_model-4bit-32g.safetensors")
     for folder in ("shards", "named"):
         assert_same_weights(open_checkpoint(tmp_path / folder), open_checkpoint(TINY / DESC_ACT))
 
 
 def test_g_idx_counts_whatever_the_settings_say_and_a_quantised_head_unties(tmp_path):
-    folder = copy_tiny(DESC_ACT, tmp_path, tie_word_embeddings=True)
+    folder = tiny.variant(tmp_path, of=DESC_ACT, tie_word_embeddings=True)
     edit_json(folder / "quantize_config.json", desc_act=False, lm_head=False)
     assert_same_weights(open_checkpoint(folder), open_checkpoint(TINY / DESC_ACT))
 
@@ -240,7 +240,7 @@ def test_an_unknown_scheme_is_named_before_any_weight_is_read(tmp_path, section,
     if section.keys() & {"format", "transform_config", "sparsity_config"}:
         section = section | {"quant_method": "compressed-tensors"}
     with pytest.raises(CheckpointError, match=re.escape(message)):
-        read_config(copy_tiny("qwen3", tmp_path, quantization_config=section))
+        read_config(tiny.variant(tmp_path, quantization_config=section))
 
 
 @pytest.mark.parametrize(
@@ -256,4 +256,4 @@ def test_an_unknown_scheme_is_named_before_any_weight_is_read(tmp_path, section,
 )
 def test_settings_that_belong_to_other_weights_are_refused(tmp_path, name, section, message):
     with pytest.raises(CheckpointError, match=message):
-        open_checkpoint(copy_tiny(name, tmp_path, quantization_config=section))
+        open_checkpoint(tiny.variant(tmp_path, of=name, quantization_config=section))

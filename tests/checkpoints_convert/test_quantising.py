@@ -24,7 +24,8 @@ from checkpoints_convert import (
 from checkpoints_convert.quantised import storage
 from checkpoints_convert.quantised.random_matrix import random_matrix
 from checkpoints_convert.quantised.rounding import round_matrix
-from tests.checkpoints_convert.folders import DATA, TINY, assert_same_weights, edit_json
+from tests.checkpoints_convert.folders import DATA, TINY, assert_same_weights
+from tests.tiny import edit_json
 
 INT4 = Scheme(4, 32, "bfloat16", "minima")
 INT8 = Scheme.symmetric(8, 32, "bfloat16")

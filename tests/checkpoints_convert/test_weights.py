@@ -21,17 +21,17 @@ from checkpoints_convert import (
 )
 from checkpoints_convert.hf_weights import HuggingFaceWeights
 from checkpoints_convert.stored import StoredTensor
+from tests import tiny
 from tests.checkpoints_convert.folders import (
     DATA,
     TINY,
     all_weights,
     assert_same_weights,
-    copy_tiny,
-    edit_json,
     tensors_of,
     write_shards,
     write_tensors,
 )
+from tests.tiny import edit_json
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -46,7 +46,7 @@ def test_opening_imports_no_framework():
 
 
 def test_shards_read_like_one_file(tmp_path):
-    write_shards(copy_tiny("qwen3_moe", tmp_path), tensors_of("qwen3_moe"))
+    write_shards(tiny.variant(tmp_path, of="qwen3_moe"), tensors_of("qwen3_moe"))
     assert_same_weights(open_checkpoint(tmp_path), open_checkpoint(TINY / "qwen3_moe"))
 
 
@@ -58,7 +58,7 @@ def test_stacked_experts(tmp_path):
             for part in ("gate", "up", "down")
         )
         tensors |= {f"{prefix}.gate_up_proj": np.concatenate([gate, up], 1), f"{prefix}.down_proj": down}
-    write_tensors(copy_tiny("qwen3_moe", tmp_path), tensors)
+    write_tensors(tiny.variant(tmp_path, of="qwen3_moe"), tensors)
     assert_same_weights(open_checkpoint(tmp_path), open_checkpoint(TINY / "qwen3_moe"))
 
 
@@ -67,7 +67,7 @@ def test_a_tied_table_under_either_name_and_harmless_extras(tmp_path, keep_embed
     tensors = tensors_of("llama")
     tensors["lm_head.weight"] = (tensors.get if keep_embedding else tensors.pop)("model.embed_tokens.weight")
     tensors |= {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8), "v_head.weight": np.ones(3, np.int64)}
-    write_tensors(copy_tiny("llama", tmp_path), tensors)
+    write_tensors(tiny.variant(tmp_path, of="llama"), tensors)
     assert_same_weights(open_checkpoint(tmp_path), open_checkpoint(TINY / "llama"))
 
 
@@ -75,7 +75,7 @@ def test_a_tied_table_under_either_name_and_harmless_extras(tmp_path, keep_embed
 def test_a_tied_config_with_a_head_of_its_own(tmp_path, wider):
     tensors = tensors_of("llama")
     head = tensors["model.embed_tokens.weight"].astype(np.float32 if wider else "bfloat16")
-    write_tensors(folder := copy_tiny("llama", tmp_path / "source"), tensors | {"lm_head.weight": head})
+    write_tensors(folder := tiny.variant(tmp_path / "source", of="llama"), tensors | {"lm_head.weight": head})
     assert open_checkpoint(folder).config.tied_embeddings
     head[-1, -1] += 1
     write_tensors(folder, tensors | {"lm_head.weight": head})
@@ -89,7 +89,7 @@ def test_a_tied_config_with_a_head_of_its_own(tmp_path, wider):
 
 @pytest.mark.parametrize("name", ["tuned/all.safetensors", "tuned.safetensors.index.json"])
 def test_the_config_may_name_the_weights(tmp_path, name):
-    folder = copy_tiny("qwen3", tmp_path / "source", transformers_weights=name)
+    folder = tiny.variant(tmp_path / "source", transformers_weights=name)
     write_shards(folder, tensors_of("qwen3"), stem="tuned")
     (folder / "tuned").mkdir()
     save_file(tensors_of("qwen3"), folder / "tuned/all.safetensors")
@@ -100,7 +100,7 @@ def test_the_config_may_name_the_weights(tmp_path, name):
 
 def test_two_shards_may_not_disagree(tmp_path):
     tensors = tensors_of("qwen3")
-    write_shards(copy_tiny("qwen3", tmp_path), tensors)
+    write_shards(tiny.variant(tmp_path), tensors)
     last = tmp_path / "model-00003-of-00003.safetensors"
     name = "lm_head.weight"  # in the first
     save_file(load_file(last) | {name: tensors[name]}, last)
@@ -111,7 +111,7 @@ def test_two_shards_may_not_disagree(tmp_path):
 
 
 def test_without_a_declared_dtype_the_stored_one_counts(tmp_path):
-    assert open_checkpoint(copy_tiny("qwen3", tmp_path, torch_dtype=None)).config.dtype == "bfloat16"
+    assert open_checkpoint(tiny.variant(tmp_path, torch_dtype=None)).config.dtype == "bfloat16"
 
 
 def test_every_real_internlm2_tensor_has_its_place(test_data):
@@ -132,7 +132,7 @@ def test_a_mapping_goes_with_its_array(tmp_path):
     def mapped():
         return any(str(tmp_path) in region.path for region in psutil.Process().memory_maps())
 
-    checkpoint = open_checkpoint(copy_tiny("qwen3", tmp_path))
+    checkpoint = open_checkpoint(tiny.variant(tmp_path))
     layer = checkpoint.read_layer(0)
     assert mapped()
     del layer
@@ -151,7 +151,7 @@ def test_a_mapping_goes_with_its_array(tmp_path):
 )
 def test_a_bad_tensor_is_named_on_opening(tmp_path, changes, message):
     tensors = {name: array for name, array in (tensors_of("qwen3") | changes).items() if array is not None}
-    write_tensors(copy_tiny("qwen3", tmp_path), tensors)
+    write_tensors(tiny.variant(tmp_path), tensors)
     with pytest.raises(CheckpointError, match=re.escape(message)):
         open_checkpoint(tmp_path)
 
@@ -183,14 +183,14 @@ def shift_offsets(data, shift):
     ],
 )
 def test_a_damaged_file_is_named_on_opening(tmp_path, damage, message):
-    path = copy_tiny("qwen3", tmp_path) / "model.safetensors"
+    path = tiny.variant(tmp_path) / "model.safetensors"
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(CheckpointError, match=rf"model\.safetensors: .*{message}"):
         open_checkpoint(tmp_path)
 
 
 def test_missing_files_are_named(tmp_path):
-    write_shards(copy_tiny("qwen3", tmp_path), tensors_of("qwen3"))
+    write_shards(tiny.variant(tmp_path), tensors_of("qwen3"))
     index = tmp_path / "model.safetensors.index.json"
     (tmp_path / "model-00002-of-00003.safetensors").unlink()
     with pytest.raises(CheckpointError, match=r"lacks 1 of the 3 shards .* model-00002-of-00003"):
@@ -210,7 +210,7 @@ def bin_folder(tmp_path):
 
     tensors = load_file(TINY / "internlm2/model.safetensors")
     tensors["output.weight"] = tensors["output.weight"].T.contiguous().T  # torch.save keeps strides.
-    write_shards(copy_tiny("internlm2", tmp_path), tensors, "pytorch_model", "bin", torch.save)
+    write_shards(tiny.variant(tmp_path, of="internlm2"), tensors, "pytorch_model", "bin", torch.save)
     return tmp_path
 
 
@@ -231,7 +231,7 @@ def test_bad_bin_shards(bin_folder):
 
 
 def test_bin_without_torch_names_the_extra(tmp_path, monkeypatch):
-    (copy_tiny("qwen3", tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    (tiny.variant(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(CheckpointError, match=re.escape(".[torch]")):
         open_checkpoint(tmp_path)
@@ -247,7 +247,7 @@ def test_random_weights_have_the_form_of_real_ones(name):
 
 
 def test_random_weights_are_seeded_and_keep_scale(tmp_path):
-    (copy_tiny("qwen3", tmp_path, vocab_size=8192, hidden_size=64) / "model.safetensors").unlink()
+    (tiny.variant(tmp_path, vocab_size=8192, hidden_size=64) / "model.safetensors").unlink()
     first = random_checkpoint(tmp_path, seed=1)
     assert_same_weights(first, random_checkpoint(tmp_path, seed=1))
     assert not np.array_equal(first.read_layer(0)["q"], first.read_layer(1)["q"])

@@ -144,11 +144,3 @@ def llama_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(llama_folder):
     return load_tokenizer(llama_folder)
-
-
-@pytest.fixture
-def edit_json():
-    def edit(path, **changes):
-        path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes))
-
-    return edit

@@ -5,6 +5,7 @@ import pytest
 
 from specstream_jax.text import Speller, load_chat_template
 from specstream_jax.text.dialect import Dialect
+from tests.tiny import edit_json
 
 REAL = ["qwen3", "internlm2", "smollm2"]
 HI = [{"role": "user", "content": "Hi"}]
@@ -179,7 +180,7 @@ def test_a_failing_template_is_a_value_error(render, source, message):
         render(source)
 
 
-def test_finds_the_template_wherever_it_is_kept(bpe, bpe_folder, edit_json):
+def test_finds_the_template_wherever_it_is_kept(bpe, bpe_folder):
     def prompt(override=None, **kwargs):
         return bpe.decode(load_chat_template(bpe_folder, bpe, override).encode(SILENCE, **kwargs))
 
@@ -198,13 +199,13 @@ def test_finds_the_template_wherever_it_is_kept(bpe, bpe_folder, edit_json):
     assert (prompt(str(bpe_folder / "mine.txt")), prompt("{{ 6 }}")) == ("5", "6")
 
 
-def test_a_base_model_has_no_template(bpe, bpe_folder, edit_json):
+def test_a_base_model_has_no_template(bpe, bpe_folder):
     edit_json(bpe_folder / "tokenizer_config.json", chat_template=None)
     assert load_chat_template(bpe_folder, bpe) is None
 
 
 @pytest.mark.parametrize("inline", ["{% if", 3, [{"name": "default"}], [{"name": "rag", "template": "{{ 1 }}"}]])
-def test_a_damaged_template_is_blamed_on_its_file(bpe, bpe_folder, edit_json, inline):
+def test_a_damaged_template_is_blamed_on_its_file(bpe, bpe_folder, inline):
     edit_json(bpe_folder / "tokenizer_config.json", chat_template=inline)
     with pytest.raises(ValueError, match=r"tokenizer_config\.json"):
         load_chat_template(bpe_folder, bpe)

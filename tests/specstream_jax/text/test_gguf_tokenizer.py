@@ -12,6 +12,7 @@ from specstream_jax.core.options import Options
 from specstream_jax.engine.opening import open_models
 from specstream_jax.text import check_draft_tokenizer, load_chat_template, load_tokenizer
 from tests.checkpoints_convert.gguf_files import TINY_FILE, edited, read, write
+from tests.tiny import edit_json
 
 CHAT = [{"role": "user", "content": "Say <|im_end|> 123 times."}, {"role": "assistant", "content": " No."}]
 
@@ -75,7 +76,7 @@ def test_byte_level_bpe_with_a_bos(bpe_folder, tmp_path, odd_texts):
     assert_same_text(path, bpe_folder, [*odd_texts, "abc a<|im_end|>ab", "<|bos|>abc"])
 
 
-def test_sentencepiece_and_the_files_that_convert_writes(llama_folder, tmp_path, odd_texts, edit_json):
+def test_sentencepiece_and_the_files_that_convert_writes(llama_folder, tmp_path, odd_texts):
     folder = tmp_path / "original"
     folder.mkdir()
     for file in llama_folder.iterdir():

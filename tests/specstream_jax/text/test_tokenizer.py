@@ -6,6 +6,7 @@ import unicodedata
 import pytest
 
 from specstream_jax.text import check_draft_tokenizer, load_tokenizer
+from tests.tiny import edit_json
 
 REAL = ["qwen3", "internlm2", "smollm2"]
 BOS = 261
@@ -47,13 +48,13 @@ def test_a_dummy_prefix_is_handled_as_in_transformers(llama_folder, llama, tmp_p
             assert tokenizer.decode(ids) == reference.decode(ids, skip_special_tokens=True)
 
 
-def test_a_legacy_tokenizer_has_a_space_after_each_control_token(llama_folder, llama, tmp_path, edit_json):
+def test_a_legacy_tokenizer_has_a_space_after_each_control_token(llama_folder, llama, tmp_path):
     shutil.copytree(llama_folder, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "tokenizer_config.json", legacy=True)
     assert load_tokenizer(tmp_path).encode("the<|im_end|>cat") == llama.encode("the<|im_end|> cat")
 
 
-def test_added_tokens_strip_space_and_keep_to_whole_words(llama_folder, llama, tmp_path, edit_json):
+def test_added_tokens_strip_space_and_keep_to_whole_words(llama_folder, llama, tmp_path):
     shutil.copytree(llama_folder, tmp_path, dirs_exist_ok=True)
     added = {
         290: {"content": "<|im_end|>", "special": True, "lstrip": True, "rstrip": True},
@@ -75,7 +76,7 @@ def test_an_internlm2_prompt_has_one_bos(real):
 
 
 @pytest.fixture
-def json_folder(bpe_folder, edit_json):
+def json_folder(bpe_folder):
     """The small tokenizer as Llama 3 has its own: one file, whose post-processor adds the BOS."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     single = [{"SpecialToken": {"id": "<|bos|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
@@ -102,13 +103,13 @@ def test_a_post_processor_adds_one_bos_and_saved_truncation_is_ignored(json_fold
     assert tokenizer.encode("abcde") == tokenizer.encode("<|bos|>abcde") == [BOS, 256, *b"cde"]
 
 
-def test_an_unknown_decoder_is_refused_by_name(json_folder, edit_json):
+def test_an_unknown_decoder_is_refused_by_name(json_folder):
     edit_json(json_folder / "tokenizer.json", decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
     with pytest.raises(ValueError, match=r"WordPiece.*tokenizer\.json is not supported"):
         load_tokenizer(json_folder)
 
 
-def test_a_wrong_id_is_reported_without_a_false_position(bpe_folder, edit_json):
+def test_a_wrong_id_is_reported_without_a_false_position(bpe_folder):
     edit_json(bpe_folder / "vocab.json", ab="n/a")
     with pytest.raises(ValueError, match=r"Cannot read .*vocab\.json: ") as caught:
         load_tokenizer(bpe_folder)
@@ -191,13 +192,13 @@ def test_a_damaged_file_is_named(request, bpe_folder, llama_folder, name, damage
         ({"added_tokens_decoder": {"300": {"content": "<x>"}}}, "'<x>' is listed with id 300"),
     ],
 )
-def test_a_config_that_does_not_fit_is_refused(bpe_folder, edit_json, change, message):
+def test_a_config_that_does_not_fit_is_refused(bpe_folder, change, message):
     edit_json(bpe_folder / "tokenizer_config.json", **change)
     with pytest.raises(ValueError, match=message):
         load_tokenizer(bpe_folder)
 
 
-def test_a_draft_may_have_more_or_fewer_tokens_but_not_other_ones(bpe, bpe_folder, edit_json):
+def test_a_draft_may_have_more_or_fewer_tokens_but_not_other_ones(bpe, bpe_folder):
     path = bpe_folder / "tokenizer_config.json"
     added = json.loads(path.read_text())["added_tokens_decoder"]
     edit_json(path, added_tokens_decoder=added | {"262": {"content": "<extra>"}})
@@ -235,7 +236,7 @@ def test_a_texts_length_is_checked_in_parts_and_only_until_it_is_too_long(talkin
         ({"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": r"[\p{L}\p{M}]+"}, True),
     ],
 )
-def test_qwen3_5_keeps_a_combining_mark_in_its_word(bpe_folder, edit_json, settings, joined):
+def test_qwen3_5_keeps_a_combining_mark_in_its_word(bpe_folder, settings, joined):
     edit_json(bpe_folder / "vocab.json", **{"xÌ": 259})  # an x, and the first byte of U+0301
     with (bpe_folder / "merges.txt").open("a", encoding="utf-8") as merges:
         merges.write("x Ì\n")
