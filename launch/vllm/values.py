@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from decimal import Decimal
 from typing import Any
 
+from checkpoints_convert import QUANTISATIONS
 from launch.vllm.rules import NoEffect, Outcome
 from specstream_jax.core import checks
-from specstream_jax.core.options import MAX_WIDTH, QUANTISATIONS
+from specstream_jax.core.options import MAX_WIDTH
 from specstream_jax.core.sampling_params import NEUTRAL_SAMPLING
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgt])|\d+", re.IGNORECASE)

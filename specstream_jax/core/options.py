@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from checkpoints_convert import QUANTISATIONS
 from specstream_jax.core import checks
 from specstream_jax.core.sizes import parse_bytes
 
@@ -14,7 +15,6 @@ MAX_WIDTH = 64
 _USUAL_REQUESTS = 64
 _DISK_BLOCK_BYTES = 4096
 DRAFTERS = ("auto", "none", "model", "mtp", "suffix", "self", "streams")
-QUANTISATIONS = ("int4", "int8", "fp8")
 
 DraftFunction = Callable[..., Iterable[int]]  # from the tokens so far, and maybe the width, to proposed ones
 

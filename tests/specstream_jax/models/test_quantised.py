@@ -6,12 +6,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import checkpoints_convert
-from checkpoints_convert import convert, open_checkpoint, quantise
+from checkpoints_convert import QUANTISATIONS, convert, open_checkpoint, quantise
 from launch.main import run
 from pallas_kernels import choose_backend
 from specstream_jax.api import llm_engine
-from specstream_jax.core.options import QUANTISATIONS, Options
+from specstream_jax.core.options import Options
 from specstream_jax.engine import memory
 from specstream_jax.engine.opening import Models, model_checksum, open_models, read_configs
 from tests import tiny
@@ -77,7 +76,7 @@ def test_the_option_runs_what_the_quantiser_makes(monkeypatch):
     np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-4)
 
 
-@pytest.mark.parametrize("method", checkpoints_convert.QUANTISATIONS)
+@pytest.mark.parametrize("method", QUANTISATIONS)
 def test_the_option_changes_the_target_alone_and_a_plan_sees_the_same(method):
     options = Options(model=str(QWEN3), draft_model=str(QWEN3), quantization=method)
     target, draft, *_ = open_models(options)
