@@ -8,8 +8,6 @@ from typing import Any
 
 from specstream_jax.core import checks
 from specstream_jax.core import structured_outputs as structured
-from specstream_jax.core.structured_outputs import GUIDED as GUIDED
-from specstream_jax.core.structured_outputs import with_guided as with_guided
 
 MAX_CHOICES = 128
 MAX_BAD_WORDS = 1024

@@ -13,7 +13,7 @@ from specstream_jax.api.prompts import RequestMaker
 from specstream_jax.core.logits_processors import ConstraintError
 from specstream_jax.core.options import Options
 from specstream_jax.core.request import SampledToken
-from specstream_jax.core.sampling_params import with_guided
+from specstream_jax.core.structured_outputs import with_guided
 from specstream_jax.engine.opening import load_text
 from specstream_jax.text.reply import Thinking
 from tests import tiny
