@@ -16,7 +16,7 @@ from offload.disk.tree import MAX_NAME_BYTES, Entry, Tree, open_private
 
 _MAGIC = b"SPECSL01"  # ends with the version
 _START = struct.Struct("<8s16sq")  # magic, generation, bytes at the count
-_CHANGE = struct.Struct(f"<q?{MAX_NAME_BYTES + 1}p{MAX_NAME_BYTES + 1}p")  # bytes gained, is there, fingerprint, key
+_CHANGE = struct.Struct(f"<q{MAX_NAME_BYTES + 1}p{MAX_NAME_BYTES + 1}p")  # bytes gained, fingerprint, key
 _SPARE_CHANGES = 10_000
 
 
@@ -64,8 +64,8 @@ class Ledger:
             start, changes = self._read()
             if start != self._start:
                 self._begin(start, list(self._tree.scan(progress)))
-            for gained, present, fingerprint, key in _CHANGE.iter_unpack(changes):
-                self._apply(Name(fingerprint, key), gained, present)
+            for gained, fingerprint, key in _CHANGE.iter_unpack(changes):
+                self._apply(Name(fingerprint, key), gained)
 
     def restart(self, entries: Collection[Entry]) -> None:
         start = _START.pack(_MAGIC, os.urandom(16), sum(entry.size for entry in entries))
@@ -77,9 +77,9 @@ class Ledger:
     def note(self, name: Name, gained: int) -> None:
         """A written file. Only after `catch_up`. It overwrites an entry that a killed writer left half done."""
         with self._reading:
-            change = _CHANGE.pack(gained, True, *name)
+            change = _CHANGE.pack(gained, *name)
             os.pwrite(self._descriptor, change, _START.size + self._changes * _CHANGE.size)
-            self._apply(name, gained, present=True)
+            self._apply(name, gained)
 
     def _read(self) -> tuple[bytes, bytes]:
         """The start, which is empty if it is not sound, and the whole entries that are news."""
@@ -102,11 +102,8 @@ class Ledger:
         self._unusable.intersection_update(self._names)
         self.used_bytes = _START.unpack(start)[2] if start else sum(entry.size for entry in entries)
 
-    def _apply(self, name: Name, gained: int, present: bool) -> None:
+    def _apply(self, name: Name, gained: int) -> None:
         self._changes += 1
         self.used_bytes += gained
-        if present:
-            self._names.add(name)
-        else:
-            self._names.discard(name)
+        self._names.add(name)
         self._unusable.discard(name)
